@@ -148,6 +148,9 @@ struct CombineInput {
   std::optional<const float*> weights{};  // Shaped as dispatch gave them; summed slot by slot.
   int topk = 0;                           // Columns of the weights that come out.
   std::array<const void*, 2> biases{};    // Each null or [tokens, hidden].
+  /// The plan's ids. With them, ranks and nodes are added in the order of the last slot that names
+  /// one of their experts. They change nothing but that order.
+  std::optional<ExpertIds> order_by{};
 };
 
 struct CombineOutput {

@@ -219,8 +219,8 @@ class Native {
   }
 
   void combine(const HandleTuple& handle, const Array& x, const MaybeArray& weights,
-               const MaybeArray& bias0, const MaybeArray& bias1, const Array& x_out,
-               const MaybeArray& weights_out, const LaunchTuple& launch) const {
+               const MaybeArray& bias0, const MaybeArray& bias1, const MaybeArray& order_by,
+               const Array& x_out, const MaybeArray& weights_out, const LaunchTuple& launch) const {
     const int topk = weights_out ? static_cast<int>(weights_out->columns) : 0;
     get()->combine(handle_of(handle),
                    {x.data,
@@ -228,7 +228,8 @@ class Native {
                     type_of(x),
                     given<float>(weights),
                     topk,
-                    {data_of(bias0), data_of(bias1)}},
+                    {data_of(bias0), data_of(bias1)},
+                    ids_of(order_by)},
                    {x_out.data, data_of<float>(weights_out)}, launch_of(launch));
   }
 

@@ -121,6 +121,7 @@ class Communicator:
         weights: Tensor | None,
         bias0: Tensor | None,
         bias1: Tensor | None,
+        order_by: Tensor | None,
         x_out: Tensor,
         weights_out: Tensor | None,
         launch: _Launch,

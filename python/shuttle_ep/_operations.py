@@ -130,16 +130,22 @@ def dispatch(
     return Dispatched(x_out, scales_out, ids_out, weights_out, handle, done)
 
 
-def combine(call: Call, x: Tensor, handle: Handle, weights: Tensor | None, bias: Any) -> Combined:
+def combine(
+    call: Call,
+    x: Tensor,
+    handle: Handle,
+    weights: Tensor | None,
+    bias: Any,
+    order_by: Tensor | None = None,
+) -> Combined:
+    """With the plan's ids in `order_by`, parts are added in the order of their last slots."""
     check_handle(handle, Handle, call.device)
     rows, tokens = handle.rows, handle.tokens
     x = call.take("x", x, (rows, ANY), SUM_TYPES)
     shape = (tokens, x.shape[1])
-    biases = bias if isinstance(bias, tuple | list) else (bias,)
-    if len(biases) > 2:
-        raise BadArgumentError(f"there are {len(biases)} biases; pass at most two")
-    given = [call.take("a bias", one, shape, (x.dtype,)) for one in biases if one is not None]
-    bias0, bias1, *_ = *given, None, None
+    bias0, bias1, *_ = *checked_biases(call, bias, shape, x.dtype), None, None
+    if order_by is not None:
+        order_by = call.take("the tensor of expert ids", order_by, (tokens, handle._topk), ID_TYPES)
 
     weights_out = None
     if weights is not None:
@@ -149,9 +155,18 @@ def combine(call: Call, x: Tensor, handle: Handle, weights: Tensor | None, bias:
         weights_out = call.matrix(torch.float32, tokens, topk)
     x_out = call.matrix(x.dtype, *shape)
 
-    tensors = (x, weights, bias0, bias1, x_out, weights_out)
+    tensors = (x, weights, bias0, bias1, order_by, x_out, weights_out)
     call.native.combine(_members(handle), *tensors, call.launch)
     return Combined(x_out, weights_out, call.done(handle._memory, handle._token_rows, *tensors))
+
+
+def checked_biases(
+    call: Call, bias: Any, shape: tuple[int, int], dtype: torch.dtype
+) -> list[Tensor]:
+    biases = bias if isinstance(bias, tuple | list) else (bias,)
+    if len(biases) > 2:
+        raise BadArgumentError(f"there are {len(biases)} biases; pass at most two")
+    return [call.take("a bias", one, shape, (dtype,)) for one in biases if one is not None]
 
 
 def _plan(call: Call, tokens: int, payload: _Payload, routing: Routing) -> Handle:

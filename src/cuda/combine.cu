@@ -4,15 +4,16 @@
 namespace shuttle::gpu {
 namespace {
 
-using protocol::CombineScratch;
+template <typename Mover>
+using CombineLists = TransferLists<Mover, protocol::CombineScratch>;
 
 template <typename Mover>
 __device__ __forceinline__ void combine_with(const protocol::Context& context,
                                              const protocol::CombineArgs& args) {
-  auto& shared = MovingBlock<Mover, CombineScratch>::get();
+  auto& shared = MovingBlock<Mover, CombineLists<Mover>>::get();
   Mover mover(shared.storage[Warp::place()]);
-  protocol::run_combine(Block<kMovingThreads<Mover>>{}, mover, context, args, shared.peers,
-                        shared.scratch[Warp::place()]);
+  protocol::run_combine(Block<kMovingThreads<Mover>>{}, mover, context, args, shared.lists.peers,
+                        shared.lists.of_warp[Warp::place()]);
 }
 
 }  // namespace
@@ -30,9 +31,10 @@ extern "C" __global__ void __launch_bounds__(kMovingThreads<VectorMover>, 1)
 }
 
 Kernel combine_kernel(CopyPath path) {
-  return path == CopyPath::kBulk
-             ? moving_kernel<BulkMover, CombineScratch>(SHUTTLE_ENTRY(shuttle_combine_bulk))
-             : moving_kernel<VectorMover, CombineScratch>(SHUTTLE_ENTRY(shuttle_combine_vector));
+  return path == CopyPath::kBulk ? moving_kernel<BulkMover, CombineLists<BulkMover>>(
+                                       SHUTTLE_ENTRY(shuttle_combine_bulk))
+                                 : moving_kernel<VectorMover, CombineLists<VectorMover>>(
+                                       SHUTTLE_ENTRY(shuttle_combine_vector));
 }
 
 }  // namespace shuttle::gpu

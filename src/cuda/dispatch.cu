@@ -4,15 +4,16 @@
 namespace shuttle::gpu {
 namespace {
 
-using protocol::DispatchScratch;
+template <typename Mover>
+using DispatchLists = TransferLists<Mover, protocol::DispatchScratch>;
 
 template <typename Mover>
 __device__ __forceinline__ void dispatch_with(const protocol::Context& context,
                                               const protocol::DispatchArgs& args) {
-  auto& shared = MovingBlock<Mover, DispatchScratch>::get();
+  auto& shared = MovingBlock<Mover, DispatchLists<Mover>>::get();
   Mover mover(shared.storage[Warp::place()]);
-  protocol::run_dispatch(Block<kMovingThreads<Mover>>{}, mover, context, args, shared.peers,
-                         shared.scratch[Warp::place()]);
+  protocol::run_dispatch(Block<kMovingThreads<Mover>>{}, mover, context, args, shared.lists.peers,
+                         shared.lists.of_warp[Warp::place()]);
 }
 
 }  // namespace
@@ -30,9 +31,10 @@ extern "C" __global__ void __launch_bounds__(kMovingThreads<VectorMover>, 1)
 }
 
 Kernel dispatch_kernel(CopyPath path) {
-  return path == CopyPath::kBulk
-             ? moving_kernel<BulkMover, DispatchScratch>(SHUTTLE_ENTRY(shuttle_dispatch_bulk))
-             : moving_kernel<VectorMover, DispatchScratch>(SHUTTLE_ENTRY(shuttle_dispatch_vector));
+  return path == CopyPath::kBulk ? moving_kernel<BulkMover, DispatchLists<BulkMover>>(
+                                       SHUTTLE_ENTRY(shuttle_dispatch_bulk))
+                                 : moving_kernel<VectorMover, DispatchLists<VectorMover>>(
+                                       SHUTTLE_ENTRY(shuttle_dispatch_vector));
 }
 
 }  // namespace shuttle::gpu

@@ -15,12 +15,11 @@ namespace shuttle::gpu {
 template <typename Mover>
 inline constexpr int kMovingThreads = Mover::kWarps * kWarpSize;
 
-/// A block's shared memory: its peers, and each warp's buffer and lists.
-template <typename Mover, typename Scratch>
+/// A block's shared memory: each warp's buffer, and the stage's lists.
+template <typename Mover, typename Lists>
 struct MovingBlock {
   std::array<typename Mover::Storage, Mover::kWarps> storage;
-  std::array<Scratch, Mover::kWarps> scratch;
-  protocol::Peers peers;
+  Lists lists;
 
   __device__ static MovingBlock& get() {
     // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling.
@@ -29,11 +28,18 @@ struct MovingBlock {
   }
 };
 
+/// The lists of a stage that moves rows between ranks.
 template <typename Mover, typename Scratch>
+struct TransferLists {
+  std::array<Scratch, Mover::kWarps> of_warp;
+  protocol::Peers peers;
+};
+
+template <typename Mover, typename Lists>
 Kernel moving_kernel(const void* entry, const char* name) {
   constexpr CopyPath kPath = std::is_same_v<Mover, BulkMover> ? CopyPath::kBulk : CopyPath::kVector;
-  static_assert(sizeof(MovingBlock<Mover, Scratch>) <= most_shared_bytes(kPath));
-  return {entry, name, kMovingThreads<Mover>, sizeof(MovingBlock<Mover, Scratch>)};
+  static_assert(sizeof(MovingBlock<Mover, Lists>) <= most_shared_bytes(kPath));
+  return {entry, name, kMovingThreads<Mover>, sizeof(MovingBlock<Mover, Lists>)};
 }
 
 }  // namespace shuttle::gpu

@@ -11,8 +11,7 @@ __device__ __forceinline__ void spread_with(const protocol::Context& context,
                                             const protocol::DispatchArgs& args) {
   auto& shared = MovingBlock<Mover, SpreadScratch>::get();
   Mover mover(shared.storage[Warp::place()]);
-  protocol::run_spread(Block<kMovingThreads<Mover>>{}, mover, context, args,
-                       shared.scratch[Warp::place()]);
+  protocol::run_spread(Block<kMovingThreads<Mover>>{}, mover, context, args, shared.lists);
 }
 
 }  // namespace

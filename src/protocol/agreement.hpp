@@ -39,14 +39,13 @@ SHUTTLE_COLD bool parted_ways(Call call) {
   // A receive may come after further calls, so it asks its own header for its number.
   const std::uint64_t sequence =
       low_latency ? call.term(context.rank, Term::kSequence) : call.sequence();
+  int voters = 0;
   int here = 0;
   int elsewhere = 0;
-  int stray = 0;  // The first that is elsewhere.
+  int stray = 0;             // The first that is elsewhere.
+  bool stray_leads = false;  // Whether that is the first voter.
   for (const int peer : below(context.ranks)) {
-    if (call.ignores(peer)) {
-      ++here;
-      continue;
-    }
+    if (call.ignores(peer)) continue;
     // A refusal may be of a later call. It then came after the signal of this one, which is read
     // last. A later header can overtake on the network, and so must show its number.
     const bool refused = has_refused(context, peer, sequence);
@@ -54,19 +53,23 @@ SHUTTLE_COLD bool parted_ways(Call call) {
                           static_cast<std::uint64_t>(other.term(peer, Term::kSequence)) <= sequence;
     if (peer == context.rank || call.opened(peer)) {
       ++here;
+    } else if (refused && call.carries_on() && has_refused(context, peer, sequence + 1)) {
+      lose(context, peer, Mask::kOutOfStep);  // It made this call, with this rank masked.
+      continue;
     } else if (refused) {
       call.raise({.cause = Cause::kRefused, .culprit = peer});
       return true;
     } else if (switched && elsewhere++ == 0) {
       stray = peer;
+      stray_leads = voters == 0;
     }
+    ++voters;
   }
-  const bool decided =
-      2 * greater(here, elsewhere) > context.ranks || here + elsewhere == context.ranks;
+  const bool decided = 2 * greater(here, elsewhere) > voters || here + elsewhere == voters;
   if (elsewhere == 0 || !decided) return false;
 
-  // In a tie rank 0 is right, as in `majority`.
-  const bool odd = elsewhere > here || (elsewhere == here && stray == 0);
+  // In a tie the lowest rank is right, as in `majority`.
+  const bool odd = elsewhere > here || (elsewhere == here && stray_leads);
   const std::int64_t theirs = other.term(stray, Term::kOperation);
   const auto mine = static_cast<std::int64_t>(call.operation());
   call.raise({.cause = Cause::kMismatch,

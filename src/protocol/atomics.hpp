@@ -105,9 +105,9 @@ SHUTTLE_HD void full_fence() {
 #endif
 }
 
-/// Adds one to a word in a block's own scratch memory, and returns what it held.
-SHUTTLE_HD std::int32_t tally(std::int32_t& count) {
-  return BlockRef<std::int32_t>(count).fetch_add(1, order::memory_order_relaxed);
+/// Adds to a word in a block's own scratch memory, and returns what it held.
+SHUTTLE_HD std::int32_t tally(std::int32_t& count, std::int32_t amount = 1) {
+  return BlockRef<std::int32_t>(count).fetch_add(amount, order::memory_order_relaxed);
 }
 
 /// Sets a bit of such a word, and returns whether it was clear.

@@ -153,10 +153,14 @@ struct Mailbox {
   Journal journal;
   PerRank<Notice> late;   // A Lateness, renewed for as long as the peer is awaited.
   PerRank<Notice> masks;  // A Mask.
+  Notice ping;            // When a long wait last talked to the host, on the stages' clock.
 
   // The host writes these.
   Notice aborted;
   PerRank<Notice> verdicts;
+  Notice pong;  // The last ping that the verdicts take account of.
+
+  [[nodiscard]] bool failed_or_aborted() { return failed.reached(1) || aborted.read() != 0; }
 };
 
 /// A rank's port, and its neighbours' docks.

@@ -64,10 +64,15 @@ struct Lateness {
 
 /// Who keeps an awaited rank from its part, which may be that rank itself.
 struct Verdict {
-  std::int32_t culprit = 0;
+  constexpr Verdict() = default;
+  constexpr Verdict(int rank, Finding found, Phase awaited_in = {})
+      : culprit(static_cast<std::int16_t>(rank)), finding(found), phase(awaited_in) {}
+
+  std::int16_t culprit = 0;
   Finding finding = Finding::kUnknown;
-  Phase phase{};           // In which the culprit is awaited.
-  std::uint16_t hops = 0;  // The ranks that have passed this on.
+  Phase phase{};             // In which the culprit is awaited.
+  std::uint16_t hops = 0;    // The ranks that have passed this on.
+  std::uint16_t ending = 0;  // If the culprit has ended: of how many ends the host then knew.
 
   [[nodiscard]] SHUTTLE_HD bool settled() const {
     return finding == Finding::kSilent || finding == Finding::kLate;

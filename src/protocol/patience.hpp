@@ -46,14 +46,14 @@ namespace detail {
 // must be rare, or the wait would mostly end in the middle of one.
 inline constexpr std::uint64_t kSurveyNanosPerRank = 50'000;
 inline constexpr std::uint64_t kBeatNanos = 8'000'000;
+inline constexpr std::uint64_t kStoppedHostNanos = 500'000'000;  // A running one answers in 40 ms.
 
 /// What a long wait remembers.
 struct alignas(4) Vigil {
-  static constexpr std::int16_t kNobody = -1;
-  static constexpr std::int16_t kOver = -2;
+  static constexpr int kOver = -1;
 
-  std::uint16_t beat = 0;         // When it last talked to the host.
-  std::int16_t doomed = kNobody;  // The awaited peer that had ended by then.
+  std::uint16_t beat = 0;    // When it last talked to the host.
+  std::int16_t endings = 0;  // Of how many ranks' ends the host had told it by then, or `kOver`.
 };
 
 /// It adds no frame to the deepest chain of calls, which must fit CUDA's default stack of 1 KiB. A
@@ -71,8 +71,8 @@ class Consultation {
   SHUTTLE_HD Consultation(const Call& call, std::uint64_t waited)
       : call_(call), context_(call.context()), waited_(waited) {}
 
-  /// Returns what `Vigil::doomed` becomes.
-  [[nodiscard]] SHUTTLE_HD int hold(Awaited awaited, int doomed) const {
+  /// Returns what `Vigil::endings` becomes.
+  [[nodiscard]] SHUTTLE_HD int hold(Awaited awaited, int endings) const {
 #ifndef __CUDA_ARCH__
     Interruptible::look_up();
 #endif
@@ -81,44 +81,47 @@ class Consultation {
       return Vigil::kOver;
     }
     share_journal(context_, call_.position());
+    context_.mailbox->ping.write(now_ns());
     Wait vain;
     Wait expired;
     for (; awaited.any(); awaited.drop()) {
       const Wait wait{awaited.peer(), awaited.phase()};
-      if (const int ended = report(wait); ended >= 0) vain = {ended, wait.phase};
+      report(wait, vain);
       if ((expired.peer < 0 || expired.peer == context_.rank) && overdue(wait.peer)) expired = wait;
     }
     // A rank that ended in order had done all that it ever would before the host saw it go. So
-    // the wait is in vain only if a poll has failed since then, which takes a second sighting.
-    if (vain.peer >= 0 && vain.peer != doomed) return vain.peer;
+    // the wait is in vain only if a poll has failed since then, which is so for every end up to
+    // one that an earlier talk told of. The count only rises, whichever peer each talk is about.
+    if (vain.peer >= 0 && vain.ending > endings) return vain.ending;
     const Wait lost = vain.peer >= 0 ? vain : expired;
-    return lost.peer >= 0 ? give_up(lost) : Vigil::kNobody;
+    return lost.peer < 0 || give_up(lost) ? endings : Vigil::kOver;
   }
 
  private:
   struct Wait {
     int peer = -1;  // Across nodes it can be this rank, as the agent of another.
     Phase phase{};
+    std::uint16_t ending = 0;
   };
 
   [[nodiscard]] SHUTTLE_HD Verdict verdict_on(int peer) const {
     return std::bit_cast<Verdict>(context_.mailbox->verdicts[peer].read());
   }
 
-  /// Returns one that has ended, or -1. A header is awaited from all who owe one, so that a rank
-  /// which is only late hides none that is dead.
-  [[nodiscard]] SHUTTLE_HD int report(Wait wait) const {
-    const auto [peer, phase] = wait;
+  /// Leaves in `vain` the wait for the peer that ended first. A header is awaited from all who owe
+  /// one, so that a rank which is only late hides none that is dead.
+  SHUTTLE_HD void report(Wait wait, Wait& vain) const {
     const Lateness late{static_cast<std::uint32_t>(waited_ / 10'000'000),
-                        static_cast<std::uint16_t>(call_.position()), call_.operation(), phase};
-    const bool all = phase == Phase::kHeader;
-    int ended = -1;
-    for (int other = all ? 0 : peer; other < (all ? context_.ranks : peer + 1); ++other) {
+                        static_cast<std::uint16_t>(call_.position()), call_.operation(),
+                        wait.phase};
+    const bool all = wait.phase == Phase::kHeader;
+    for (int other = all ? 0 : wait.peer; other < (all ? context_.ranks : wait.peer + 1); ++other) {
       if (call_.ignores(other) || (all && call_.opened(other))) continue;
       context_.mailbox->late[other].write(std::bit_cast<std::uint64_t>(late));
-      if (ended < 0 && verdict_on(other).finding == Finding::kEnded) ended = other;
+      const Verdict verdict = verdict_on(other);
+      if (verdict.finding == Finding::kEnded && (vain.peer < 0 || verdict.ending < vain.ending))
+        vain = {other, wait.phase, verdict.ending};
     }
-    return ended;
   }
 
   /// Past the deadline the host gets a little longer to find the culprit. If it finds none, the
@@ -131,24 +134,36 @@ class Consultation {
     return verdict.settled() || waited_ >= (held_up ? 2 : 1) * context_.timeout_ns + grace;
   }
 
-  [[nodiscard]] SHUTTLE_HD int give_up(Wait wait) const {
-    const auto [peer, phase] = wait;
+  /// A stopped process's kernel runs on. Its verdicts are then old, and its proxy moves nothing.
+  [[nodiscard]] SHUTTLE_HD bool proxy_stopped() const {
+    return context_.spans_nodes() && context_.network().queue != nullptr &&
+           now_ns() > context_.mailbox->pong.read() + kStoppedHostNanos;
+  }
+
+  /// Returns whether the call goes on.
+  [[nodiscard]] SHUTTLE_HD bool give_up(Wait wait) const {
+    const int peer = wait.peer;
     Verdict verdict = verdict_on(peer);
     const bool ended = verdict.finding == Finding::kEnded;
     // A rank that ended because it had heard of a fault passed that on first.
-    if (adopt_alarm(call_, /*distant_too=*/true)) return Vigil::kOver;
+    if (adopt_alarm(call_, /*distant_too=*/true)) return false;
     if (call_.carries_on()) {
       lose(context_, peer, ended ? Mask::kEnded : Mask::kTimedOut);
-      return Vigil::kNobody;
+      return true;
     }
-    if (!ended && !verdict.settled()) verdict.culprit = peer;
+    const bool stopped = !ended && proxy_stopped();
+    if (stopped) {
+      verdict = {context_.rank, Finding::kSilent, Phase::kProxy};
+    } else if (verdict.culprit == peer || (!ended && !verdict.settled())) {
+      verdict = {peer, verdict.finding, wait.phase};
+    }
     call_.raise({.cause = ended ? Cause::kEnded : Cause::kTimeout,
-                 .phase = verdict.culprit == peer ? phase : verdict.phase,
+                 .phase = verdict.phase,
                  .finding = verdict.finding,
                  .culprit = verdict.culprit,
-                 .other_rank = peer == context_.rank ? verdict.culprit : peer,
+                 .other_rank = stopped || peer == context_.rank ? verdict.culprit : peer,
                  .value = static_cast<std::int64_t>(context_.timeout_ns)});
-    return Vigil::kOver;
+    return false;
   }
 
   const Call& call_;
@@ -165,7 +180,7 @@ SHUTTLE_COLD Vigil tolerate(Call call, Awaited awaited, std::uint64_t waited, bo
   const auto beat =
       static_cast<std::uint16_t>(1 + waited / (kBeatNanos + kSurveyNanosPerRank * context.ranks));
   if (beat == vigil.beat) return vigil;
-  return {beat, static_cast<std::int16_t>(Consultation(call, waited).hold(awaited, vigil.doomed))};
+  return {beat, static_cast<std::int16_t>(Consultation(call, waited).hold(awaited, vigil.endings))};
 }
 
 }  // namespace detail
@@ -191,7 +206,7 @@ class Patience {
         context.spans_nodes() && now > surveyed_ + detail::kSurveyNanosPerRank * context.ranks;
     if (surveying_) surveyed_ = now;
     vigil_ = detail::tolerate(call, awaited, now > start_ ? now - start_ : 0, surveying_, vigil_);
-    return vigil_.doomed != detail::Vigil::kOver;
+    return vigil_.endings != detail::Vigil::kOver;
   }
 
   /// Whether it is time for checks that look at every rank, which a caller may want to add to.

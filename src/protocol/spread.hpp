@@ -10,35 +10,70 @@
 
 namespace shuttle::protocol {
 
+/// A block's list. Most tokens need no copy, so a warp that looked at them one by one would mostly
+/// wait for the table.
 struct SpreadScratch {
-  std::array<std::int32_t, kMaxTopK> rows;
+  struct Copy {
+    std::int32_t from;
+    std::int32_t to;
+  };
+  static constexpr int kCopies = 3072;
+
+  std::array<Copy, kCopies> copies;
+  std::int32_t count;
 };
 
 namespace detail {
 
-template <Warp W, Mover M>
-SHUTTLE_HD void spread_token(const W& warp, M& mover, const DispatchArgs& args,
-                             SpreadScratch& scratch, int token) {
+/// A token's copies are neighbours in the list, so that all but the first read it from the cache.
+template <Block B>
+SHUTTLE_HD void list_copies(const B& block, const DispatchArgs& args, int first, int tokens,
+                            SpreadScratch& list) {
   const TokenRows& table = args.token_rows;
-  const int rows = compact(
-      warp, table.topk,
-      [&](int slot) { return table.introduces(token, slot, args.header.rows_held); },
-      [&](int place, int slot) { scratch.rows[place] = table.of(token)[slot]; });
-  if (rows < 2) return;
-
-  for (int piece = 0; piece < args.cut.pieces; ++piece) {
-    const auto x = [&](int i) { return args.x_out + args.cut.offset(scratch.rows[i], piece); };
-    mover.fetch(x(0), args.cut.bytes(piece));
-    mover.scatter(rows - 1, [&](int i) { return x(i + 1); });
-  }
-  const Cut& cut = args.scale_cut;
-  const auto scales = [&](int i) { return args.scales_out + cut.offset(scratch.rows[i], 0); };
-  with_unit(widest_unit(cut.row_bytes), [&]<typename U>(U /*unit*/) {
-    for (const auto unit : share(warp, cut.row_bytes / U::kSize)) {
-      const U value = U::load(scales(0) + unit * U::kSize);
-      for (int i = 1; i < rows; ++i) value.store(scales(i) + unit * U::kSize);
+  block.sync();  // Nobody still reads the last list.
+  if (leads(block)) list.count = 0;
+  block.sync();
+  for (const int i : share(block, tokens)) {
+    std::uint32_t slots = 0;
+    for (const int slot : below(table.topk)) {
+      if (table.introduces(first + i, slot, args.header.rows_held)) slots |= 1U << slot;
     }
+    if (count_bits(slots) < 2) continue;
+    const std::int32_t* rows = table.of(first + i);
+    const std::int32_t from = rows[lowest_bit(slots)];
+    int at = tally(list.count, count_bits(slots) - 1);
+    while ((slots &= slots - 1) != 0) list.copies[at++] = {from, rows[lowest_bit(slots)]};
+  }
+  block.sync();
+}
+
+template <Block B>
+SHUTTLE_HD void copy_scales(const B& block, const DispatchArgs& args, const SpreadScratch& list) {
+  const Cut& cut = args.scale_cut;
+  with_unit(widest_unit(cut.row_bytes), [&]<typename U>(U /*unit*/) {
+    const std::int64_t units = cut.row_bytes / U::kSize;
+    const auto at = [&](int row, std::int64_t i) {
+      return args.scales_out + cut.offset(row, 0) + i % units * U::kSize;
+    };
+    pipeline(
+        block, list.count * units,
+        [&](std::int64_t i) { return U::load(at(list.copies[i / units].from, i)); },
+        [&](std::int64_t i, const U& value) { value.store(at(list.copies[i / units].to, i)); });
   });
+}
+
+/// Each warp takes an equal part of the list.
+template <Block B, Mover M>
+SHUTTLE_HD void copy_rows(const B& block, M& mover, const DispatchArgs& args,
+                          const SpreadScratch& list) {
+  const int first = list.count * warp_in_block(block) / warps_in_block(block);
+  const int last = list.count * (warp_in_block(block) + 1) / warps_in_block(block);
+  for (int piece = 0; piece < args.cut.pieces; ++piece) {
+    const auto x = [&](int row) { return args.x_out + args.cut.offset(row, piece); };
+    mover.copy(
+        last - first, args.cut.bytes(piece), [&](int i) { return x(list.copies[first + i].from); },
+        [&](int i) { return x(list.copies[first + i].to); });
+  }
 }
 
 /// A grouped GEMM reads the padding, and a weight gradient would sum it.
@@ -60,13 +95,19 @@ SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args
 
 template <Block B, Mover M>
 SHUTTLE_HD void run_spread(const B& block, M& mover, const Context& context,
-                           const DispatchArgs& args, SpreadScratch& scratch) {
+                           const DispatchArgs& args, SpreadScratch& list) {
   if (context.state().failed.read() != 0) return;  // Nothing changes it during this stage.
   if (args.routes.alignment > 1) detail::clear_padding(block, context.rank, args);
   mover.acquire();
   const int tokens = args.routes.summary->tokens_in;
-  for (int token = warp_index(block); token < tokens; token += warp_count(block)) {
-    detail::spread_token(block.warp(), mover, args, scratch, token);
+  const int most = SpreadScratch::kCopies / greater(args.token_rows.topk - 1, 1);
+  // As few lists as will do, and the same number for every block.
+  const int lists = ceil_div(ceil_div(tokens, block.count()), most) * block.count();
+  const auto start = [&](int i) { return static_cast<int>(std::int64_t{tokens} * i / lists); };
+  for (int i = block.index(); i < lists; i += block.count()) {
+    detail::list_copies(block, args, start(i), start(i + 1) - start(i), list);
+    detail::copy_scales(block, args, list);
+    detail::copy_rows(block, mover, args, list);
   }
   mover.flush();
 }

@@ -49,7 +49,8 @@ struct Turn {
 
 /// A piece of one of this rank's own tokens, on the link to a node.
 struct Hop {
-  std::int32_t node;
+  std::int16_t node;
+  std::int16_t turn;  // In a combine's sum.
   std::int32_t index;
 };
 
@@ -109,7 +110,8 @@ class Role {
           return position >= 0 && node != context_.node();
         },
         [&](int place, int node) {
-          hop(place) = {node, position * args_.cut.pieces + claim.piece()};
+          hop(place) = {static_cast<std::int16_t>(node), 0,
+                        position * args_.cut.pieces + claim.piece()};
         });
   }
 

@@ -58,7 +58,7 @@ class Communicator::Impl {
 
   [[nodiscard]] std::size_t reserved_bytes() const { return reserved_bytes_; }
 
-  [[nodiscard]] bool failed() const { return context_.mailbox->failed.reached(1) || aborted(); }
+  [[nodiscard]] bool failed() const { return context_.mailbox->failed_or_aborted(); }
 
   void abort() const noexcept { context_.mailbox->aborted.write(1); }
 

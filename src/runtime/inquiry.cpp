@@ -35,6 +35,7 @@ void Inquiry::tick() {
   now_ = Clock::now();
   for (const auto& reply : replies) hear(reply);
   find_waits();
+  context_.mailbox->pong.write(context_.mailbox->ping.read());
   judge();
 }
 
@@ -77,7 +78,7 @@ void Inquiry::ask() {
     if (!peer.wanted) {
       peer.unanswered = 0;
       peer.standing.reset();
-    } else if (!peer.ended) {
+    } else if (peer.ending == 0) {
       if (peer.unanswered == 0) peer.first_unanswered = now_;
       hotline_.ask(rank, /*probe=*/peer.unanswered++ > 0);
       ++questions;
@@ -87,14 +88,17 @@ void Inquiry::ask() {
 
 void Inquiry::hear(const transport::Hotline::Reply& reply) {
   Peer& peer = peers_[reply.peer];
+  const auto note_end = [&] {
+    if (peer.ending == 0) peer.ending = ++endings_;
+  };
   if (!reply.status) {
-    peer.ended = true;
+    note_end();
     return;
   }
   const auto standing = std::bit_cast<Standing>(*reply.status);
   if (standing.suspect.culprit < 0 || standing.suspect.culprit >= context_.ranks) return;
-  peer.ended |=
-      standing.suspect.culprit == reply.peer && standing.suspect.finding == Finding::kEnded;
+  if (standing.suspect.culprit == reply.peer && standing.suspect.finding == Finding::kEnded)
+    note_end();
   peer.unanswered = 0;
   peer.standing = standing;
   if (standing.waiting()) {
@@ -115,7 +119,7 @@ std::optional<int> Inquiry::lander_of(const Wait& wait) const {
 Finding Inquiry::finding_on(int rank) const {
   const Peer& peer = peers_[rank];
   if (!hotline_.reaches(rank)) return Finding::kLate;
-  if (peer.ended) return Finding::kEnded;
+  if (peer.ending != 0) return Finding::kEnded;
   if (peer.unanswered >= kLeastQuestions && now_ - peer.first_unanswered >= kSilence) {
     return Finding::kSilent;
   }
@@ -164,6 +168,7 @@ void Inquiry::judge() {
                gravity(own_.suspect) > gravity(wait.verdict)) {
       wait.verdict = own_.suspect;  // The first wait to expire speaks for all.
     }
+    wait.verdict.ending = peers_[wait.verdict.culprit].ending;
     context_.mailbox->verdicts[wait.peer].write(std::bit_cast<std::uint64_t>(wait.verdict));
   }
 }

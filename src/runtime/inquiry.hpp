@@ -51,7 +51,7 @@ class Inquiry {
 
     // Of the questions to it.
     bool wanted = false;
-    bool ended = false;
+    std::uint16_t ending = 0;  // Ends are numbered from 1, as this host learns of them.
     int unanswered = 0;
     Clock::time_point first_unanswered;
     std::optional<Standing> standing;
@@ -75,6 +75,7 @@ class Inquiry {
   Standing own_;
   std::atomic<bool> hung_up_ = false;
   int next_to_ask_ = 0;
+  std::uint16_t endings_ = 0;
   Clock::time_point now_;
 };
 

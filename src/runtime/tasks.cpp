@@ -102,14 +102,18 @@ protocol::Outline outline_of(protocol::Operation operation, const protocol::Head
           operation};
 }
 
+void expect_plans_ids(const ExpertIds& ids, const Handle& handle) {
+  expect_ids(ids, handle.tokens);
+  expect(handle.experts > 0, "the handle has no number of experts; pass it as plan returned it");
+}
+
 /// Fills in what travels in the records, and where it is unpacked to.
 void add_records(protocol::DispatchArgs& args, const Handle& handle, const DispatchInput& input,
                  const DispatchOutput& output) {
   if (args.routes.expert_major) {
     args.record.topk = handle.topk;
   } else if (input.ids) {
-    expect_ids(*input.ids, handle.tokens);
-    expect(handle.experts > 0, "the handle has no number of experts; pass it as plan returned it");
+    expect_plans_ids(*input.ids, handle);
     expect_array("the output for ids", output.ids, handle.rows, size_of(input.ids->type));
     args.record.topk = input.ids->topk;
     args.ids = id_array(*input.ids);
@@ -253,6 +257,11 @@ protocol::CombineArgs combine_task(const Context& context, const Heap& heap, con
     args.topk = input.topk;
     args.weights = *input.weights;
     args.weights_out = output.weights;
+  }
+  if (input.order_by) {
+    expect_plans_ids(*input.order_by, handle);
+    args.order_by = id_array(*input.order_by);
+    args.order_slots = input.order_by->topk;
   }
   describe_payload(args.header,
                    {.hidden = input.hidden, .type = input.type, .weights = input.weights});

@@ -96,7 +96,7 @@ void finish_traffic(const protocol::Context& context, backend::Executor& executo
                     bool unreceived) noexcept {
   if (!context.spans_nodes()) return;
   // After a failure only the alarm is still of use to anyone.
-  const bool failed = context.mailbox->failed.reached(1) || context.mailbox->aborted.read() != 0;
+  const bool failed = context.mailbox->failed_or_aborted();
   const auto end =
       Clock::now() + (failed ? std::chrono::milliseconds(500)
                              : transport::linger_for(std::chrono::nanoseconds(context.timeout_ns)));

@@ -79,7 +79,8 @@ CombineSpec random_combine(Random& random, const RoutingCase& routing) {
           .weights = random.percent(50),
           .first_bias = random.percent(40),
           .second_bias = random.percent(40),
-          .seed = random.bits()};
+          .seed = random.bits(),
+          .by_slot = random.percent(50)};
 }
 
 /// The calls that every rank makes. A step without a case plans its routing.

@@ -47,6 +47,29 @@ def test_every_form_of_dispatch_and_its_combine(rank, expand, per_node):
             batch.check_combine(buffer, got[3], expand, synced, biases=seed % 3)
 
 
+@pytest.mark.parametrize("per_node", [6, 3, 2])
+@on_ranks(6)
+def test_sums_are_staged_and_ordered_as_the_flags_say(rank, per_node):
+    for hybrid, multiple in itertools.product((True, False), repeat=2):
+        flags = {"allow_hybrid_mode": hybrid, "allow_multiple_reduction": multiple}
+        with split_into_nodes(per_node), open_buffer(rank, **flags) as buffer:
+            for seed, (expand, synced) in enumerate(itertools.product((True, False), repeat=2)):
+                batch = Batch(rank, [9, 0, 12, 1, 5, 7], 8, 3, per_node=per_node, seed=seed)
+                handle = batch.dispatch(buffer, do_expand=expand, do_cpu_sync=synced)[3]
+                overlap = {"async_with_compute_stream": synced == expand}
+                batch.check_combine(buffer, handle, expand, synced, seed % 3, **overlap)
+
+
+@on_ranks(2)
+def test_handles_of_different_dispatches_are_a_mismatch_without_partial_sums_too(rank):
+    with open_buffer(rank, allow_multiple_reduction=False) as buffer:
+        results = [Batch(rank).dispatch(buffer, do_expand=True) for _ in range(2)]
+        x, _, _, handle, _ = results[rank.index]
+        with raises("mismatch", 1, "another dispatch"):
+            buffer.combine(x, handle)
+            buffer._engine.synchronize()
+
+
 @pytest.mark.parametrize("synced", [True, False])
 @both_orders
 @on_ranks(3)

@@ -118,3 +118,10 @@ def test_the_training_layer_equals_the_one_on_all_to_all_and_is_timed_beside_it(
     timed = re.findall(r"^(\w+).*: [\d.]+ ms, -?\d+% of it communicating", printed, re.MULTILINE)
     assert timed == ["ExpertParallel", "all_to_all_single"], printed
     assert 0 < float(re.search(r"differs by (\S+)", printed)[1]) < 2**-5
+
+
+def test_deep_eps_calls_are_checked_and_timed_in_each_form(tmp_path):
+    printed = run_script(tmp_path, EXAMPLES / "deep_ep_timing.py")
+    line = r"^(\S+): FP8 dispatch \d+ µs, BF16 dispatch \d+ µs, combine \d+ µs; exact$"
+    forms = re.findall(line, printed, re.MULTILINE)
+    assert forms == ["buffer", "elastic", "expanded", "expanded-single-reduction"], printed

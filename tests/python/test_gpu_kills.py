@@ -29,7 +29,7 @@ from harness.reference import assert_same
 pytestmark = pytest.mark.gpu
 
 RANKS, VICTIM = 3, 2
-WORKERS = 9  # Each test but the last uses one up.
+WORKERS = 10  # Each test but the last uses one up.
 LAYERS = 58
 TIMEOUTS = {Fate.KILLED: 15, Fate.STOPPED: 2}
 JOB_SECONDS = 25
@@ -74,6 +74,26 @@ def combine_without_the_victim(rank):
         layer.check_dispatch(got)
         assert_same(layer.x, layer.all_x[rank.index], "the input")
     return noticed
+
+
+def test_a_rank_that_is_stopped_while_it_waits_names_itself(crew):
+    """Its kernel runs on and times out first, while the last that it heard is who was late."""
+    workers = crew.take(4)
+    crew.run(workers, come_after_the_last_rank_has_stopped, seconds=JOB_SECONDS)
+    crew.dismiss(workers[3])
+
+
+def come_after_the_last_rank_has_stopped(rank):
+    layer = Layer(rank, 8, experts=8)
+    with split_into_nodes(2), connect(rank, "shuttle_ep", timeout=3) as end:
+        layer.round(end)
+        rank.gather()
+        if rank.index == 3:
+            threading.Timer(1, lambda: (rank.report(None), Fate.STOPPED.strike())).start()
+        else:
+            time.sleep(1.5)
+        with fails(rank, end, "timeout", 3, Fate.STOPPED.text(3)):
+            end.dispatch(*layer.arguments)
 
 
 def replace_victim(crew, workers):

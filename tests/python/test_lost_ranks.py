@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import shuttle_ep
 from harness import rounds
 from harness.apis import connect_low_latency
-from harness.halts import ANYWHERE, Fate, lose_last_rank
+from harness.halts import ANYWHERE, Fate, lose_last_rank, lose_ranks
 from harness.lag import Lag
 from harness.layer import Layer
 from harness.low_latency_layer import LowLatencyLayer
@@ -93,6 +96,42 @@ def test_f24_survivors_name_the_lost_rank_in_time_and_go_on(crew, layout, fate):
             assert error.code == "timeout", error
     crew.dismiss(workers[-1])
     crew.run(crew.take(ranks), regroup, nodes)
+
+
+def test_a_wait_for_the_rings_of_several_dead_ranks_ends(crew):
+    ranks = 6
+    workers = crew.take(ranks)
+    (error, ended), *deaths = crew.run(workers, outlive_all_senders)
+    for worker in workers[1:]:
+        crew.dismiss(worker)
+    assert error.code == "timeout" and Fate.KILLED.text(error.culprit) in str(error), error
+    assert ended - max(deaths) < 2
+
+
+def outlive_all_senders(rank):
+    """All but rank 0 die as they read their first row for it."""
+    comm = rank.communicator(0, timeout=30)
+    x = torch.zeros(0 if rank.index == 0 else 64, 2048, dtype=torch.bfloat16)
+    ids = torch.zeros(len(x), 1, dtype=torch.int64)
+
+    def dispatch(halt):
+        halt.inside(rounds.IN_DISPATCH, x)
+        comm.dispatch(x, ids, num_experts=rank.size)
+
+    def survive(halt):
+        with Lag() as lag, comm, pytest.raises(shuttle_ep.Error) as caught:
+            started, watchdog = time.monotonic(), threading.Timer(10, comm.abort)
+            watchdog.start()
+            try:
+                dispatch(halt)
+            finally:
+                watchdog.cancel()
+                ended.append(lag.fair_now(started))
+        return caught.value, *ended
+
+    ended = []
+    task = survive if rank.index == 0 else dispatch
+    return lose_ranks(rank, range(1, rank.size), Fate.KILLED, [(rounds.IN_DISPATCH, task)])[0]
 
 
 def flaws_of(error, index, victim, fate, loss, on_one_node):

@@ -259,6 +259,38 @@ def test_bad_input_is_still_an_error_among_the_unmasked(rank, api, flaw):
         rank.gather()
 
 
+@on_ranks(3)
+def test_an_absentee_masks_the_ranks_that_have_refused_a_later_call(rank):
+    layer = MaskedLayer(rank)
+    with connect_with_masks(rank, "shuttle_ep") as end:
+        if rank.index != ABSENT:
+            cut_off(rank, end)
+            layer.expect(end, [ABSENT])
+            with raises("invalid_argument", rank.index):
+                end.comm.low_latency_combine(layer.x, None, layer.weights)
+            rank.synchronize()
+        rank.gather()
+        if rank.index == ABSENT:
+            layer.expect(end, far_side(rank))
+        rank.gather()
+
+
+@on_ranks(4)
+def test_masked_ranks_have_no_vote_on_who_made_the_wrong_call(rank):
+    """Ranks 0 and 1 are masked, so the last rank loses the tie with rank 2."""
+    odd, layer = rank.size - 1, MaskedLayer(rank)
+    with connect_with_masks(rank, "shuttle_ep") as end:
+        if rank.index == odd:
+            end.set_mask(0)
+            end.set_mask(1)
+            with fails(rank, end, "mismatch", odd, "low-latency dispatch on rank"):
+                layer.dispatch(end)
+        elif rank.index > 1:
+            with fails(rank, end, "mismatch", odd):
+                end.comm.dispatch(layer.x, layer.ids, num_experts=layer.experts)
+        rank.gather()
+
+
 @both_apis
 @on_ranks(2)
 def test_a_mask_for_a_rank_that_does_not_exist_is_refused_and_harms_no_peer(rank, api):

@@ -5,16 +5,15 @@ is waited for by the caller's stream, or has made the communication stream the c
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from deep_ep.buffers._base import Payload
 from deep_ep.buffers._handle import EPHandle, Shape
-from shuttle_ep import Combined, Dispatched, _native, _operations
+from shuttle_ep import Dispatched, _native, _operations
 from shuttle_ep._call import Call
-from shuttle_ep._checks import ANY, ID_TYPES, WEIGHT_TYPES, check_number, check_tensor
+from shuttle_ep._checks import ANY, ID_TYPES, check_number, check_tensor
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import local_experts
 from shuttle_ep._numbers import round_up
@@ -77,16 +76,6 @@ def dispatch_again(call: Call, cargo: Cargo, handle: EPHandle) -> Received:
         got = _send(call, cargo, ids, handle._shape, rows)
     payload = _payload(call, got, cargo)
     return payload, got.expert_ids, got.weights, handle, call.done()
-
-
-def combine(call: Call, x: Tensor, handle: EPHandle, weights: Tensor | None, bias: Any) -> Combined:
-    local_slots = handle._local_slots
-    if weights is not None and local_slots is not None:
-        # Shuttle adds up every rank's weights, so those that are not this rank's must be zeros.
-        check_tensor("topk_weights", weights, call.device, local_slots.shape, WEIGHT_TYPES)
-        call.keep(weights, local_slots)
-        weights = torch.where(local_slots, weights.detach(), 0)
-    return _operations.combine(call, x, handle._routes, weights, bias)
 
 
 def barrier(call: Call) -> None:

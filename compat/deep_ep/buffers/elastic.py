@@ -10,6 +10,7 @@ from deep_ep._C import EventHandle
 from deep_ep.buffers import _elastic_calls as calls
 from deep_ep.buffers._base import BufferBase, Payload, event_of, split_payload, unless_set
 from deep_ep.buffers._handle import EPHandle, Shape
+from deep_ep.buffers._summation import PartialSums, combine
 from deep_ep.utils.event import EventOverlap
 from shuttle_ep import _native
 from shuttle_ep._call import Call
@@ -83,6 +84,8 @@ class ElasticBuffer(BufferBase):
         self.num_scaleup_ranks = engine.ranks_per_node if allow_hybrid_mode else engine.ranks
         self.num_scaleout_ranks = engine.ranks // self.num_scaleup_ranks
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(engine.rank, self.num_scaleup_ranks)
+        in_nodes = engine.nodes == 1 or (allow_hybrid_mode and allow_multiple_reduction)
+        self._sums = PartialSums(allow_multiple_reduction, in_nodes)
         self._most_sms: int = _SMS_ALONE
         if engine.stream is not None:
             present = torch.cuda.get_device_properties(engine.device).multi_processor_count
@@ -213,7 +216,7 @@ class ElasticBuffer(BufferBase):
         self._check_handle("combine", handle)
         combined = self._run(
             "combine",
-            lambda call: calls.combine(call, x, handle, topk_weights, bias),
+            lambda call: combine(call, x, handle, topk_weights, bias, self._sums),
             (previous_event, previous_event_before_epilogue),
             async_with_compute_stream or allocate_on_comm_stream,
             num_sms or handle.num_sms,

@@ -17,7 +17,8 @@ struct CombineScratch {
   /// One neighbour's part of the piece in hand.
   struct Part {
     const std::byte* x;
-    std::int32_t place;
+    std::int16_t place;
+    std::int16_t turn;
     std::int32_t index;  // In the ring from it, or -1 if there is none.
   };
 
@@ -37,6 +38,18 @@ SHUTTLE_HD bool inputs_held(const T& team, const Call& call) {
   return team.all(!leads(team) || !call.alarmed());
 }
 
+/// Stable. The lists are short, so one member does it.
+template <Warp W, typename Item>
+SHUTTLE_HD void sort_by_turn(const W& warp, Item* items, int count) {
+  for (const int i : below(leads(warp) ? count : 0)) {
+    const Item item = items[i];
+    int at = i;
+    for (; at > 0 && items[at - 1].turn > item.turn; --at) items[at] = items[at - 1];
+    items[at] = item;
+  }
+  warp.sync();
+}
+
 template <Warp W, Mover M>
 class Collector : protected CombineRole<W, M> {
   using Base = CombineRole<W, M>;
@@ -50,33 +63,38 @@ class Collector : protected CombineRole<W, M> {
 
   SHUTTLE_HD explicit Collector(const Base& role) : Base(role) {}
 
-  /// By ascending rank, which fixes the order of the sum. `position_at(place)` is the token's among
-  /// those of its source at that neighbour, or -1; the source is in `node`.
-  template <typename PositionAt>
-  SHUTTLE_HD void list_parts(int node, int piece, PositionAt position_at) {
-    int position = -1;
+  /// In the order of the sum. `pick_at(place)` finds the token at that neighbour; its source is in
+  /// `node`.
+  template <typename PickAt>
+  SHUTTLE_HD void list_parts(int node, int piece, PickAt pick_at) {
+    Pick pick(-1);
     bool ringed = false;
+    bool reordered = false;
     node_ = node;
     listed_bytes_ = 0;
     parts_ = compact(
         warp_, context_.neighbours(),
         [&](int place) {
-          position = position_at(place);
-          return position >= 0;
+          pick = pick_at(place);
+          return pick.position() >= 0;
         },
         [&](int i, int place) {
+          const int position = pick.position();
           const Share& share = there(node, place);
           const std::byte* x = peers_.tensors[place].x;
           const int index = share.pieces > 0 ? position * args_.cut.pieces + piece : -1;
           const bool in_place = x != nullptr && !args_.routes.expert_major;
           part(i) = {in_place ? x + args_.cut.offset(share.first + position, piece)
                               : ring_from(node, place).slot(index),
-                     place, index};
+                     static_cast<std::int16_t>(place), static_cast<std::int16_t>(pick.turn()),
+                     index};
           ringed |= index >= 0;
+          reordered |= pick.turn() != 0;
           if (place != context_.place())
             listed_bytes_ += args_.cut.bytes(piece) + args_.note_bytes();
         });
     any_ring_ = !warp_.all(!ringed);
+    if (!warp_.all(!reordered)) sort_by_turn(warp_, scratch_.parts.data(), parts_);
   }
 
   /// What keeps the parts from being read, if anything.

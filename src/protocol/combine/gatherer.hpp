@@ -25,10 +25,10 @@ class Gatherer : public Collector<W, M> {
     const auto link = this->template relayed_link<Side::kOut>(node);
     const int piece = index % args_.cut.pieces;
     const std::int32_t* order = link.order(index);
-    const auto position_at = [&](int place) { return order[place]; };
-    if (!this->positions_in_range(node, position_at))
+    const auto pick_at = [&](int place) { return Pick(order[place]); };
+    if (!this->positions_in_range(node, [&](int place) { return pick_at(place).position(); }))
       return Step::rejects(context_.rail_peer(node));
-    this->list_parts(node, piece, position_at);
+    this->list_parts(node, piece, pick_at);
     if (const auto obstacle = this->obstacle(piece)) return *obstacle;
 
     std::byte* slot = link.slot(index);

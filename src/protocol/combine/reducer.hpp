@@ -32,14 +32,13 @@ class Reducer : public Collector<W, M> {
     const bool fresh = !claim_.held();
     if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
     if (context_.spans_nodes()) {
-      if (fresh) hops_ = this->list_hops(claim_);
+      if (fresh) list_nodes();
       const int peer = this->template awaited_rail_peer<Side::kIn>(hops_);
       if (peer >= 0) return Step::needs_rows_from(peer);
     }
     if (fresh || context_.spans_nodes()) {  // The gatherer uses the same list.
-      this->list_parts(context_.node(), claim_.piece(), [&](int place) {
-        return args_.routes.by_rank.position(claim_.token(), context_.neighbour(place));
-      });
+      this->list_parts(context_.node(), claim_.piece(),
+                       [&](int place) { return pick(claim_.token(), context_.neighbour(place)); });
     }
     if (const auto obstacle = this->obstacle(claim_.piece())) return *obstacle;
 
@@ -61,6 +60,35 @@ class Reducer : public Collector<W, M> {
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t offset() const {
     return args_.cut.offset(claim_.token(), claim_.piece());
+  }
+
+  [[nodiscard]] SHUTTLE_HD Pick pick(int token, int rank) const {
+    return {args_.routes.by_rank.position(token, rank), args_.turn(token, rank, 1)};
+  }
+  [[nodiscard]] SHUTTLE_HD int turn_of(int node) const {
+    return args_.turn(claim_.token(), context_.rank_at(node, 0), context_.neighbours());
+  }
+
+  /// The other nodes that have a part, in the order of the sum.
+  SHUTTLE_HD void list_nodes() {
+    hops_ = this->list_hops(claim_);
+    if (args_.order_slots == 0) return;
+    for (const int i : share(warp_, hops_)) {
+      hop(i).turn = static_cast<std::int16_t>(turn_of(hop(i).node));
+    }
+    warp_.sync();
+    sort_by_turn(warp_, &hop(0), hops_);
+  }
+
+  /// How many of those come before this node.
+  [[nodiscard]] SHUTTLE_HD int own_term() const {
+    const int turn = turn_of(context_.node());
+    const auto earlier = [&](const Hop& other) {
+      return other.turn < turn || (other.turn == turn && other.node < context_.node());
+    };
+    int own = 0;
+    while (own < hops_ && earlier(hop(own))) ++own;
+    return own;
   }
 
   template <typename RowAt>
@@ -88,8 +116,7 @@ class Reducer : public Collector<W, M> {
       mover_.flush();
       mover_.acquire();
     }
-    int own = 0;  // This node's place among the terms, if it has one.
-    while (own < hops_ && hop(own).node < context_.node()) ++own;
+    const int own = own_term();
     const int terms = hops_ + (parts() > 0 ? 1 : 0);
     const auto is_own = [&](int term) { return term == own && parts() > 0; };
     const auto slot_of = [&](int term) {
@@ -126,7 +153,7 @@ class Reducer : public Collector<W, M> {
       const int index = link.first_slot(chunk) + slot;
       const int token = routes.by_rank.token_at(index / args_.cut.pieces, routes.node_target(node),
                                                 routes.tiles());
-      link.order(index)[place] = routes.by_rank.position(token, context_.rank_at(node, place));
+      link.order(index)[place] = pick(token, context_.rank_at(node, place)).word();
     }
     call_.send_each(warp_, 1, [&](int /*only*/) { return link.credit(chunk); });
   }

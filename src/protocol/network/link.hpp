@@ -65,7 +65,7 @@ class Link {
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int index) const {
     return dock() + slot_offset(kSide, index);
   }
-  /// For each place, the position of the piece's token among those of its source there, or -1.
+  /// For each place, the word of a `Pick`: which of its source's tokens there the piece is of.
   [[nodiscard]] SHUTTLE_HD std::int32_t* order(int index) const {
     const int chunk = chunk_of(index);
     auto* start = reinterpret_cast<std::int32_t*>(dock() + layout_.order(kFar, numbered(chunk)));

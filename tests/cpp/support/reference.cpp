@@ -4,6 +4,7 @@
 #include <cstring>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -205,7 +206,8 @@ class Gatherer {
       add_node(0, rank, token, sum, weights);
       return sum.rounded();
     }
-    for (int node = 0; node < routing_.spec.nodes(); ++node) {
+    for (const int node :
+         in_order(rank, token, 0, routing_.spec.nodes(), routing_.spec.node_size())) {
       Sum part(combine_.spec.type, combine_.spec.hidden);
       std::vector<float> part_weights(weights.size());
       if (!add_node(node, rank, token, part, part_weights)) continue;
@@ -216,11 +218,25 @@ class Gatherer {
   }
 
  private:
+  /// `count` groups of `size` ranks each, from group `first` on, as a token's sum takes them.
+  [[nodiscard]] std::vector<int> in_order(int rank, int token, int first, int count,
+                                          int size) const {
+    std::map<int, int> last_slots;
+    for (int slot = 0; slot < routing_.spec.topk && combine_.spec.by_slot; ++slot) {
+      const int host = owner(routing_.spec, ids_of(routing_, rank, token)[slot]);
+      if (host >= 0) last_slots[host / size] = slot;
+    }
+    std::vector<int> groups(count);
+    std::iota(groups.begin(), groups.end(), first);
+    std::ranges::sort(groups, {}, [&](int group) { return std::pair(last_slots[group], group); });
+    return groups;
+  }
+
   /// Adds what the ranks of `node` hold for a token, and says whether there is any.
   bool add_node(int node, int rank, int token, Sum& sum, std::span<float> weights) const {
     const RoutingSpec& spec = routing_.spec;
     bool any = false;
-    for (int host = node * spec.node_size(); host < (node + 1) * spec.node_size(); ++host) {
+    for (const int host : in_order(rank, token, node * spec.node_size(), spec.node_size(), 1)) {
       if (row_of(routing_.ranks[rank].token_in_rank, token, spec.ranks())[host] == 0) continue;
       any = true;
       if (spec.expert_major()) {

@@ -122,6 +122,7 @@ struct CombineSpec {
   bool first_bias = false;
   bool second_bias = false;
   std::uint64_t seed = 3;
+  bool by_slot = false;  // Whether the ids order the sum.
 };
 
 /// The input owes nothing to a dispatch, so two mistakes cannot cancel. Its padding and spare rows

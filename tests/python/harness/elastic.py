@@ -6,7 +6,7 @@ import torch
 
 from harness.case import laid_out
 from harness.draw import Draw
-from harness.reference import Routes, assert_same, take
+from harness.reference import Routes, assert_same, rounded_sum, take
 
 MOST_TOKENS = 40
 
@@ -115,10 +115,9 @@ class Batch:
         """Weights in slots that are not a rank's own are NaN, and must not show."""
         routes, index, draw = self.routes[expand], self.index, self.draw
         rows = [routes.rows(peer) for peer in range(self.ranks)]
-        outputs = draw.reals(torch.bfloat16, sum(rows), 256).split(rows)
+        outputs = cancelling(draw, sum(rows)).split(rows)
         added = [
-            draw.reals(torch.bfloat16, sum(self.tokens), 256).split(self.tokens)[index]
-            for _ in range(biases)
+            cancelling(draw, sum(self.tokens)).split(self.tokens)[index] for _ in range(biases)
         ]
         weights = routes.received_weights(index, self.all_weights)
         if not expand:
@@ -133,9 +132,47 @@ class Batch:
         out, returned, event = buffer.combine(x, handle, weights, bias, **options)
         with event:
             pass
-        assert_same(out, routes.combined(index, outputs, added), "combined rows")
+        sums = [self._sum(buffer, expand, outputs, added, token) for token in range(len(self.ids))]
+        assert_same(out.cpu(), torch.stack(sums) if sums else out.new_empty(0, 256).cpu(), "sums")
         expected = self.weights.masked_fill(self.all_ids[index] < 0, 0)
         assert_same(returned, expected, "returned weights")
+
+    def _sum(self, buffer, expand, outputs, biases, token):
+        """DeepEP's stages. A part is a rank and a row; they are in the order of last slots."""
+        number, parts = sum(self.tokens[: self.index]) + token, []
+        for slot, expert in enumerate(self.all_ids[self.index][token].tolist()):
+            if expert >= 0:
+                inbox = self.routes[expand].inboxes[home := expert // self.local]
+                row = inbox.slots[number, slot] if expand else inbox.tokens.tolist().index(number)
+                parts.append((home, outputs[home][row].cpu()))
+        if not expand:
+            parts = merged(parts, 1, lambda same_rows: same_rows[0])
+        elif buffer.allow_multiple_reduction:
+            parts = merged(parts, 1, rounded_sum)
+        if (
+            self.per_node < self.ranks
+            and buffer.allow_hybrid_mode
+            and buffer.allow_multiple_reduction
+        ):
+            parts = merged(parts, self.per_node, rounded_sum)
+        zeros = torch.zeros(256, dtype=torch.bfloat16)
+        return rounded_sum(
+            [zeros, *(bias[token].cpu() for bias in biases), *(row for _, row in parts)]
+        )
+
+
+def merged(parts, size, merge):
+    """One part for each `size` ranks, where the last of theirs stood."""
+    groups = {}
+    for home, row in parts:
+        groups[home // size] = [*groups.pop(home // size, []), row]
+    return [(group, merge(rows)) for group, rows in groups.items()]
+
+
+def cancelling(draw, rows):
+    """Half are so large that they swallow the others, and so the order of a sum shows."""
+    values = draw.reals(torch.bfloat16, rows, 256)
+    return torch.where(draw.chance(0.5, rows, 256), values.sign() * 2**26, values)
 
 
 def assert_list(tensor, values):

@@ -83,11 +83,15 @@ def _on_fault(number):
 
 
 def lose_last_rank(rank, fate, tasks):
+    return lose_ranks(rank, [rank.size - 1], fate, tasks)
+
+
+def lose_ranks(rank, victims, fate, tasks):
     """Runs each `(place, function of a Halt)` in a thread, and returns their results.
 
-    The victim first reports the moment of its loss. It gets to its results only if it is resumed.
+    A victim first reports the moment of its loss. It gets to its results only if it is resumed.
     """
-    on_victim = rank.index == rank.size - 1
+    on_victim = rank.index in victims
     halts = [Halt(place, on_victim) for place, _ in tasks]
     rank.gather()
     with ThreadPoolExecutor(len(tasks)) as threads:

@@ -132,9 +132,9 @@ class Routes:
         size = self.ranks_per_node
         if size < self.ranks:
             parts = [
-                _rounded_sum(parts[first : first + size]) for first in range(0, self.ranks, size)
+                rounded_sum(parts[first : first + size]) for first in range(0, self.ranks, size)
             ]
-        return _rounded_sum([*biases, *parts])
+        return rounded_sum([*biases, *parts])
 
     def combined_weights(self, rank, weights):
         if self.alignment is None:
@@ -182,10 +182,10 @@ def take(values, index, filler):
 
 def _sum_of_distinct_rows(output, slots):
     repeated = (slots[:, :, None] == slots[:, None, :]).tril(-1).any(2)
-    return _rounded_sum([take(output, rows, 0) for rows in slots.masked_fill(repeated, -1).T])
+    return rounded_sum([take(output, rows, 0) for rows in slots.masked_fill(repeated, -1).T])
 
 
-def _rounded_sum(parts):
+def rounded_sum(parts):
     """From zero, in FP32 and in order."""
     total = torch.zeros_like(parts[0], dtype=torch.float32)
     for part in parts:
