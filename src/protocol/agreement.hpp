@@ -6,19 +6,28 @@
 #include <utility>
 
 #include "protocol/completion.hpp"
+#include "protocol/refuse.hpp"
 
 namespace shuttle::protocol {
 namespace detail {
 
+/// The mark that is meant for this rank. On rails that is shared, but there are no masks.
+SHUTTLE_HD Signal& refusals_of(const Context& context, int peer) {
+  const int place = context.place_of(peer);
+  if (context.is_neighbour(peer)) return context.inbox().refused[place];
+  const NetworkView& network = context.network();
+  return network
+      .bells[network.all_pairs ? context.place() : place][network.layout.refusal_bell(peer)];
+}
+
 /// Whether `peer` has refused the call of that number, or a later one. If so, its earlier calls
 /// have come: each dock that they land in has a bell for this, which its proxy rings after theirs.
 SHUTTLE_HD bool has_refused(const Context& context, int peer, std::uint64_t sequence) {
-  const int place = context.place_of(peer);
-  if (context.is_neighbour(peer)) return context.inbox().refused[place].reached(sequence);
+  const std::uint64_t mark = refusal_mark(sequence);
+  if (!refusals_of(context, peer).reached(mark)) return false;
+  if (context.is_neighbour(peer)) return true;
   const NetworkView& network = context.network();
-  const int bell = network.layout.refusal_bell(peer);
-  return network.bells[place][bell].reached(sequence) &&
-         (!network.all_pairs || network.bells[context.place()][bell].reached(sequence));
+  return network.bells[context.place_of(peer)][network.layout.refusal_bell(peer)].reached(mark);
 }
 
 /// A rank's next header can overtake the text of its refusal. The call fails with it or without.
@@ -53,8 +62,8 @@ SHUTTLE_COLD bool parted_ways(Call call) {
                           static_cast<std::uint64_t>(other.term(peer, Term::kSequence)) <= sequence;
     if (peer == context.rank || call.opened(peer)) {
       ++here;
-    } else if (refused && call.carries_on() && has_refused(context, peer, sequence + 1)) {
-      lose(context, peer, Mask::kOutOfStep);  // It made this call, with this rank masked.
+    } else if (refused && call.carries_on() && refusals_of(context, peer).read() % 2 != 0) {
+      lose(context, peer, Mask::kOutOfStep);  // It has gone on without this rank.
       continue;
     } else if (refused) {
       call.raise({.cause = Cause::kRefused, .culprit = peer});

@@ -60,7 +60,7 @@ struct Inbox {
   // those were posted by ranks that had finished with n.
   std::array<PerPlace<LetterBox>, 2> letters;
   PerPlace<Signal> done;     // The last epoch in which the peer finished with this rank's memory.
-  PerPlace<Signal> refused;  // The sequence number of the last call that the peer refused.
+  PerPlace<Signal> refused;  // The mark of the last call that the peer refused.
   Signal any_alarm;          // Spares a waiting rank the look at every alarm.
   PerPlace<Alarm> alarms;
   std::array<Signal, kWindowSlots> filled;  // Slots of the rings in this window.
@@ -90,7 +90,7 @@ struct alignas(128) NetworkState {
   alignas(128) Signal taken;      // A nearer copy of the queue's. It may lag, and even step back.
   Counter<std::uint32_t> asking;  // Whether a thread is renewing it.
   Counter<std::uint32_t> jammed;
-  std::uint64_t refused;  // The sequence number of the last refusal.
+  PerRank<std::uint64_t> refused;  // The mark of the last refusal that went to the peer.
   PerNode<LinkState> links;
 
   // Shared by the blocks of one stage, which leave them zero.
@@ -153,12 +153,12 @@ struct Mailbox {
   Journal journal;
   PerRank<Notice> late;   // A Lateness, renewed for as long as the peer is awaited.
   PerRank<Notice> masks;  // A Mask.
-  Notice ping;            // When a long wait last talked to the host, on the stages' clock.
+  Notice ping;  // When a long wait asked the host for a sign of life, on the stages' clock.
 
   // The host writes these.
   Notice aborted;
   PerRank<Notice> verdicts;
-  Notice pong;  // The last ping that the verdicts take account of.
+  Notice pong;  // The last ping that it has seen.
 
   [[nodiscard]] bool failed_or_aborted() { return failed.reached(1) || aborted.read() != 0; }
 };

@@ -81,7 +81,7 @@ class Consultation {
       return Vigil::kOver;
     }
     share_journal(context_, call_.position());
-    context_.mailbox->ping.write(now_ns());
+    if (!ping_unanswered()) context_.mailbox->ping.write(now_ns());
     Wait vain;
     Wait expired;
     for (; awaited.any(); awaited.drop()) {
@@ -134,10 +134,14 @@ class Consultation {
     return verdict.settled() || waited_ >= (held_up ? 2 : 1) * context_.timeout_ns + grace;
   }
 
+  [[nodiscard]] SHUTTLE_HD bool ping_unanswered() const {
+    return context_.mailbox->ping.read() != context_.mailbox->pong.read();
+  }
+
   /// A stopped process's kernel runs on. Its verdicts are then old, and its proxy moves nothing.
   [[nodiscard]] SHUTTLE_HD bool proxy_stopped() const {
-    return context_.spans_nodes() && context_.network().queue != nullptr &&
-           now_ns() > context_.mailbox->pong.read() + kStoppedHostNanos;
+    return context_.spans_nodes() && context_.network().queue != nullptr && ping_unanswered() &&
+           now_ns() > context_.mailbox->ping.read() + kStoppedHostNanos;
   }
 
   /// Returns whether the call goes on.

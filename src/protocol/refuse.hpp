@@ -9,9 +9,19 @@ struct RefuseArgs {
   Reason reason;
 };
 
+/// What a refusal signals to a peer. It grows with the call's sequence number, and is odd if that
+/// peer is masked, in which case this rank may have made earlier calls without it.
+SHUTTLE_HD std::uint64_t refusal_mark(std::uint64_t sequence, bool masked = false) {
+  return 2 * sequence + (masked ? 1 : 0);
+}
+
 namespace detail {
 
-/// Raises this rank's refusal bell, on every rank that it writes to, to `sequence`. The flush keeps
+SHUTTLE_HD std::uint64_t mark_for(const Context& context, int peer, std::uint64_t sequence) {
+  return refusal_mark(sequence, context.state().masked[peer].read() != 0);
+}
+
+/// Raises this rank's refusal bell, on every rank that it writes to, to its mark. The flush keeps
 /// that behind the rank's earlier calls, which it must not be taken for, and frees the last
 /// refusal's text.
 SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& args,
@@ -23,16 +33,17 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
   auto& reason = network.at<SharedReason>(context.place(), offset);
   for (const int i : below(kReasonWords)) reason[i].write(args.reason[i]);
 
-  // A chime holds only so much. The bell gets to `sequence` with the last of them to land.
-  for (std::uint64_t& rung = context.state().network.refused; rung < sequence;) {
-    const auto amount = lesser<std::uint64_t>(sequence - rung, Chime::kAmounts - 1);
-    rung += amount;
-    const Chime chime =
-        Chime::of(network.layout.refusal_bell(context.rank), static_cast<int>(amount));
-    for (const int peer : below(context.ranks)) {
-      if (!context.writes_to(peer)) continue;
-      const bool on_rail = context.place_of(peer) == context.place();
-      const int bytes = on_rail && rung == sequence ? sizeof(SharedReason) : 0;
+  for (const int peer : below(context.ranks)) {
+    if (!context.writes_to(peer)) continue;
+    const bool on_rail = context.place_of(peer) == context.place();
+    const std::uint64_t mark = mark_for(context, peer, sequence);
+    // A chime holds only so much. The bell gets to the mark with the last of them to land.
+    for (std::uint64_t& rung = context.state().network.refused[peer]; rung < mark;) {
+      const auto amount = lesser<std::uint64_t>(mark - rung, Chime::kAmounts - 1);
+      rung += amount;
+      const Chime chime =
+          Chime::of(network.layout.refusal_bell(context.rank), static_cast<int>(amount));
+      const int bytes = on_rail && rung == mark ? sizeof(SharedReason) : 0;
       call.send({peer, bytes, offset, offset, chime});
     }
   }
@@ -49,7 +60,8 @@ SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseAr
   for (const int i : share(team, kReasonWords)) state.reason[i].write(args.reason[i]);
   team.sync();  // The signals cover the reason, and all have read the count before it changes.
   for (const int place : share(team, context.neighbours())) {
-    context.inbox(place).refused[context.place()].post(sequence);
+    const std::uint64_t mark = detail::mark_for(context, context.neighbour(place), sequence);
+    context.inbox(place).refused[context.place()].post(mark);
   }
   if (!leads(team)) return;
   if (context.spans_nodes()) detail::refuse_across_nodes(context, args, sequence);

@@ -101,16 +101,15 @@ def test_f24_survivors_name_the_lost_rank_in_time_and_go_on(crew, layout, fate):
 def test_a_wait_for_the_rings_of_several_dead_ranks_ends(crew):
     ranks = 6
     workers = crew.take(ranks)
-    (error, ended), *deaths = crew.run(workers, outlive_all_senders)
+    (code, culprit, ended), *deaths = crew.run(workers, outlive_all_senders)
     for worker in workers[1:]:
         crew.dismiss(worker)
-    assert error.code == "timeout" and Fate.KILLED.text(error.culprit) in str(error), error
+    assert code == "timeout" and culprit in range(1, ranks)
     assert ended - max(deaths) < 2
 
 
 def outlive_all_senders(rank):
     """All but rank 0 die as they read their first row for it."""
-    comm = rank.communicator(0, timeout=30)
     x = torch.zeros(0 if rank.index == 0 else 64, 2048, dtype=torch.bfloat16)
     ids = torch.zeros(len(x), 1, dtype=torch.int64)
 
@@ -119,19 +118,18 @@ def outlive_all_senders(rank):
         comm.dispatch(x, ids, num_experts=rank.size)
 
     def survive(halt):
-        with Lag() as lag, comm, pytest.raises(shuttle_ep.Error) as caught:
-            started, watchdog = time.monotonic(), threading.Timer(10, comm.abort)
-            watchdog.start()
-            try:
+        started, watchdog = time.monotonic(), threading.Timer(10, comm.abort)
+        watchdog.start()
+        with Lag() as lag:
+            with pytest.raises(shuttle_ep.Error) as caught:
                 dispatch(halt)
-            finally:
-                watchdog.cancel()
-                ended.append(lag.fair_now(started))
-        return caught.value, *ended
+            watchdog.cancel()
+            return caught.value.code, caught.value.culprit, lag.fair_now(started)
 
-    ended = []
-    task = survive if rank.index == 0 else dispatch
-    return lose_ranks(rank, range(1, rank.size), Fate.KILLED, [(rounds.IN_DISPATCH, task)])[0]
+    with contextlib.suppress(shuttle_ep.Error), rank.communicator(0, timeout=30) as comm:
+        tasks = [(rounds.IN_DISPATCH, survive if rank.index == 0 else dispatch)]
+        (result,) = lose_ranks(rank, range(1, rank.size), Fate.KILLED, tasks)
+    return result
 
 
 def flaws_of(error, index, victim, fate, loss, on_one_node):

@@ -259,19 +259,40 @@ def test_bad_input_is_still_an_error_among_the_unmasked(rank, api, flaw):
         rank.gather()
 
 
-@on_ranks(3)
-def test_an_absentee_masks_the_ranks_that_have_refused_a_later_call(rank):
+def refuse(rank, end, layer):
+    with raises("invalid_argument", rank.index):
+        end.comm.low_latency_combine(layer.x, None, layer.weights)
+
+
+@pytest.mark.parametrize("ranks_per_node", [4, 2])
+@on_ranks(4)
+def test_an_absentee_masks_the_ranks_that_have_refused_a_later_call(rank, ranks_per_node):
     layer = MaskedLayer(rank)
-    with connect_with_masks(rank, "shuttle_ep") as end:
+    with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep") as end:
         if rank.index != ABSENT:
             cut_off(rank, end)
             layer.expect(end, [ABSENT])
-            with raises("invalid_argument", rank.index):
-                end.comm.low_latency_combine(layer.x, None, layer.weights)
-            rank.synchronize()
+            refuse(rank, end, layer)
+            layer.expect(end, [ABSENT])
         rank.gather()
         if rank.index == ABSENT:
             layer.expect(end, far_side(rank))
+        rank.gather()
+
+
+@pytest.mark.parametrize("ranks_per_node", [4, 2])
+@on_ranks(4)
+def test_a_rank_that_refuses_twice_is_an_error_and_is_not_masked(rank, ranks_per_node):
+    layer = MaskedLayer(rank)
+    with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep") as end:
+        if rank.index == 1:
+            for _ in range(2):
+                refuse(rank, end, layer)
+            rank.synchronize()
+        rank.gather()
+        if rank.index != 1:
+            with fails(rank, end, "invalid_argument", 1, "refused its call"):
+                layer.dispatch(end)
         rank.gather()
 
 

@@ -13,6 +13,7 @@ import shuttle_ep
 from harness.apis import both_apis, connect
 from harness.failures import fails
 from harness.layer import Layer
+from harness.network import split_into_nodes
 from harness.pool import Pool, on_ranks
 from harness.rank import MIB
 from harness.reference import assert_same
@@ -44,6 +45,21 @@ def test_a_rank_that_misses_the_timeout_is_named_and_hears_of_it(rank, api):
             assert 0.9 * timeout < waited < timeout + 3
         with fails(rank, end, "timeout", 1):
             layer.run(end)
+
+
+@on_ranks(2)
+def test_a_wait_that_pauses_past_its_deadline_still_names_the_late_rank(rank):
+    layer = Layer(rank)
+    with split_into_nodes(1), connect(rank, "shuttle_ep", timeout=0.5) as end:
+        if rank.index == 0:
+            usual = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(1.5))
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            try:
+                with fails(rank, end, "timeout", 1):
+                    end.dispatch(*layer.arguments)
+            finally:
+                signal.signal(signal.SIGUSR1, usual)
+        rank.gather()
 
 
 @both_apis
