@@ -109,6 +109,7 @@ if(SHUTTLE_CUDA)
     src/cuda/graph_lease.cpp
     src/cuda/kernel_set.cpp
     src/cuda/low_latency/masking.cu
+    src/cuda/parts.cu
     src/cuda/range.cpp
     ${shuttle_kernels})
   include(cmake/AcrossNodes.cmake)

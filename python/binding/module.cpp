@@ -15,6 +15,8 @@
 
 #include "all_gather.hpp"
 #include "arrays.hpp"
+#include "cpu/sum.hpp"
+#include "cuda/parts.hpp"
 #include "doctor.hpp"
 #include "gil.hpp"
 #include "pool.hpp"
@@ -269,6 +271,24 @@ class Native {
   std::atomic<std::shared_ptr<Communicator>> communicator_;
 };
 
+/// `rows` has the same number for each row of `sums`. Without a stream they are on the CPU.
+void add_parts(const Array& rows, const MaybeArray& bias0, const MaybeArray& bias1,
+               const Array& sums, std::optional<Address> stream) {
+  if (sums.rows == 0) return;
+  const backend::Parts parts{type_of(sums),
+                             sums.rows,
+                             sums.columns * item_bytes(sums),
+                             static_cast<int>(rows.rows / sums.rows),
+                             {data_of<const std::byte>(bias0), data_of<const std::byte>(bias1)},
+                             static_cast<const std::byte*>(rows.data),
+                             static_cast<std::byte*>(sums.data)};
+  if (stream) {
+    gpu::add_parts(parts, std::bit_cast<Stream>(*stream));
+  } else {
+    cpu::add_parts(parts);
+  }
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -300,6 +320,7 @@ NB_MODULE(_native, module) {
   module.attr("MAX_ALIGNMENT") = shuttle::kMaxAlignment;
   bind_doctor(module);
   module.def("is_ready", is_ready);
+  module.def("add_parts", add_parts, no_gil);
   module.def("describe_tensors_by", Description::set_source);
   module.def("find_ranks_per_node", find_ranks_per_node);
   module.def("cuda_is_default", [] { return shuttle::default_backend() == Backend::kCuda; });

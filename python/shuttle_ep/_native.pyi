@@ -19,6 +19,9 @@ MAX_RANKS: int
 MAX_ALIGNMENT: int
 
 def is_ready(tensor: Tensor, device: int, shape: tuple[int, ...], /) -> bool: ...
+def add_parts(
+    rows: Tensor, bias0: Tensor | None, bias1: Tensor | None, sums: Tensor, stream: int | None, /
+) -> None: ...
 def describe_tensors_by(
     describe: Callable[[Tensor], tuple[int, int, int, tuple[int, ...], tuple[int, ...]]], /
 ) -> None: ...

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <span>
 
+#include "backend/parts.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::cpu {
@@ -11,5 +12,7 @@ namespace shuttle::cpu {
 /// `weights`, each row is first multiplied by its own.
 void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std::byte* to,
               const float* weights = nullptr);
+
+void add_parts(const backend::Parts& parts);
 
 }  // namespace shuttle::cpu

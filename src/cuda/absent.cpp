@@ -1,9 +1,18 @@
 // Takes the CUDA back end's place in a build without nvcc.
 #include "cuda/executor.hpp"
+#include "cuda/parts.hpp"
 #include "cuda/range.hpp"
 #include "transport/failure.hpp"
 
 namespace shuttle::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw Failure("this build of Shuttle has no CUDA back end",
+                "build it again with nvcc on the PATH, or set SHUTTLE_BACKEND=cpu");
+}
+
+}  // namespace
 
 Range::Range(const char* /*name*/) {}
 Range::~Range() = default;
@@ -11,8 +20,9 @@ Range::~Range() = default;
 bool available() { return false; }
 
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* /*stream*/, bool /*force_vectors*/) {
-  throw Failure("this build of Shuttle has no CUDA back end",
-                "build it again with nvcc on the PATH, or set SHUTTLE_BACKEND=cpu");
+  refuse();
 }
+
+void add_parts(const backend::Parts& /*parts*/, CUstream_st* /*stream*/) { refuse(); }
 
 }  // namespace shuttle::gpu

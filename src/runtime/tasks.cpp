@@ -53,13 +53,17 @@ protocol::Transfer transfer_of(const Context& context, const Handle& handle, std
   return transfer;
 }
 
-/// `copies` says whether the ring role carries rows. Each batch costs a fence at system scope,
-/// which takes as long as a row, so a batch is several rows; more would only make the ring's reader
-/// wait.
-void shape_ring(const Context& context, protocol::Transfer& transfer, int slot_bytes, bool copies) {
-  constexpr int kBatchBytes = 4 * protocol::kPieceBytes;
+// Each batch costs a fence at system scope, which takes as long as a row, so a batch is several
+// rows; more would only make the ring's reader wait.
+constexpr int kCopiedPieces = 4;
+constexpr int kSummedPieces = 2;  // Expert-major slots are filled one by one, from several rows.
+constexpr int kNoPieces = 0;      // The ring role only writes notes.
+
+/// A batch is as many rows as fill `pieces` of the largest size.
+void shape_ring(const Context& context, protocol::Transfer& transfer, int slot_bytes, int pieces) {
   transfer.ring = protocol::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
-  const int rows = copies ? kBatchBytes / transfer.cut.piece_bytes : protocol::kMaxBatch;
+  const int rows = pieces == kNoPieces ? protocol::kMaxBatch
+                                       : pieces * protocol::kPieceBytes / transfer.cut.piece_bytes;
   transfer.batch = transfer.cut.pieces > 1 ? 1 : transfer.ring.batch(rows);
 }
 
@@ -222,7 +226,7 @@ protocol::DispatchArgs dispatch_task(const Context& context, const Heap& heap, c
 
   args.header.scales_offset = heap.offset_of(output.scales, handle.rows * scale_bytes);
   args.header.x_offset = heap.offset_of(output.x, handle.rows * args.cut.row_bytes);
-  shape_ring(context, args, args.slot_content_bytes(), /*copies=*/true);
+  shape_ring(context, args, args.slot_content_bytes(), kCopiedPieces);
   const int waybill = protocol::Waybill::bytes(args.record.topk, context.neighbours());
   args.link = protocol::LinkShape::fit(context, args.record_in_slot() + waybill, /*ordered=*/false);
   return args;
@@ -268,8 +272,9 @@ protocol::CombineArgs combine_task(const Context& context, const Heap& heap, con
   args.header[Term::kTopK] = args.topk;
   args.outline = outline_of(protocol::Operation::kCombine, args.header, args.routes);
   args.header.x_offset = heap.offset_of(input.x, handle.rows * args.cut.row_bytes);
+  const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
   shape_ring(context, args, args.slot_content_bytes(),
-             args.routes.expert_major || args.header.x_offset == kNotInHeap);
+             args.routes.expert_major ? kSummedPieces : rank_major_pieces);
   args.link = protocol::LinkShape::fit(context, args.link_content_bytes(), /*ordered=*/true);
   return args;
 }

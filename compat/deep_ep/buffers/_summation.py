@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deep_ep.buffers._handle import EPHandle
-from shuttle_ep import Combined, _operations
+from shuttle_ep import Combined, _native, _operations
 from shuttle_ep._call import Call
 from shuttle_ep._checks import ANY, SUM_TYPES, WEIGHT_TYPES, check_tensor
 from shuttle_ep._operations import Routing
@@ -43,10 +43,11 @@ def combine(
     returned = _operations.combine(call, narrow, handle._routes, weights, None).weights
     parts = _bring_parts(call, x, handle, by_expert)
 
-    total = torch.zeros(shape, dtype=torch.float32, device=x.device)
-    for term in (*biases, *parts.unbind(1)):
-        total.add_(term.detach())
-    out = call.matrix(x.dtype, *shape).copy_(total)
+    out = call.matrix(x.dtype, *shape)
+    bias0, bias1, *_ = *biases, None, None
+    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None
+    with torch.cuda.device_of(x):
+        _native.add_parts(parts, bias0, bias1, out, stream)
     return Combined(out, returned, call.done(handle.topk_idx, *biases))
 
 
@@ -61,7 +62,7 @@ def _local_weights(call: Call, handle: EPHandle, weights: Tensor | None) -> Tens
 
 
 def _bring_parts(call: Call, x: Tensor, handle: EPHandle, by_expert: bool) -> Tensor:
-    """[tokens, topk, hidden]: each expert's or rank's part at its last slot, and zeros elsewhere.
+    """[tokens * topk, hidden]: each expert's or rank's part at its last slot, and zeros elsewhere.
 
     Each row of `x` belongs to exactly one part, and the parts are in the order of their tokens. So
     a plan for the parts gives every rank the same rows as the handle's.
@@ -77,4 +78,4 @@ def _bring_parts(call: Call, x: Tensor, handle: EPHandle, by_expert: bool) -> Te
     routing = Routing(experts, part_ids.view(tokens * topk, topk), alignment, len(x))
     stand_ins = call.matrix(x.dtype, tokens * topk, _NARROW)
     routes = _operations.dispatch(call, stand_ins, None, None, routing).handle
-    return _operations.combine(call, x, routes, None, None).x.view(tokens, topk, x.shape[1])
+    return _operations.combine(call, x, routes, None, None).x
