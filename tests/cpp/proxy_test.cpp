@@ -37,17 +37,18 @@ TEST(Queue, HoldsTheLargestWriteAndTellsItsLapsApart) {
   }
 }
 
-/// Takes no write for peer 2.
+/// Takes no write for peer 2, and only so many in all.
 class Recorder final : public transport::Carrier {
  public:
   bool start(const Write& write, std::uint64_t id, bool /*more*/) override {
-    if (write.peer == 2) return false;
+    if (write.peer == 2 || writes.size() == most) return false;
     writes.push_back(fields(write));
     ids.push_back(id);
     return true;
   }
   void progress(News& /*news*/) override {}
 
+  std::size_t most = SIZE_MAX;
   std::vector<decltype(fields({}))> writes;
   std::vector<std::uint64_t> ids;
 };
@@ -88,6 +89,26 @@ TEST(Backlog, HoldsAFencedWriteAndAllBehindItEvenForAnExcusedPeer) {
   EXPECT_EQ(carrier.writes, (std::vector{fields({1, 32, 0, 128, Chime::of(7)}),
                                          fields({1, 32, 32, 160, Chime::of(7), true}),
                                          fields({1, 32, 64, 192, Chime::of(7)})}));
+}
+
+TEST(Backlog, StartsEachWriteOnceAndInOrderHoweverFewTheCarrierTakes) {
+  for (const int taken : {1, 2, 5, 9}) {
+    transport::Backlog backlog(2);
+    Recorder carrier;
+    decltype(carrier.writes) added;
+    for (int turn = 0; turn < 40; ++turn) {
+      for (int i = 0; turn < 8 && i < 5; ++i) {
+        const Write write{1, 16, 32 * std::ssize(added), 0, Chime::of(7)};
+        backlog.add(write, added.size());
+        added.push_back(fields(write));
+      }
+      carrier.most = carrier.writes.size() + taken;
+      backlog.start(carrier);
+    }
+    EXPECT_EQ(carrier.writes, added) << taken;
+    for (const std::uint64_t id : carrier.ids) backlog.land(id);
+    EXPECT_FALSE(backlog.oldest()) << taken;
+  }
 }
 
 TEST(Dock, HasAnOutboxForEveryRowOfAnEvenCombine) {

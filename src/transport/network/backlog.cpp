@@ -41,20 +41,29 @@ void Backlog::add(const Write& write, std::uint64_t commands_before) {
 bool Backlog::start(Carrier& carrier) {
   bool started = false;
   std::erase_if(busy_, [&](int peer) {
-    Line& line = lines_[peer];
-    for (auto& waiting = line.waiting; !waiting.empty(); waiting.pop_front()) {
-      const auto& [write, number] = waiting.front();
-      const bool more = waiting.size() > 1 && !waiting[1].write.fenced;
-      if ((write.fenced && line.started > 0) ||
-          !carrier.start(write, number * kMaxRanks + peer, more)) {
-        return false;
-      }
-      ++line.started;
-      started = true;
-    }
-    return true;
+    started |= start_line(peer, carrier);
+    return lines_[peer].waiting.empty();
   });
   return started;
+}
+
+bool Backlog::start_line(int peer, Carrier& carrier) {
+  Line& line = lines_[peer];
+  auto& waiting = line.waiting;
+  const auto first = waiting.begin() + line.next;
+  auto next = first;
+  for (; next != waiting.end(); ++next, ++line.started) {
+    const bool more = next + 1 != waiting.end() && !next[1].write.fenced;
+    if (next->write.fenced && line.started > 0) break;
+    if (!carrier.start(next->write, next->number * kMaxRanks + peer, more)) break;
+  }
+  const bool any = next != first;
+  line.next = next - waiting.begin();
+  if (2 * line.next >= std::ssize(waiting)) {  // So no more are moved than have started.
+    waiting.erase(waiting.begin(), next);
+    line.next = 0;
+  }
+  return any;
 }
 
 void Backlog::land(std::uint64_t id) {
@@ -72,7 +81,7 @@ void Backlog::excuse(int peer) {
 
 bool Backlog::abandon(int peer) {
   if (std::exchange(lines_.at(peer).abandoned, true)) return false;
-  lines_[peer].waiting.clear();
+  lines_[peer].waiting.clear();  // For good, so `next` no longer matters.
   std::erase(busy_, peer);
   excuse(peer);
   return true;

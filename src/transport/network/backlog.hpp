@@ -2,6 +2,7 @@
 // that one which is slow to connect, or dead, holds up no other.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -45,11 +46,13 @@ class Backlog {
     std::uint64_t number;  // Of its flight.
   };
   struct Line {
-    std::deque<Waiting> waiting;
-    std::int64_t started = 0;  // And yet to land.
+    std::vector<Waiting> waiting;  // A deque would allocate for every twelfth write.
+    std::ptrdiff_t next = 0;       // The first that has not started; the last never has.
+    std::int64_t started = 0;      // And yet to land.
     bool abandoned = false;
   };
 
+  bool start_line(int peer, Carrier& carrier);
   void forget_finished();
 
   std::deque<Flight> flights_;
