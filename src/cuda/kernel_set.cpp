@@ -70,6 +70,8 @@ KernelSet::KernelSet(CopyPath path, Accelerator* across_nodes)
                        path, across_nodes)),
       masking(across_nodes != nullptr
                   ? plain
-                  : prepare_each(low_latency::masking_kernels(), path, nullptr)) {}
+                  : prepare_each(low_latency::masking_kernels(), path, nullptr)) {
+  prepare(parts_kernel(), path, nullptr);
+}
 
 }  // namespace shuttle::gpu

@@ -33,6 +33,7 @@ Kernel combine_kernel(CopyPath path);
 Kernel refuse_kernel();
 Kernel greet_kernel();
 Kernel masks_kernel();
+Kernel parts_kernel();  // It takes only its Parts, and has no twin.
 
 namespace low_latency {
 Kernel muster_kernel();

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/accumulator.cuh"
+#include "cuda/kernels.hpp"
 #include "transport/cuda_driver.hpp"
 
 namespace shuttle::gpu {
@@ -38,13 +39,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
 }
 
+Kernel parts_kernel() { return {SHUTTLE_ENTRY(shuttle_add_parts), kThreads, 0}; }
+
 void add_parts(const backend::Parts& parts, CUstream_st* stream) {
   backend::Parts argument = parts;
   void* arguments = &argument;
   const auto blocks = static_cast<unsigned>(std::min(parts.tokens, kMostBlocks));
-  transport::require(cudaLaunchKernel(reinterpret_cast<const void*>(shuttle_add_parts), blocks,
-                                      kThreads, &arguments, 0, stream),
-                     "launch the sum of a token's parts");
+  transport::require(
+      cudaLaunchKernel(parts_kernel().entry, blocks, kThreads, &arguments, 0, stream),
+      "launch the sum of a token's parts");
 }
 
 }  // namespace shuttle::gpu

@@ -1,6 +1,7 @@
 // The stage that stands in for a call which the host found invalid. It waits for no peer's call.
 #pragma once
 
+#include "protocol/catch_up.hpp"
 #include "protocol/patience.hpp"
 
 namespace shuttle::protocol {
@@ -21,6 +22,16 @@ SHUTTLE_HD std::uint64_t mark_for(const Context& context, int peer, std::uint64_
   return refusal_mark(sequence, context.state().masked[peer].read() != 0);
 }
 
+/// A peer that is still in a call which it missed must not take the refusal for that call's.
+template <Team T>
+SHUTTLE_HD void catch_up_unmasked(const T& team, const Context& context) {
+  const Call next(context, Operation::kLowLatencyDispatch);
+  if (!context.masking() || next.failed()) return;
+  for (const int peer : share(team, context.ranks)) {
+    if (!context.masked(peer)) catch_up(next, peer);
+  }
+}
+
 /// Raises this rank's refusal bell, on every rank that it writes to, to its mark. The flush keeps
 /// that behind the rank's earlier calls, which it must not be taken for, and frees the last
 /// refusal's text.
@@ -37,14 +48,16 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
     if (!context.writes_to(peer)) continue;
     const bool on_rail = context.place_of(peer) == context.place();
     const std::uint64_t mark = mark_for(context, peer, sequence);
-    // A chime holds only so much. The bell gets to the mark with the last of them to land.
+    // A chime holds only so much, so the bell may get to the mark in steps. Only the first can be
+    // odd, and with masks they land in order: each value on the way has the mark's parity.
     for (std::uint64_t& rung = context.state().network.refused[peer]; rung < mark;) {
-      const auto amount = lesser<std::uint64_t>(mark - rung, Chime::kAmounts - 1);
+      const std::uint64_t left = mark - rung;
+      const auto amount = lesser<std::uint64_t>(left, Chime::kAmounts - 2 + left % 2);
       rung += amount;
       const Chime chime =
           Chime::of(network.layout.refusal_bell(context.rank), static_cast<int>(amount));
       const int bytes = on_rail && rung == mark ? sizeof(SharedReason) : 0;
-      call.send({peer, bytes, offset, offset, chime});
+      call.send({peer, bytes, offset, offset, chime, /*fenced=*/context.masking()});
     }
   }
 }
@@ -58,7 +71,8 @@ SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseAr
   State& state = context.state();
   const std::uint64_t sequence = state.epoch + state.sent + state.refusals + 1;
   for (const int i : share(team, kReasonWords)) state.reason[i].write(args.reason[i]);
-  team.sync();  // The signals cover the reason, and all have read the count before it changes.
+  detail::catch_up_unmasked(team, context);
+  team.sync();  // The marks cover all of that, and all have read the count before it changes.
   for (const int place : share(team, context.neighbours())) {
     const std::uint64_t mark = detail::mark_for(context, context.neighbour(place), sequence);
     context.inbox(place).refused[context.place()].post(mark);

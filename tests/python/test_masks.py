@@ -282,6 +282,23 @@ def test_an_absentee_masks_the_ranks_that_have_refused_a_later_call(rank, ranks_
 
 @pytest.mark.parametrize("ranks_per_node", [4, 2])
 @on_ranks(4)
+def test_an_absentee_masks_the_ranks_that_have_unmasked_it_and_then_refused(rank, ranks_per_node):
+    layer = MaskedLayer(rank)
+    with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep") as end:
+        if rank.index != ABSENT:
+            cut_off(rank, end)
+            layer.expect(end, [ABSENT])
+            end.clear_masks()
+            refuse(rank, end, layer)
+            rank.synchronize()
+        rank.gather()
+        if rank.index == ABSENT:
+            layer.expect(end, far_side(rank))
+        rank.gather()
+
+
+@pytest.mark.parametrize("ranks_per_node", [4, 2])
+@on_ranks(4)
 def test_a_rank_that_refuses_twice_is_an_error_and_is_not_masked(rank, ranks_per_node):
     layer = MaskedLayer(rank)
     with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep") as end:
