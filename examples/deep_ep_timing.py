@@ -133,7 +133,7 @@ def measure(form: str, batch: Batch, options: argparse.Namespace) -> bool:
         same(dispatch(batch.x)[0], rows),
         same(combine(rows, handle), batch.sums(expanded)),
     ]
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "FP8 dispatch": functools.partial(dispatch, fp8),
         "BF16 dispatch": functools.partial(dispatch, batch.x),
         "combine": functools.partial(combine, rows, handle),
