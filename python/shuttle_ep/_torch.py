@@ -5,6 +5,7 @@ twenty such calls, and its kernels last seventy microseconds. PyTorch's compiler
 """
 
 import ctypes
+import importlib
 from typing import Any
 
 import torch
@@ -89,6 +90,32 @@ def keep_in_order(operator: torch.library.CustomOpDef) -> None:
     """
     effects: Any = torch._higher_order_ops.effects
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+    fake: Any = operator._abstract_fn
+
+    # Inductor takes seconds to import, so it waits until something is compiled.
+    @operator.register_fake
+    def _(*arguments: Any, **options: Any) -> Any:
+        _keep_in_order_under_inductor(operator._opoverload)
+        return fake(*arguments, **options)
+
+
+def _keep_in_order_under_inductor(operator: Any) -> None:
+    """PyTorch 2.11 files what a call must follow under its buffer's name, and looks for it under
+    its operation's (pytorch/pytorch#189209). This makes the two names share one entry.
+    """
+    inductor: Any = importlib.import_module("torch._inductor.lowering")
+    plain = inductor.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*arguments: Any, **options: Any) -> Any:
+        graph = inductor.V.graph
+        earlier = len(graph.operations)
+        result = plain(*arguments, **options)
+        if (follows := getattr(graph, "additional_star_deps", None)) is not None:
+            for operation in graph.operations[earlier:]:
+                follows[operation.get_operation_name()] = follows[operation.get_name()]
+        return result
+
+    inductor.lowerings.setdefault(operator, lower)
 
 
 def release_pool(pool: torch.cuda.MemPool, device: int) -> None:

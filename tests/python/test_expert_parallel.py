@@ -1,6 +1,7 @@
 """`ExpertParallel` against the layer in one process."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -116,6 +117,33 @@ def test_the_compiler_keeps_the_calls_of_a_rank_that_has_no_use_for_their_result
 
         compiled = torch.compile(run, fullgraph=True, backend=backend)
         check_layer(rank, compiled if rank.index == 0 else run, mine, tokens=(0, 17))
+
+
+@on_ranks(1, seconds=280)
+def test_inductor_may_not_move_a_call_above_an_earlier_one(rank):
+    """Whether it would depends on sizes, so this reads its schedule and stops it there."""
+    calls = []
+
+    def read(nodes):
+        calls.extend(n for n in nodes if "shuttle" in str(getattr(n.node, "op_overload", "")))
+        raise RuntimeError("read the schedule")
+
+    torch.compiler.reset()
+    draw = Draw(rank.device, 0)
+    x, weights = (draw.reals(torch.float32, 8, n) for n in (HIDDEN, TOPK))
+    settings = {"_pre_fusion_custom_pass": read, "cpp.vec_isa_ok": False, "fx_graph_cache": False}
+    with rank.communicator() as comm, torch.no_grad():
+        layer, _ = make_layer(rank, comm, grouped=True, max_rows=96)
+        twice = torch.compile(
+            lambda ids: layer(x, ids, weights) + layer(-x, ids, weights),
+            fullgraph=True,
+            options=settings,
+        )
+        with pytest.raises(RuntimeError, match="read the schedule"):
+            twice(draw.ids(8, TOPK, EXPERTS))
+    assert len(calls) == 4
+    for earlier, later in itertools.pairwise(calls):
+        assert earlier.get_name() in later.ancestors
 
 
 @on_ranks(2, seconds=280)
