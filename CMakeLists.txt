@@ -123,9 +123,17 @@ endif()
 
 shuttle_compile_together(shuttle transport "src/transport/(network/)?[a-z_]+[.]cpp$")
 shuttle_compile_together(shuttle libfabric "src/transport/network/libfabric/")
+shuttle_compile_together(shuttle nvshmem "src/transport/network/nvshmem/")
+shuttle_compile_together(shuttle cuda "src/(cuda/[a-z_]+|transport/cuda_[a-z]+)[.]cpp$")
 shuttle_compile_together(shuttle runtime "src/runtime/")
 # Apart from the rest, since the scheduler's tests link patched copies in their place.
 shuttle_compile_together(shuttle tasks "src/runtime/(footprint|tasks|low_latency_tasks)[.]cpp$")
+# A kernel's neighbours can change its machine code, through macros, inlining and the alignment of
+# shared memory. These groups give the same code as their files alone do.
+shuttle_compile_together(shuttle rows "src/cuda/(combine|dispatch|spread)[.]cu$")
+shuttle_compile_together(shuttle small "src/cuda/(greet|masks|parts|refuse)[.]cu$")
+shuttle_compile_together(shuttle receives "src/cuda/low_latency/.*_receive[.]cu$")
+shuttle_compile_together(shuttle with_masks "src/cuda/low_latency/(masking|muster)[.]cu$")
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)
