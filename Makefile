@@ -47,18 +47,24 @@ build: .venv/ready
 test-build: .venv/ready test-packages
 	$(call install,ON)
 
-# Debian's packages for the tests: GoogleTest, libfabric, OpenMPI, and `ip` for network namespaces.
-TEST_PACKAGES := libgtest-dev libfabric-dev libopenmpi-dev openmpi-bin iproute2
+# Debian's packages for the tests. `ip` makes network namespaces, and ccache serves the install checks.
+TEST_PACKAGES := libgtest-dev libfabric-dev libopenmpi-dev openmpi-bin iproute2 ccache
 test-packages:
 	@(printf '#include <%s>\n' gtest/gtest.h rdma/fabric.h | $(CXX) -std=c++20 -E -x c++ - \
-	  && command -v mpicxx && command -v mpirun && command -v ip) >/dev/null 2>&1 \
+	  && command -v mpicxx && command -v mpirun && command -v ip && command -v ccache) >/dev/null 2>&1 \
 	  || (apt-get update -q && apt-get install -qy --no-install-recommends $(TEST_PACKAGES)) \
 	  || (echo 'The tests need these packages: $(TEST_PACKAGES).' >&2 && false)
 
-# Builds and linters overlap. Tests do not, since many of them check how long something takes.
+# Many tests check how long something takes, so only one suite of them runs at a time. What has no
+# deadline runs beside it, in the time that the suite spends waiting.
+BUILT := $(addprefix --assume-old=,test-build $(SANITIZERS:%=build-%))
 test:
-	$(MAKE) --jobs=2 --output-sync=target lint $(SANITIZERS:%=build-%)
-	$(MAKE) --jobs=1 --assume-old=test-build test-cpp test-python test-install
+	$(MAKE) --jobs=2 --output-sync=target test-build $(SANITIZERS:%=build-%)
+	$(MAKE) --jobs=2 --output-sync=target $(BUILT) test-cpp when-idle-lint
+	$(MAKE) --jobs=2 --output-sync=target $(BUILT) test-python when-idle-test-install
+
+when-idle-%:
+	chrt --idle 0 $(MAKE) $(BUILT) $*
 
 lint: lint-cpp lint-python
 
@@ -85,9 +91,9 @@ test-cpp: test-build $(SANITIZERS:%=build-%)
 test-python: test-build
 	pytest -q
 
-# With INSTALL_TESTS=--full, it builds from an sdist too, and from each source with nvcc.
+# With INSTALL_TESTS=--full, its builds are optimised, for every architecture, and share nothing.
 test-install: test-build
-	pytest -q tests/install $(INSTALL_TESTS)
+	pytest -q -p no:cacheprovider tests/install $(INSTALL_TESTS)
 
 test-gpu: test-build
 	scripts/test-gpu build/main/tests/cpp/shuttle_tests

@@ -13,7 +13,7 @@ _SHUTTLES_OWN = ("shuttle", "deep_ep", "editable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="build from each source, also with nvcc")
+    parser.addoption("--full", action="store_true", help="build as a user does, with no shortcut")
 
 
 class Environment:

@@ -60,6 +60,25 @@ def from_wheel(new_environment, wheel):
     return environment
 
 
+@pytest.fixture(scope="module")
+def shortcuts(pytestconfig, tmp_path_factory):
+    """Variables that shorten a build, and have no part in finding its sources or its tools."""
+    if pytestconfig.getoption("full"):
+        return {}
+    folder = tmp_path_factory.mktemp("builds")
+    return {
+        "SKBUILD_CMAKE_BUILD_TYPE": "None",
+        "CUDAARCHS": "90-real",
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
+        "CCACHE_DIR": str(folder / "cache"),
+        # pip unpacks each source somewhere else. These give its files the same relative paths.
+        "TMPDIR": str(folder),
+        "CCACHE_BASEDIR": str(folder),
+        "SKBUILD_BUILD_DIR": "build",
+    }
+
+
 def assert_works(environment, cuda):
     printed = environment.run("shuttle-ep", "check", "--tokens", 12, "--hidden", 32)
     assert re.search(r"All \d+ round trips are exact", printed), printed
@@ -98,16 +117,12 @@ def test_the_sdist_holds_all_that_git_does(sdist):
 
 @pytest.mark.parametrize("nvcc", [False, True], ids=["cpu", "nvcc"])
 @pytest.mark.parametrize("source", ["sdist", pytest.param("git", marks=needs_git)])
-def test_pip_builds_it_from_source(request, new_environment, source, nvcc):
-    full = request.config.getoption("full")
+def test_pip_builds_it_from_source(request, new_environment, shortcuts, source, nvcc):
     if nvcc and not HAS_NVCC:
         pytest.skip("needs nvcc")
-    if not full and (source, nvcc) != ("git", False):
-        pytest.skip("compiles for minutes, and needs --full")
     environment = new_environment(nvcc)
     address = request.getfixturevalue("sdist") if source == "sdist" else f"git+{ROOT.as_uri()}"
-    # Optimising takes most of the time, and has no part in finding the sources.
-    environment.pip("install", address, *([] if full else ["-Ccmake.build-type=None"]))
+    environment.pip("install", address, **shortcuts)
     assert_works(environment, cuda=nvcc)
 
 
