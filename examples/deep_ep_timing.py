@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchrun_ranks import finish, say, start
+from torchrun_ranks import finish, parse_sizes, say, start
 
 import deep_ep
 
@@ -153,15 +153,8 @@ def parse(device: torch.device) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     names = "tokens", "hidden", "experts", "topk", "sms", "loops", "calls"
     sizes = (4096, 7168, 256, 8, 16, 5, 20) if device.type == "cuda" else (64, 512, 16, 4, 2, 3, 3)
-    for name, size in zip(names, sizes, strict=True):
-        parser.add_argument(f"--{name}", type=int, default=size, help="default: %(default)s")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    options = parser.parse_args()
-    if min(getattr(options, name) for name in names) < 1 or options.topk > options.experts:
-        parser.error("give sizes of at least 1, and no more top-k than experts")
-    if options.experts % dist.get_world_size() != 0:
-        parser.error("the ranks must divide the experts")
-    return options
+    return parse_sizes(parser, names, sizes)
 
 
 def main() -> None:

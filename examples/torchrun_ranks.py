@@ -1,7 +1,9 @@
 """Starts and ends the examples' ranks, which may have a GPU each, share one, or have none."""
 
+import argparse
 import os
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -25,6 +27,20 @@ def start() -> torch.device:
     # Tokens never pass through this group, and Gloo, unlike NCCL, lets ranks share a GPU.
     dist.init_process_group("gloo")
     return device
+
+
+def parse_sizes(
+    parser: argparse.ArgumentParser, names: Sequence[str], defaults: Sequence[int]
+) -> argparse.Namespace:
+    """Adds a flag for each name, of which two are `experts` and `topk`, and reads all flags."""
+    for name, size in zip(names, defaults, strict=True):
+        parser.add_argument(f"--{name}", type=int, default=size, help="default: %(default)s")
+    options = parser.parse_args()
+    if min(getattr(options, name) for name in names) < 1 or options.topk > options.experts:
+        parser.error("give sizes of at least 1, and no more top-k than experts")
+    if options.experts % dist.get_world_size() != 0:
+        parser.error("the ranks must divide the experts")
+    return options
 
 
 def finish(passed: bool) -> NoReturn:

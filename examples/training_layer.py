@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrun_ranks import finish, say, sms_per_call, start
+from torchrun_ranks import finish, parse_sizes, say, sms_per_call, start
 
 import shuttle_ep
 
@@ -101,15 +101,8 @@ def parse(device: torch.device) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     names = "tokens", "hidden", "inner", "experts", "topk", "repeats"
     sizes = (4096, 7168, 2048, 256, 8, 5) if device.type == "cuda" else (256, 512, 128, 16, 4, 3)
-    for name, size in zip(names, sizes, strict=True):
-        parser.add_argument(f"--{name}", type=int, default=size, help="default: %(default)s")
     parser.add_argument("--sms", type=int, default=sms_per_call(device))
-    options = parser.parse_args()
-    if min(getattr(options, name) for name in names) < 1 or options.topk > options.experts:
-        parser.error("give sizes of at least 1, and no more top-k than experts")
-    if options.experts % dist.get_world_size() != 0:
-        parser.error("the ranks must divide the experts")
-    return options
+    return parse_sizes(parser, names, sizes)
 
 
 def main() -> None:

@@ -67,6 +67,7 @@ transport::Descriptor Accelerator::dma_buf(const transport::Region& region) cons
   return transport::Descriptor(status == CUDA_SUCCESS ? fd : -1);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
 void Accelerator::publish_nic_writes() const noexcept {
   if (!flushes_) return;
   const Device::Cleanup outside_any_capture(device_);
@@ -75,8 +76,6 @@ void Accelerator::publish_nic_writes() const noexcept {
                                                  CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES);
 }
 
-/// A library serves every device. It is never unloaded, as NVSHMEM and captured graphs point into
-/// it.
 void Accelerator::expect_nic_writes_in_order() const {
   if (device_.attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) >=
       cudaGPUDirectRDMAWritesOrderingOwner)
@@ -87,6 +86,8 @@ void Accelerator::expect_nic_writes_in_order() const {
       "turn it off (SHUTTLE_EAGER=0)");
 }
 
+/// A library serves every device. It is never unloaded, as NVSHMEM and captured graphs point into
+/// it.
 void* Accelerator::kernels() {
   const Device::Scope scope(device_);
   static auto* const kLibrary = load_kernels();

@@ -7,7 +7,6 @@ from deep_ep import Buffer, ElasticBuffer
 from deep_ep.utils import EventHandle, EventOverlap
 from harness.clients import (
     SideStream,
-    check_plain,
     distinct_ids,
     first_expert,
     late,
@@ -179,7 +178,7 @@ def train(rank, exchange, side, layer, seed):
     yield
 
     assert counts == layer.routes.inboxes[rank.index].counts.tolist()
-    check_plain(layer, permuted, ids, weights)
+    layer.check_rows(permuted, ids, weights)
     assert_same(combined, layer.result, "the layer's result")
     assert_same(arrived, layer.routes.received(rank.index, all_gradients), "received gradients")
     assert_same(x_gradient, scaled(gradient, layer.ids, layer.weights, 0), "the gradient of x")

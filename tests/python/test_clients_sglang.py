@@ -10,7 +10,6 @@ from harness.apis import as_packed
 from harness.case import laid_out
 from harness.clients import (
     check_expanded,
-    check_plain,
     distinct_ids,
     first_expert,
     late,
@@ -210,7 +209,7 @@ def test_v2_decodes_expanded_in_a_graph_and_pads_an_empty_prefill(rank):
         counts = layer.routes.inboxes[rank.index].counts.tolist()
         assert rows == layer.routes.rows(rank.index)
         assert handle.num_recv_tokens_per_expert_list == [aligned(n, ALIGNMENT) for n in counts]
-        check_plain(layer, *got)
+        layer.check_rows(*got)
         assert_same(combined, layer.result, "the result of a prefill")
 
     decoding = {"tokens": (5, 0, 64), "experts": EXPERTS}

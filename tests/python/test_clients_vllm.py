@@ -14,7 +14,6 @@ from harness.apis import as_packed
 from harness.clients import (
     SideStream,
     check_expanded,
-    check_plain,
     first_expert,
     late,
     routed_layer,
@@ -123,7 +122,7 @@ def test_a_weakly_held_buffer_goes_with_its_last_user_and_follows_a_lowered_sm_c
                     held["normal"].destroy()
             del buffer
             assert not held, "a result, a handle or a cycle keeps the buffer alive"
-            check_plain(layer, *got)
+            layer.check_rows(*got)
             assert_same(combined, layer.result, "the layer's result")
 
 
@@ -165,7 +164,7 @@ def test_two_threads_interleave_normal_calls_on_a_stream_of_their_own(rank):
     for layer, got, counts, out in results:
         assert counts == layer.routes.inboxes[rank.index].counts.tolist()
         assert len(got[0]) == layer.routes.rows(rank.index)
-        check_plain(layer, *got)
+        layer.check_rows(*got)
         assert_same(out, layer.result, "the layer's result")
 
 
@@ -300,7 +299,7 @@ def test_v2_prefills_between_decoding_graphs_of_several_sizes(rank):
             load(statics[most], layer)
             got, combined = graphs[most]()
             assert len(got[0]) == rank.size * most
-            check_plain(layer, *got)
+            layer.check_rows(*got)
             assert_same(combined, layer.result, "the result of a decoding step")
         buffer.destroy()
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from shuttle_ep import _native
 from shuttle_ep.cli.errors import UsageError
+from shuttle_ep.cli.files import read_at_most
 
 _MOST_BYTES = 16 << 20
 _EXPERT_COLUMN = re.compile(r"expert[\s_.-]*([0-9]{1,9})", re.IGNORECASE)
@@ -42,13 +43,7 @@ def read_expert_load(path: str, layer: str | None) -> ExpertLoad:
 
 
 def _text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{error.strerror}; give the path of a CSV file") from None
-    if len(data) > _MOST_BYTES:
-        raise UsageError(f"it is over {_MOST_BYTES >> 20} MiB; keep only the rows to use")
+    data = read_at_most(path, _MOST_BYTES, "a CSV file", "; keep only the rows to use")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UsageError("it is a workbook or an archive; save the table as CSV")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -10,18 +10,13 @@ import torch
 from harness.draw import Draw
 from harness.layer import Layer
 from harness.pool import Pool
+from harness.rank import closing
 from harness.reference import Routes, assert_same, local_experts
 
 
-@contextlib.contextmanager
 def watched(buffer):
-    """For a buffer that a test makes itself: if the test fails, peers need not wait for it."""
-    try:
-        yield buffer
-    except BaseException:
-        with contextlib.suppress(Exception):
-            buffer.dispatch(None)
-        raise
+    """For a buffer that a test makes and ends itself."""
+    return closing(buffer, lambda: buffer.dispatch(None), lambda: None)
 
 
 class SideStream:
@@ -84,17 +79,8 @@ def run_expanded_experts(x, weights, ends, first):
     return x * ((1 + experts % 3) * weights).to(x.dtype)[:, None]
 
 
-def check_plain(layer, x, ids, weights, same=assert_same):
-    """The defined rows of a dispatch that gives one row for each token."""
-    routes, index = layer.routes, layer.index
-    rows = routes.rows(index)
-    same(x[:rows], layer.received, "received rows")
-    same(ids[:rows], routes.received_ids(index), "received ids")
-    same(weights[:rows], routes.received_weights(index, layer.all_weights), "received weights")
-
-
 def check_expanded(layer, x, weights, alignment):
-    """The same for one row for each token and expert. Gaps are undefined unless zeroed."""
+    """A dispatch that gives one row for each token and expert. Gaps are undefined unless zeroed."""
     routes, index = Routes(layer.all_ids, layer.experts, alignment), layer.index
     used = (routes.inboxes[index].tokens >= 0).nonzero()[:, 0]
     assert_same(x[used], routes.received(index, layer.all_x)[used], "expanded rows")

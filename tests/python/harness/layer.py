@@ -72,11 +72,17 @@ class Layer:
         else:
             assert got.counts == routes.inboxes[index].counts.tolist(), got.counts
             assert len(got.x) == rows, len(got.x)
-        assert_same(got.x[:rows], self.received, "received rows")
-        assert_same(got.ids[:rows], routes.received_ids(index), "received ids")
+        self.check_rows(got.x, got.ids, got.weights)
         assert_same(got.sources[:rows], routes.received_sources(index), "source tokens")
-        weights = routes.received_weights(index, self.all_weights)
-        assert_same(got.weights[:rows], weights, "received weights")
+
+    def check_rows(self, x, ids, weights):
+        """The defined rows of a dispatch that gives one row for each token."""
+        routes, index = self.routes, self.index
+        rows = routes.rows(index)
+        assert_same(x[:rows], self.received, "received rows")
+        assert_same(ids[:rows], routes.received_ids(index), "received ids")
+        expected = routes.received_weights(index, self.all_weights)
+        assert_same(weights[:rows], expected, "received weights")
 
     def round(self, end, **options):
         """Runs the layer and checks both halves."""

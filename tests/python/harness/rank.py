@@ -62,17 +62,17 @@ class Rank:
 
     def communicator(self, heap_bytes=HEAP_BYTES, **options):
         comm = shuttle_ep.Communicator(self.group, heap_bytes=heap_bytes, **options)
-        return _closing(comm, lambda: comm.dispatch(None), comm.close)
+        return closing(comm, lambda: comm.dispatch(None), comm.close)
 
     def buffer(self, heap_bytes=HEAP_BYTES, timeout=None, **options):
         with environment(**({} if timeout is None else {"SHUTTLE_TIMEOUT": timeout})):
             buffer = deep_ep.Buffer(self.group, heap_bytes, explicitly_destroy=True, **options)
-        return _closing(buffer, lambda: buffer.dispatch(None), buffer.destroy)
+        return closing(buffer, lambda: buffer.dispatch(None), buffer.destroy)
 
     def elastic_buffer(self, **options):
         options = {"num_bytes": HEAP_BYTES, "explicitly_destroy": True} | options
         buffer = deep_ep.ElasticBuffer(self.group, **options)
-        return _closing(buffer, lambda: buffer.dispatch(None), buffer.destroy)
+        return closing(buffer, lambda: buffer.dispatch(None), buffer.destroy)
 
     def _like_mpi(self):
         return SimpleNamespace(
@@ -85,7 +85,7 @@ def environment(**variables):
 
 
 @contextlib.contextmanager
-def _closing(resource, make_bad_call, close):
+def closing(resource, make_bad_call, close):
     try:
         yield resource
     except BaseException:

@@ -11,7 +11,6 @@ from sglang.srt.runtime_context import get_context
 
 from harness.clients import (
     check_expanded,
-    check_plain,
     first_expert,
     routed_layer,
     run_expanded_experts,
@@ -64,7 +63,7 @@ def check_v1(rank, hooks):
     layer = routed_layer(rank, (33, 0))
     data, scales, ids, weights, _ = dispatch(dispatcher, layer, prefill=True)
     x = dequantize(data, scales).bfloat16()
-    check_plain(layer, x, ids, weights)
+    layer.check_rows(x, ids, weights)
     combined = dispatcher.combine((layer.run_experts(x, ids, weights), ids, weights))
     assert_same(combined, layer.result, "the result of a prefill")
 
@@ -91,6 +90,6 @@ def check_v2(rank, prefill, expand):
                 check_expanded(layer, x, weights, alignment=128)
         else:
             output = layer.run_experts(x, ids, weights)
-            check_plain(layer, x, ids, weights)
+            layer.check_rows(x, ids, weights)
         combined = dispatcher.combine(deepep_v2.DeepEPv2CombineInput(output, weights))
         assert_same(combined, layer.result, "the result of V2")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from shuttle_ep import _native
 from shuttle_ep.cli.errors import UsageError
+from shuttle_ep.cli.files import read_at_most
 
 _VERSION = 1
 _MOST_BYTES = 8 << 20  # The dump of a rank among 1024 can take half a MiB.
@@ -65,13 +66,8 @@ def read_dump(path: str) -> Dump:
 
 
 def _document(path: str) -> Any:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{error.strerror}; give the path of a dump, or of its folder") from None
-    if len(data) > _MOST_BYTES:
-        raise UsageError(f"it is over {_MOST_BYTES >> 20} MiB, which no dump is; {_REMEDY}")
+    if_larger = f", which no dump is; {_REMEDY}"
+    data = read_at_most(path, _MOST_BYTES, "a dump, or of its folder", if_larger)
     try:
         document = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
     except json.JSONDecodeError as error:
