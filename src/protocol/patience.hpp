@@ -2,6 +2,7 @@
 // and the host asks around: the awaited rank may be dead, or may itself be waiting for another.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -205,6 +206,11 @@ class Patience {
     const std::uint64_t now = now_ns();
     if (polls_ == kPollsPerCheck) start_ = surveyed_ = now;
     polls_ = lesser(polls_, kMostPolls);
+#ifndef __CUDA_ARCH__
+    // Where threads outnumber cores, the yields before the first sleep would last for seconds, and
+    // each would put this thread behind all the others, also when it has a verdict to read.
+    if (now > start_ + kMostYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
+#endif
     const Context& context = call.context();
     surveying_ =
         context.spans_nodes() && now > surveyed_ + detail::kSurveyNanosPerRank * context.ranks;
@@ -227,6 +233,7 @@ class Patience {
   static constexpr std::uint32_t kPollsPerCheck = 64;
 #else
   static constexpr std::uint32_t kPollsPerCheck = 16;  // On a busy host each can take milliseconds.
+  static constexpr std::uint64_t kMostYieldingNanos = 5'000'000;
 #endif
   static constexpr std::uint32_t kMostPolls = 1U << 30U;  // So that the count never wraps.
 

@@ -119,13 +119,15 @@ SHUTTLE_HD void admit_next_kernel() {
 #endif
 }
 
+inline constexpr std::uint32_t kPollsBeforeSleep = 2048;  // On the CPU.
+
 /// Backs off after `polls` failed polls in a row. A CPU rank must give up its core: the rank that
 /// it waits for may need it.
 SHUTTLE_HD void back_off(std::uint64_t polls) {
 #ifdef __CUDA_ARCH__
   if (polls > 16) __nanosleep(100);
 #else
-  if (polls > 2048) {
+  if (polls > kPollsBeforeSleep) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   } else if (polls > 16) {
     std::this_thread::yield();
