@@ -27,7 +27,7 @@ target_link_libraries(fuzz_targets PUBLIC shuttle::shuttle Threads::Threads)
 set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD ON)
 target_compile_options(fuzz_targets PUBLIC -O0)
 # See clock.cpp and fence.cpp.
-foreach(symbol _ZNSt6chrono3_V212steady_clock3nowEv poll sched_yield bind connect sendto)
+foreach(symbol _ZNSt6chrono3_V212steady_clock3nowEv poll sched_yield nanosleep bind connect sendto)
   target_link_options(fuzz_targets INTERFACE LINKER:--wrap=${symbol})
 endforeach()
 shuttle_warnings(fuzz_targets)

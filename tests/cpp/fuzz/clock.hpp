@@ -1,5 +1,5 @@
 // Damage often ends in a timeout, which real time would make too slow to fuzz. So the linker sends
-// the library's clock, polls and yields here.
+// the library's clock, polls, yields and sleeps here.
 #pragma once
 
 #include <chrono>
@@ -17,6 +17,6 @@ enum class Pace : std::uint8_t {
 void set_pace(Pace pace);
 void skip_time(std::chrono::nanoseconds time);
 /// What this thread does from now on when a stage backs off.
-void on_yield(std::function<void()> action);
+void on_back_off(std::function<void()> action);
 
 }  // namespace shuttle::test::fuzz

@@ -29,7 +29,7 @@ class Caller {
   }
 
   void run() {
-    on_yield([this] {
+    on_back_off([this] {
       repair();
       turns_.pass();
       damage();
@@ -38,7 +38,7 @@ class Caller {
     dispatch(handle);
     combine(handle);
     low_latency_round();
-    on_yield({});
+    on_back_off({});
   }
 
  private:
