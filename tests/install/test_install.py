@@ -66,9 +66,11 @@ def shortcuts(pytestconfig, tmp_path_factory):
     if pytestconfig.getoption("full"):
         return {}
     folder = tmp_path_factory.mktemp("builds")
+    can_hurry = "--Ofast-compile" in subprocess.getoutput("nvcc --help")
     return {
         "SKBUILD_CMAKE_BUILD_TYPE": "None",
         "CUDAARCHS": "90-real",
+        "CUDAFLAGS": "--Ofast-compile=max" if can_hurry else "",
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
         "CCACHE_DIR": str(folder / "cache"),
