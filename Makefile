@@ -18,7 +18,7 @@ SANITIZE_thread := thread
 SANITIZE_address := address,undefined
 
 .PHONY: demo build test test-gpu lint format test-cpp test-python test-build test-packages \
-        test-install lint-cpp lint-python $(SANITIZERS:%=build-%)
+        test-install lint-cpp lint-python timed-checks other-checks $(SANITIZERS:%=build-%)
 
 demo: build
 	scripts/with-mps shuttle-ep check
@@ -60,11 +60,15 @@ test-packages:
 BUILT := $(addprefix --assume-old=,test-build $(SANITIZERS:%=build-%))
 test:
 	$(MAKE) --jobs=2 --output-sync=target test-build $(SANITIZERS:%=build-%)
-	$(MAKE) --jobs=2 --output-sync=target $(BUILT) test-cpp when-idle-lint
-	$(MAKE) --jobs=2 --output-sync=target $(BUILT) test-python when-idle-test-install
+	$(MAKE) --jobs=2 --output-sync=target timed-checks other-checks
 
-when-idle-%:
-	chrt --idle 0 $(MAKE) $(BUILT) $*
+timed-checks:
+	$(MAKE) $(BUILT) test-cpp
+	$(MAKE) $(BUILT) test-python
+
+other-checks:
+	chrt --idle 0 $(MAKE) $(BUILT) lint
+	chrt --idle 0 $(MAKE) $(BUILT) test-install
 
 lint: lint-cpp lint-python
 

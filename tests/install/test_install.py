@@ -66,13 +66,15 @@ def shortcuts(pytestconfig, tmp_path_factory):
     if pytestconfig.getoption("full"):
         return {}
     folder = tmp_path_factory.mktemp("builds")
-    can_hurry = "--Ofast-compile" in subprocess.getoutput("nvcc --help")
+    launcher = str(Path(__file__).with_name("cached-compile"))
     return {
         "SKBUILD_CMAKE_BUILD_TYPE": "None",
-        "CUDAARCHS": "90-real",
-        "CUDAFLAGS": "--Ofast-compile=max" if can_hurry else "",
-        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
-        "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
+        "CUDAFLAGS": "--Ofast-compile=max",
+        # Nothing else in CI compiles the kernels' path for sm_80.
+        "CUDAARCHS": "80-real",
+        "CMAKE_ARGS": "-DSHUTTLE_WERROR=ON",
+        "CMAKE_CXX_COMPILER_LAUNCHER": launcher,
+        "CMAKE_CUDA_COMPILER_LAUNCHER": launcher,
         "CCACHE_DIR": str(folder / "cache"),
         # pip unpacks each source somewhere else. These give its files the same relative paths.
         "TMPDIR": str(folder),
