@@ -2,6 +2,7 @@
 // folder is written once, for both.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <chrono>
 #include <cstdint>
@@ -119,6 +120,13 @@ SHUTTLE_HD void admit_next_kernel() {
 #endif
 }
 
+/// A host thread's sleep between two polls. Each waking takes a core from the ranks that still
+/// work, so it grows with the wait, which it lengthens by about 3%. Its bound keeps alarms prompt.
+inline void nap(std::chrono::nanoseconds waited) {
+  using namespace std::chrono_literals;
+  std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 32, 50us, 1ms));
+}
+
 inline constexpr std::uint32_t kPollsBeforeSleep = 2048;  // On the CPU.
 
 /// Backs off after `polls` failed polls in a row. A CPU rank must give up its core: the rank that
@@ -128,7 +136,8 @@ SHUTTLE_HD void back_off(std::uint64_t polls) {
   if (polls > 16) __nanosleep(100);
 #else
   if (polls > kPollsBeforeSleep) {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    constexpr std::chrono::microseconds kUsualNap{200};  // With the system's own delay.
+    nap(kUsualNap * static_cast<std::int64_t>(polls - kPollsBeforeSleep));
   } else if (polls > 16) {
     std::this_thread::yield();
   }

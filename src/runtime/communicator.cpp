@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cuda/range.hpp"
+#include "protocol/platform.hpp"
 #include "runtime/call_lock.hpp"
 #include "runtime/connection.hpp"
 #include "runtime/dump.hpp"
@@ -259,7 +260,7 @@ class Communicator::Impl {
   /// The GPU is idle until the caller goes on, so this spins for as long as ranks are usually
   /// apart. Once it sleeps, it calls `meanwhile` between polls.
   template <typename Done, typename Meanwhile = void (*)()>
-  static void await(Done done, Meanwhile meanwhile = [] {}) {
+  void await(Done done, Meanwhile meanwhile = [] {}) const {
     using namespace std::chrono_literals;
     using Clock = std::chrono::steady_clock;
     const auto start = Clock::now();
@@ -271,7 +272,11 @@ class Communicator::Impl {
         std::this_thread::yield();
       } else if (now < next_look) {
         meanwhile();
-        std::this_thread::sleep_for(20us);
+        if (backend_ == Backend::kCpu) {
+          protocol::nap(now - start);
+        } else {
+          std::this_thread::sleep_for(20us);
+        }
       } else {
         protocol::Interruptible::look_up();
         next_look = now + 20ms;

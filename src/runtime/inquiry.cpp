@@ -12,7 +12,7 @@ using protocol::Lateness;
 using protocol::Phase;
 using protocol::Verdict;
 
-constexpr auto kWaitOver = 150ms;  // The stages renew their report at least every 60 ms.
+constexpr auto kWaitOver = 150ms;  // The stages renew their report at least every 80 ms.
 constexpr auto kSilence = 300ms;
 constexpr auto kIdleness = 160ms;  // A rank reports its own wait only once that is long.
 constexpr int kLeastQuestions = 4;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <thread>
 
+#include "protocol/platform.hpp"
 #include "transport/failure.hpp"
 #include "transport/network/port.hpp"
 
@@ -15,7 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 template <typename Done>
 void await(Clock::time_point end, Done done) {
-  while (!done() && Clock::now() < end) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  const auto start = Clock::now();
+  while (!done() && Clock::now() < end) protocol::nap(Clock::now() - start);
 }
 
 /// One of this rank's. A proxy's are in host memory.

@@ -1,9 +1,11 @@
 """Late ranks: deadlines, and what the waiting host can do meanwhile."""
 
 import os
+import resource
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,38 @@ def test_a_rank_that_misses_the_timeout_is_named_and_hears_of_it(rank, api):
             assert 0.9 * timeout < waited < timeout + 3
         with fails(rank, end, "timeout", 1):
             layer.run(end)
+
+
+@both_apis
+@pytest.mark.parametrize("ranks_per_node", [1, 2])
+def test_a_long_wait_leaves_the_cores_to_the_ranks_that_work(
+    pool, pytestconfig, api, ranks_per_node
+):
+    if pytestconfig.getoption("backend") != "cpu":
+        pytest.skip("beside a GPU, the host polls so that the GPU need not wait for it")
+    # The stage, the proxy and the caller each wake once a millisecond.
+    assert pool.run(2, wakings_per_second_of_waiting, api, ranks_per_node)[0] < 3500
+
+
+def wakings_per_second_of_waiting(rank, api, ranks_per_node):
+    """Rank 1 holds back its dispatch until another thread of rank 0 has counted them."""
+
+    def count():
+        time.sleep(0.3)
+        start, before = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        time.sleep(0.3)
+        wakings = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+        rate = wakings / (time.monotonic() - start)
+        rank.gather()
+        return rate
+
+    layer = Layer(rank)
+    with split_into_nodes(ranks_per_node), connect(rank, api) as end, ThreadPoolExecutor() as other:
+        rate = other.submit(count)
+        if rank.index == 1:
+            rate.result()
+        layer.round(end)
+        return rate.result()
 
 
 @on_ranks(2)

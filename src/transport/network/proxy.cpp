@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "protocol/platform.hpp"
 #include "transport/host_memory.hpp"
 #include "transport/network/backlog.hpp"
 #include "transport/service.hpp"
@@ -145,7 +146,8 @@ class Proxy {
   void rest() const {
     const auto idle = Clock::now() - active_;
     if (idle < (accelerator_ ? 100ms : 300us)) return std::this_thread::yield();
-    std::this_thread::sleep_for(idle < 1s ? 50us : 1ms);
+    if (accelerator_ && idle < 1s) return std::this_thread::sleep_for(50us);
+    protocol::nap(idle);
   }
 
   int rank_;
