@@ -60,6 +60,16 @@ def test_sums_are_staged_and_ordered_as_the_flags_say(rank, per_node):
                 batch.check_combine(buffer, handle, expand, synced, seed % 3, **overlap)
 
 
+@pytest.mark.parametrize("flag", ["allow_hybrid_mode", "allow_multiple_reduction"])
+@on_ranks(3)
+def test_ranks_that_differ_in_how_they_sum_are_told_so_at_start_up(rank, flag):
+    with raises("mismatch", 0, f"rank {rank.index}: ", f"{flag} is False on rank 0 but True on"):
+        open_buffer(rank, **{flag: rank.index != 0})
+    with open_buffer(rank, **{flag: rank.index + 1}) as buffer:
+        batch = Batch(rank)
+        batch.check_combine(buffer, batch.dispatch(buffer)[3], False, True)
+
+
 @on_ranks(2)
 def test_handles_of_different_dispatches_are_a_mismatch_without_partial_sums_too(rank):
     with open_buffer(rank, allow_multiple_reduction=False) as buffer:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from deep_ep.buffers._handle import EPHandle
-from shuttle_ep import Combined, _native, _operations
+from shuttle_ep import Combined, Error, _native, _operations
 from shuttle_ep._call import Call
 from shuttle_ep._checks import ANY, SUM_TYPES, WEIGHT_TYPES, check_tensor
+from shuttle_ep._group import Group
 from shuttle_ep._operations import Routing
 
 _NARROW = 8  # Columns that make a legal row in every type.
@@ -25,6 +26,22 @@ class PartialSums:
 
     in_ranks: bool
     in_nodes: bool
+
+
+def expect_same_flags(group: Group, **flags: bool) -> None:
+    """Collective. They decide which calls a combine makes, so it could not name them itself."""
+    everyone = group.all_gather(flags)
+    for name in flags:
+        values = [theirs[name] for theirs in everyone]
+        usual = max(values, key=values.count)
+        if (not usual) in values:
+            odd = values.index(not usual)
+            raise Error(
+                f"shuttle: rank {group.rank}: start-up: {name} is {not usual} on rank {odd} but"
+                f" {usual} on rank {values.index(usual)}; pass the same on every rank",
+                "mismatch",
+                odd,
+            )
 
 
 def combine(

@@ -10,7 +10,7 @@ from deep_ep._C import EventHandle
 from deep_ep.buffers import _elastic_calls as calls
 from deep_ep.buffers._base import BufferBase, Payload, event_of, split_payload, unless_set
 from deep_ep.buffers._handle import EPHandle, Shape
-from deep_ep.buffers._summation import PartialSums, combine
+from deep_ep.buffers._summation import PartialSums, combine, expect_same_flags
 from deep_ep.utils.event import EventOverlap
 from shuttle_ep import _native
 from shuttle_ep._call import Call
@@ -54,6 +54,11 @@ class ElasticBuffer(BufferBase):
         explicitly_destroy: bool = False,
     ) -> None:
         members = as_group(group)
+        expect_same_flags(
+            members,
+            allow_hybrid_mode=bool(allow_hybrid_mode),
+            allow_multiple_reduction=bool(allow_multiple_reduction),
+        )
         if num_bytes is None:
             hint = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
             num_bytes = hint + num_cpu_bytes
