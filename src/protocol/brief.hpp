@@ -52,7 +52,7 @@ struct alignas(32) Brief {
   }
 };
 
-static_assert(Brief::first_bit(Term::kHandle) <= 64);
+static_assert(Brief::first_bit(static_cast<Term>(kTerms)) <= 64);
 static_assert(kMaxLowLatencyHidden < 1 << Brief::bits_of(Term::kHidden));
 static_assert(kMaxExperts < 1 << Brief::bits_of(Term::kExperts));
 static_assert(kMaxTopK < 1 << Brief::bits_of(Term::kTopK));

@@ -25,6 +25,7 @@ SHUTTLE_HD constexpr bool is_low_latency(Operation operation) {
 enum class Term : std::uint8_t {
   kSequence,  // Collective calls so far, refused ones included.
   kOperation,
+  kHandle,  // The plan or dispatch that the handle came from. Another one explains any shape below.
   kType,
   kHidden,
   kScaleType,
@@ -36,9 +37,8 @@ enum class Term : std::uint8_t {
   kWeights,
   kMaxTokens,
   kWireFormat,  // A Quantization, or kLogFmt.
-  kHandle,      // The plan or dispatch that the handle came from.
 };
-inline constexpr int kTerms = static_cast<int>(Term::kHandle) + 1;
+inline constexpr int kTerms = static_cast<int>(Term::kWireFormat) + 1;
 
 inline constexpr std::int64_t kLogFmt = 4;
 

@@ -33,9 +33,9 @@ const char* awaited(Phase phase) {
 
 const char* name_of(Term term) {
   return pick(term,
-              std::array{"call number", "call", "dtype", "hidden size", "scale dtype",
+              std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
                          "scales per token", "number of experts", "top-k", "row order", "alignment",
-                         "weights argument", "token capacity", "wire format", "handle"});
+                         "weights argument", "token capacity", "wire format"});
 }
 
 std::string value_of(Term term, std::int64_t value) {

@@ -70,10 +70,11 @@ def test_ranks_that_differ_in_how_they_sum_are_told_so_at_start_up(rank, flag):
         batch.check_combine(buffer, batch.dispatch(buffer)[3], False, True)
 
 
+@both_orders
 @on_ranks(2)
-def test_handles_of_different_dispatches_are_a_mismatch_without_partial_sums_too(rank):
+def test_handles_of_different_dispatches_are_a_mismatch_without_partial_sums_too(rank, expand):
     with open_buffer(rank, allow_multiple_reduction=False) as buffer:
-        results = [Batch(rank).dispatch(buffer, do_expand=True) for _ in range(2)]
+        results = [Batch(rank).dispatch(buffer, do_expand=order) for order in (True, expand)]
         x, _, _, handle, _ = results[rank.index]
         with raises("mismatch", 1, "another dispatch"):
             buffer.combine(x, handle)

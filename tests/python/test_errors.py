@@ -127,11 +127,12 @@ def test_an_overflow_of_max_rows_is_an_error_that_every_later_call_repeats(rank,
 
 
 @both_apis
+@pytest.mark.parametrize("change", [{}, {"hidden": 1024}, {"topk": 3}], ids=str)
 @on_ranks(2)
-def test_handles_of_different_dispatches_are_an_error(rank, api):
-    layer = Layer(rank)
+def test_handles_of_different_dispatches_are_named_whatever_else_differs(rank, api, change):
+    layers = Layer(rank), Layer(rank, **change)
     with connect(rank, api, **NO_HEAP) as end:
-        got = [end.dispatch(*layer.arguments) for _ in range(2)][rank.index]
+        got = [end.dispatch(*layer.arguments) for layer in layers][rank.index]
         with fails(rank, end, "mismatch", 1, "the handle of rank 1 is from another dispatch"):
             end.combine(got.x, got.handle)
 
