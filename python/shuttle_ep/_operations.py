@@ -163,7 +163,7 @@ def combine(
 def checked_biases(
     call: Call, bias: Any, shape: tuple[int, int], dtype: torch.dtype
 ) -> list[Tensor]:
-    biases = bias if isinstance(bias, tuple | list) else (bias,)
+    biases = bias if isinstance(bias, (tuple, list)) else (bias,)
     if len(biases) > 2:
         raise BadArgumentError(f"there are {len(biases)} biases; pass at most two")
     return [call.take("a bias", one, shape, (dtype,)) for one in biases if one is not None]

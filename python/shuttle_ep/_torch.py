@@ -16,6 +16,9 @@ _C: Any = torch._C
 # `torch.empty_strided` on the current device, but never filled, even in deterministic mode.
 cuda_strided = _C._dynamo.guards._empty_strided_cuda
 _reinterpret = _C._dynamo.guards._reinterpret_tensor
+# Every call on a GPU starts with these two, which a PyTorch built without CUDA lacks.
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_stream_address: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
 StreamKey = tuple[int, int, int]
 
@@ -46,16 +49,6 @@ def square_view(vector: Tensor, offset: int, side: int) -> Tensor:
     """`as_strided`, for a matrix inside a vector."""
     view: Tensor = _reinterpret(vector, (side, side), (side, 1), offset)
     return view
-
-
-def current_device() -> int:
-    index: int = _C._cuda_getDevice()
-    return index
-
-
-def current_stream_address(device: int) -> int:
-    address: int = _C._cuda_getCurrentRawStream(device)
-    return address
 
 
 def is_capturing() -> bool:

@@ -53,7 +53,7 @@ def unless_set(variable: str, asked: int) -> int | None:
 
 def split_payload(x: Payload) -> tuple[Tensor, Tensor | None]:
     """The data and the scales. Anything but a pair goes on as data, to be checked as such."""
-    if isinstance(x, tuple | list) and len(x) == 2:
+    if isinstance(x, (tuple, list)) and len(x) == 2:
         return x[0], x[1]
     return x, None
 

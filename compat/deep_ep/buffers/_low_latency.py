@@ -217,7 +217,7 @@ class LowLatencyCalls(BufferBase):
 
 
 def _routes_of(handle: Any) -> LowLatencyHandle | None:
-    whole = isinstance(handle, tuple | list) and len(handle) == 5
+    whole = isinstance(handle, (tuple, list)) and len(handle) == 5
     return getattr(handle[0], _ROUTES, None) if whole else None
 
 

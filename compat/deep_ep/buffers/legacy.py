@@ -320,7 +320,7 @@ class Buffer(LowLatencyCalls):
 
     def _open_handle(self, activity: str, members: Any) -> Handle:
         one_node = self._engine.nodes == 1
-        if isinstance(members, tuple | list) and len(members) == (6 if one_node else 10):
+        if isinstance(members, (tuple, list)) and len(members) == (6 if one_node else 10):
             if one_node:
                 _, memory, _, sources, in_rank, _ = members
             else:
