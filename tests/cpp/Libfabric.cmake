@@ -1,5 +1,5 @@
 # These tests reach below the public API.
-add_executable(libfabric_tests nics_test.cpp proxy_test.cpp)
+add_executable(libfabric_tests nics_test.cpp proxy_test.cpp stuck_proxy_test.cpp)
 target_include_directories(libfabric_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(libfabric_tests PRIVATE shuttle::shuttle GTest::gtest_main Threads::Threads)
 shuttle_warnings(libfabric_tests)

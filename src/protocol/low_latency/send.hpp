@@ -81,6 +81,16 @@ SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int ticket, boo
   state.tickets[ticket].status.write(TicketState::kOpen);
 }
 
+/// For a block's last thread.
+template <Block B>
+SHUTTLE_HD void keep_records(const B& block, const Call& call, const Outline& outline,
+                             bool complete, const Traffic& traffic) {
+  std::uint64_t total = 0;
+  for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
+  count_traffic(call.context(), total);
+  if (is_clerk(block) && complete) call.note_in_journal(outline);
+}
+
 }  // namespace detail
 
 /// Every block of a send ends here, each warp with the bytes that it `sent`.
@@ -90,13 +100,13 @@ SHUTTLE_HD void end_send(const B& block, const Call& call, const Exchange& args,
   if (leads(block.warp())) traffic[warp_in_block(block)] = sent;
   // This barrier also makes the leader's release cover the whole block's stores.
   complete = block.all(complete);
+  // Another warp keeps the records meanwhile. They come last, since a jump over them would cost the
+  // signals a fetch of instructions. A lone warp keeps them first: a stuck proxy can fail it below.
+  const bool records = leads(backwards(block));
+  const bool lone = warps_in_block(block) == 1;
+  if (records && lone) detail::keep_records(block, call, args.outline, complete, traffic);
   if (warp_in_block(block) == 0) detail::signal_if_last(block, call, args.ticket, complete);
-  // The records come last: a jump over them would cost the signals a fetch of instructions.
-  if (!leads(backwards(block))) return;
-  std::uint64_t total = 0;
-  for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
-  count_traffic(call.context(), total);
-  if (is_clerk(block) && complete) call.note_in_journal(args.outline);
+  if (records && !lone) detail::keep_records(block, call, args.outline, complete, traffic);
 }
 
 }  // namespace shuttle::protocol::low_latency
