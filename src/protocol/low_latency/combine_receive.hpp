@@ -78,7 +78,8 @@ class Weigher {
       } else {
         logfmt::weigh(block_, logfmt::Wire(args_.hidden, args_.tiling), summands, output(one));
       }
-      if (++i % kParts == 0 && has_part(i)) {
+      ++i;
+      if (i % kParts == 0 && has_part(i)) {
         block_.sync();
         prepare(i);
         block_.sync();
