@@ -26,7 +26,7 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
   const auto reach = [&](int place) -> Tensors {
     if (place == context.place()) return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
     const std::int64_t offset = offset_at(place);
-    return {offset == kNotInHeap ? nullptr : context.heaps[place] + offset, nullptr};
+    return {offset == kNotInHeap ? nullptr : context.heap(place) + offset, nullptr};
   };
   if (!meet_peers(block, call, args, [](int /*place*/) { return true; }, reach, ringed, peers))
     return;

@@ -191,8 +191,10 @@ struct Context : Geometry {
   bool exits_on_graph_fault = false;
   bool captured = false;  // Of this launch.
   PerPlace<Control*> controls{};
-  PerPlace<std::byte*> heaps{};
-  PerPlace<std::uint32_t> heap_pages{};
+
+  /// Not in a low-latency stage.
+  [[nodiscard]] SHUTTLE_HD std::byte* heap(int owner) const;
+  [[nodiscard]] SHUTTLE_HD std::int64_t heap_bytes(int owner) const;
 
   /// Only where the group spans nodes.
   [[nodiscard]] SHUTTLE_HD const NetworkView& network() const;
@@ -220,15 +222,31 @@ struct Context : Geometry {
   }
 };
 
-/// What the host holds. A kernel for one node takes only its base, and so half the parameters.
-struct GroupContext : Context {
+struct NodeContext : Context {
+  PerPlace<std::byte*> heaps{};
+  PerPlace<std::uint32_t> heap_pages{};
+};
+
+/// What the host holds. A launch takes longer the more parameters it has, so a kernel for one node
+/// takes only the base that it uses.
+struct GroupContext : NodeContext {
   NetworkView network_view;
 };
-using KernelContext = std::conditional_t<kMaySpanNodes, GroupContext, Context>;
+using KernelContext = std::conditional_t<kMaySpanNodes, GroupContext, NodeContext>;
+using LowLatencyContext = std::conditional_t<kMaySpanNodes, GroupContext, Context>;
+
+// NOLINTBEGIN(cppcoreguidelines-pro-type-static-cast-downcast): see GroupContext.
+SHUTTLE_HD std::byte* Context::heap(int owner) const {
+  return static_cast<const NodeContext*>(this)->heaps[owner];
+}
+
+SHUTTLE_HD std::int64_t Context::heap_bytes(int owner) const {
+  return std::int64_t{static_cast<const NodeContext*>(this)->heap_pages[owner]} * kHeapPageBytes;
+}
 
 SHUTTLE_HD const NetworkView& Context::network() const {
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): see GroupContext.
   return static_cast<const GroupContext*>(this)->network_view;
 }
+// NOLINTEND(cppcoreguidelines-pro-type-static-cast-downcast)
 
 }  // namespace shuttle::protocol

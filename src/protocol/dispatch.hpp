@@ -26,9 +26,9 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
     const Header& theirs = header_at(place);
     if (theirs.x_offset == kNotInHeap)
       return place == context.place() ? Tensors{args.x_out, args.scales_out} : Tensors{};
-    return {context.heaps[place] + theirs.x_offset,
+    return {context.heap(place) + theirs.x_offset,
             DispatchArgs::stages_scales(theirs) ? args.staged_scales(context, place)
-                                                : context.heaps[place] + theirs.scales_offset};
+                                                : context.heap(place) + theirs.scales_offset};
   };
   const auto sound = [&](int place) {
     return args.fits_in_place(context, place, header_at(place));

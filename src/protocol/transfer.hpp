@@ -70,7 +70,7 @@ struct Peers {
 /// Whether `rows` rows at `offset`, as a neighbour's header gives them, lie in its heap.
 SHUTTLE_HD bool heap_holds(const Context& context, int place, std::int64_t offset,
                            std::int64_t rows, std::int64_t row_bytes) {
-  const std::int64_t bytes = std::int64_t{context.heap_pages[place]} * kHeapPageBytes;
+  const std::int64_t bytes = context.heap_bytes(place);
   return offset == kNotInHeap || (offset >= 0 && offset <= bytes && offset % kRowAlignment == 0 &&
                                   rows * row_bytes <= bytes - offset);
 }

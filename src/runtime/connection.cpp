@@ -86,7 +86,7 @@ class Connector {
 
   void map_node(const Footprint& footprint) {
     const Settings& settings = made_.settings;
-    protocol::Context& context = made_.context;
+    protocol::NodeContext& context = made_.context;
     const transport::Domain& node = resources_->node =
         transport::connect(rounds_, made_.executor->memory(),
                            {footprint.segment_bytes, sizeof(protocol::Control), settings.heap_bytes,

@@ -183,7 +183,7 @@ stages::CombineArgs low_latency_task(const Context& context, const LowLatencyHan
   expect(!input.logfmt || input.type == Type::kBFloat16, "x is ", name_of(input.type),
          "; pass bfloat16 for LogFMT");
   args.type = input.type;
-  args.logfmt = input.logfmt;
+  args.verbatim = !input.logfmt;
   args.terms |= Brief::pack(Term::kWireFormat, input.logfmt ? protocol::kLogFmt : 0);
   const int stretch =
       stages::logfmt::Wire(args.hidden, args.tiling).stretch() * protocol::kVectorBytes;

@@ -77,9 +77,11 @@ DeviceId Device::id() const {
   return std::bit_cast<DeviceId>(uuid);
 }
 
-Device::Scope::Scope(const Device& device)
-    : driver_(device.driver_),
-      pushed_(driver_->cuCtxPushCurrent(device.context_) == CUDA_SUCCESS) {}
+Device::Scope::Scope(const Device& device) : driver_(device.driver_) {
+  CUcontext current = nullptr;  // It usually is the device's, and asking costs less than pushing.
+  if (driver_->cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == device.context_) return;
+  pushed_ = driver_->cuCtxPushCurrent(device.context_) == CUDA_SUCCESS;
+}
 
 Device::Scope::~Scope() {
   CUcontext popped = nullptr;

@@ -70,7 +70,7 @@ class Device {
 
    private:
     const Driver* driver_;
-    bool pushed_;
+    bool pushed_ = false;
   };
 
   /// The same, for releasing things. A destructor can run while its thread captures a graph, and

@@ -9,7 +9,7 @@
 
 namespace shuttle::gpu::low_latency {
 
-__device__ __forceinline__ void dispatch_send(const protocol::KernelContext& context,
+__device__ __forceinline__ void dispatch_send(const protocol::LowLatencyContext& context,
                                               const stages::DispatchArgs& args) {
   __shared__ stages::DispatchSendScratch scratch;
   prefetch_state(context);
@@ -17,7 +17,7 @@ __device__ __forceinline__ void dispatch_send(const protocol::KernelContext& con
   stages::run_dispatch_send(Block<kThreads>{}, mover, context, args, scratch);
 }
 
-__device__ __forceinline__ void dispatch_receive(const protocol::KernelContext& context,
+__device__ __forceinline__ void dispatch_receive(const protocol::LowLatencyContext& context,
                                                  const stages::DispatchArgs& args) {
   __shared__ stages::DispatchReceiveScratch scratch;
   prefetch_inbox(context, args.routes.placement.experts + 2 * context.ranks);
@@ -26,7 +26,7 @@ __device__ __forceinline__ void dispatch_receive(const protocol::KernelContext& 
   stages::run_dispatch_receive(Block<kThreads>{}, mover, context, args, scratch);
 }
 
-__device__ __forceinline__ void combine_send(const protocol::KernelContext& context,
+__device__ __forceinline__ void combine_send(const protocol::LowLatencyContext& context,
                                              const stages::CombineArgs& args) {
   __shared__ stages::CombineSendScratch scratch;
   const stages::Routes& routes = args.routes;
@@ -40,7 +40,7 @@ __device__ __forceinline__ void combine_send(const protocol::KernelContext& cont
   stages::run_combine_send(Block<kThreads>{}, mover, context, args, scratch);
 }
 
-__device__ __forceinline__ void combine_receive(const protocol::KernelContext& context,
+__device__ __forceinline__ void combine_receive(const protocol::LowLatencyContext& context,
                                                 const stages::CombineArgs& args) {
   __shared__ stages::CombineReceiveScratch scratch;
   const std::size_t entries = static_cast<std::size_t>(args.routes.tokens) * args.routes.topk;

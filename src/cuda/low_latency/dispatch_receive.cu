@@ -4,7 +4,7 @@
 namespace shuttle::gpu::low_latency {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    shuttle_dispatch_receive(const __grid_constant__ protocol::KernelContext context,
+    shuttle_dispatch_receive(const __grid_constant__ protocol::LowLatencyContext context,
                              const __grid_constant__ stages::DispatchArgs args) {
   dispatch_receive(context, args);
 }

@@ -4,25 +4,25 @@
 namespace shuttle::gpu::low_latency {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    shuttle_masking_dispatch_send(const __grid_constant__ protocol::KernelContext context,
+    shuttle_masking_dispatch_send(const __grid_constant__ protocol::LowLatencyContext context,
                                   const __grid_constant__ stages::DispatchArgs args) {
   dispatch_send(context, args);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    shuttle_masking_dispatch_receive(const __grid_constant__ protocol::KernelContext context,
+    shuttle_masking_dispatch_receive(const __grid_constant__ protocol::LowLatencyContext context,
                                      const __grid_constant__ stages::DispatchArgs args) {
   dispatch_receive(context, args);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    shuttle_masking_combine_send(const __grid_constant__ protocol::KernelContext context,
+    shuttle_masking_combine_send(const __grid_constant__ protocol::LowLatencyContext context,
                                  const __grid_constant__ stages::CombineArgs args) {
   combine_send(context, args);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    shuttle_masking_combine_receive(const __grid_constant__ protocol::KernelContext context,
+    shuttle_masking_combine_receive(const __grid_constant__ protocol::LowLatencyContext context,
                                     const __grid_constant__ stages::CombineArgs args) {
   combine_receive(context, args);
 }

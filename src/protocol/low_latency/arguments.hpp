@@ -51,7 +51,9 @@ struct DispatchArgs : Exchange {
 
 struct CombineArgs : Exchange {
   Type type;
-  bool logfmt;
+  // Or else in LogFMT. The compiler puts a flag's true branch first, so that the usual case has no
+  // jump to instructions that are yet to be fetched.
+  bool verbatim;
   std::int64_t row_stride;  // In bytes.
   CombineArea area;
   Pieces pieces;
@@ -61,7 +63,7 @@ struct CombineArgs : Exchange {
 
   /// Where what a row's write covers of its slot ends.
   [[nodiscard]] SHUTTLE_HD int sent_extent() const {
-    return tiling.extent(row_bytes + (logfmt ? CombineArea::bounds_bytes(hidden) : 0),
+    return tiling.extent(row_bytes + (verbatim ? 0 : CombineArea::bounds_bytes(hidden)),
                          kVectorBytes);
   }
 };

@@ -65,12 +65,7 @@ class Weigher {
 
   /// The first parts have been prepared, and all members have met since.
   SHUTTLE_HD void add_parts(const std::byte* area) {
-    for (int i = 0; part(i).token < args_.routes.tokens; ++i) {
-      if (i > 0 && i % kParts == 0) {
-        block_.sync();
-        prepare(i);
-        block_.sync();
-      }
+    for (int i = 0; has_part(i);) {
       const Part one = part(i);
       const Summands summands{&scratch_.summands[i % kParts * kMaxTopK],
                               args_.routes.topk,
@@ -78,10 +73,16 @@ class Weigher {
                               one.first_vector,
                               one.last_vector,
                               args_.tiling};
-      if (args_.logfmt) {
-        logfmt::weigh(block_, logfmt::Wire(args_.hidden, args_.tiling), summands, output(one));
-      } else {
+      if (args_.verbatim) {
         mover_.weigh(args_.type, summands, output(one));
+      } else {
+        logfmt::weigh(block_, logfmt::Wire(args_.hidden, args_.tiling), summands, output(one));
+      }
+      ++i;
+      if (i % kParts == 0 && has_part(i)) {
+        block_.sync();
+        prepare(i);
+        block_.sync();
       }
     }
   }
@@ -100,7 +101,7 @@ class Weigher {
   }
 
   SHUTTLE_HD void poison() const {
-    for (int i = 0; part(i).token < args_.routes.tokens; ++i) {
+    for (int i = 0; has_part(i); ++i) {
       const Part one = part(i);
       fill(block_, output(one), kVectorBytes, one.first_vector, one.last_vector, kPoison);
     }
@@ -122,6 +123,10 @@ class Weigher {
     const int length = round_up(((vectors_ - 1) >> halvings_) + 1, kSlotAlignment / kVectorBytes);
     const int first = lesser((number - (token << halvings_)) * length, vectors_);
     return {token, first, lesser(first + length, vectors_)};
+  }
+
+  [[nodiscard]] SHUTTLE_HD bool has_part(int i) const {
+    return part(i).token < args_.routes.tokens;
   }
 
   [[nodiscard]] SHUTTLE_HD Summand look_up(int token, int k) const {
@@ -202,20 +207,15 @@ SHUTTLE_HD int find_new_id(const C& crew, const CombineArgs& args) {
   return found;
 }
 
-/// Fails the call if any member found such an `entry`.
-template <Team T>
-SHUTTLE_HD bool ids_known(const T& team, const Call& call, const CombineArgs& args, int entry) {
-  if (entry >= 0) {
-    const Routes& routes = args.routes;
-    const std::int64_t id = args.ids[entry];
-    call.raise({.cause = routes.placement.holds(id) ? Cause::kNewId : Cause::kBadId,
-                .culprit = call.context().rank,
-                .token = entry / routes.topk,
-                .slot = entry % routes.topk,
-                .value = id,
-                .expected = routes.placement.experts});
-  }
-  return team.all(entry < 0);
+SHUTTLE_HD void raise_new_id(const Call& call, const CombineArgs& args, int entry) {
+  const Routes& routes = args.routes;
+  const std::int64_t id = args.ids[entry];
+  call.raise({.cause = routes.placement.holds(id) ? Cause::kNewId : Cause::kBadId,
+              .culprit = call.context().rank,
+              .token = entry / routes.topk,
+              .slot = entry % routes.topk,
+              .value = id,
+              .expected = routes.placement.experts});
 }
 
 }  // namespace detail
@@ -230,19 +230,18 @@ SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context& con
   const int new_id = detail::find_new_id(middle_half(block), args);
   // A dispatch into the same memory since the send would have changed the ids.
   const auto handle = [&] { return args.routes.summary->id; };
-  const bool arrived = receive.has_sends(block);
-  const bool received = arrived && receive.agreed(block, handle) &&
-                        detail::ids_known(block, receive.call(), args, new_id) &&
+  const auto raise = [&](int entry) { detail::raise_new_id(receive.call(), args, entry); };
+  const bool received = receive.has_sends(block) && receive.agreed(block, handle, new_id, raise) &&
                         (!context.eager() || weigher.await_tiles(receive));
   if (context.eager()) admit_next_kernel();
   if (is_clerk(block) && leads(backwards(block))) receive.settle(received);
+  if (args.incomplete != nullptr) weigher.mark_incomplete(received);
   if (received) {
     weigher.add_parts(receive.area(context.rank));
   } else {
     weigher.poison();
     if (leads(block)) halt_replay(context);
   }
-  if (args.incomplete != nullptr) weigher.mark_incomplete(received);
   // Eager blocks wait for different rows, so one may have failed alone.
   if (context.eager() && ends_last(block, context.state()) &&
       !block.all(!receive.call().failed())) {

@@ -40,7 +40,7 @@ class OutboxShare {
   SHUTTLE_HD void ship_row(const Call& call, int lander, std::int64_t to) {
     const logfmt::Wire wire(args_.hidden, args_.tiling);
     const bool eager = call.context().eager();
-    const int first = args_.logfmt && !eager && !spilled_ ? wire.spill_bytes() : 0;
+    const int first = !args_.verbatim && !eager && !spilled_ ? wire.spill_bytes() : 0;
     const int last = args_.sent_extent();
     if (eager) seal(warp_, call, slot(call), last);
     ship(warp_, call, 1, [&](int /*only*/) -> Parcel {
@@ -109,15 +109,15 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
             : args.area.origin(place) + args.area.slot(back.token, back.slot());
     const std::byte* row = args.x + back.row * args.row_stride;
     std::byte* slot = far ? outgoing.slot(call) : context.area(place, call.epoch()) + to;
-    if (args.logfmt) {
+    if (args.verbatim) {
+      mover.fetch(row + offset, bytes, false);
+      mover.scatter(1, [&](int /*only*/) { return slot; }, args.tiling(offset));
+    } else {
       const logfmt::Sent sent =
           logfmt::send_stretch(warp, logfmt::Wire(args.hidden, args.tiling), row,
                                offset / kVectorBytes, slot, scratch.logfmt[warp_in_block(block)]);
       outgoing.note(sent);
       bytes = sent.bytes;
-    } else {
-      mover.fetch(row + offset, bytes, false);
-      mover.scatter(1, [&](int /*only*/) { return slot; }, args.tiling(offset));
     }
     if (far && ends_row) outgoing.ship_row(call, context.lander_for(back.rank()), to);
     if (!far && back.rank() != context.rank) traffic += bytes;

@@ -250,13 +250,15 @@ SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context& co
     if (leads(middle_half(backwards(block)))) packer.prefetch_entries();  // It has no other load.
     suspect = packer.load_counts();
   }
-  received = received && receive.agreed(block, [&] { return handle_id(receive.call()); }, suspect);
+  const auto handle = [&] { return handle_id(receive.call()); };
+  const auto reject = [&](int source) { receive.call().reject(source); };
+  received = received && receive.agreed(block, handle, suspect, reject);
   // The tags that the clerk has seen end a second wait at once.
   while (received && context.eager() && !packer.await_tiles(deal)) received = overruled();
   if (context.eager()) admit_next_kernel();
   if (warp_index(block) == warp_count(block) - 1) packer.publish(received);
   const int culprit = received ? packer.pack_rows(mover, deal) : -1;
-  if (culprit >= 0) receive.call().reject(culprit);
+  if (culprit >= 0) reject(culprit);
   if (culprit >= 0 || (!received && leads(block))) halt_replay(context);
 }
 

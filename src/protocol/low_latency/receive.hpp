@@ -41,10 +41,11 @@ class Receive {
   }
 
   /// Whether all ranks made this call, with the handle that `handle()` names. All blocks come to
-  /// the same answer. If they did, the call still fails on a member's `suspect`, whose numbers
-  /// are out of range.
-  template <Team T, typename Handle>
-  [[nodiscard]] SHUTTLE_HD bool agreed(const T& team, Handle handle, int suspect = -1) const {
+  /// the same answer. If they did, the call still fails if a member has a `finding` other than -1,
+  /// with which it then calls `raise`. One barrier serves for both questions.
+  template <Team T, typename Handle, typename Raise>
+  [[nodiscard]] SHUTTLE_HD bool agreed(const T& team, Handle handle, int finding,
+                                       Raise raise) const {
     const Context& context = call_.context();
 
     bool same = true;
@@ -56,8 +57,12 @@ class Receive {
       same &= theirs.terms == args_.terms && theirs.sequence == sequence && theirs.handle == id &&
               id != 0;
     }
-    if (team.all(same && suspect < 0)) return true;
-    if (team.all(same)) return accepts(team, suspect);
+    if (team.all(same && finding < 0)) return true;
+    if (team.all(same)) {
+      if (finding >= 0) raise(finding);
+      team.sync();  // The fault is on record before the leader halts a replay.
+      return false;
+    }
     if (!leads(team)) return false;
     const Brief& mine = call_.brief(context.rank);
     if (mine.terms != args_.terms) {

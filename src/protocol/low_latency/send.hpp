@@ -48,26 +48,18 @@ class Send {
 /// The bytes that each warp of a block sent to other ranks.
 using Traffic = std::array<std::uint64_t, kMaxWarps>;
 
-/// Every block of a send ends here, each warp with the bytes that it `sent`. The last block's
-/// signals cover the stores of all. It posts none unless all work is `complete`, which it learns
-/// from the count of arrivals, and so without another trip to memory.
+namespace detail {
+
+/// For a block's first warp. The last block's signals cover the stores of all. It posts none unless
+/// all work is `complete`, which it learns from the count of arrivals, and so without another trip
+/// to memory.
 template <Block B>
-SHUTTLE_HD void end_send(const B& block, const Call& call, const Exchange& args, bool complete,
-                         std::uint64_t sent, Traffic& traffic) {
+SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int ticket, bool complete) {
   constexpr int kIncomplete = 1 << 15;  // More than there are blocks.
   const Context& context = call.context();
   State& state = context.state();
   const auto warp = block.warp();
-  if (leads(warp)) traffic[warp_in_block(block)] = sent;
-  // This barrier also makes the leader's release cover the whole block's stores.
-  int arrivals = block.all(complete) ? 1 : 1 + kIncomplete;
-  if (leads(backwards(block))) {
-    std::uint64_t total = 0;
-    for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
-    count_traffic(context, total);
-    if (is_clerk(block) && arrivals == 1) call.note_in_journal(args.outline);
-  }
-  if (warp_in_block(block) != 0) return;
+  int arrivals = complete ? 1 : 1 + kIncomplete;
   const bool counts = leads(warp) && block.count() > 1;
   arrivals += warp.broadcast(counts ? state.blocks_ended.arrive(arrivals) : 0);
   if (arrivals % kIncomplete != block.count()) return;
@@ -83,10 +75,38 @@ SHUTTLE_HD void end_send(const B& block, const Call& call, const Exchange& args,
   warp.sync();  // Stores before the signals would only delay them.
   if (!leads(warp)) return;
   state.blocks_ended.write(0);
-  state.in_flight.set_bits(flight_bits(args.ticket, call.epoch()));
+  state.in_flight.set_bits(flight_bits(ticket, call.epoch()));
   state.sent = call.epoch();
-  state.tickets[args.ticket].epoch = call.epoch();
-  state.tickets[args.ticket].status.write(TicketState::kOpen);
+  state.tickets[ticket].epoch = call.epoch();
+  state.tickets[ticket].status.write(TicketState::kOpen);
+}
+
+/// For a block's last thread.
+template <Block B>
+SHUTTLE_HD void keep_records(const B& block, const Call& call, const Outline& outline,
+                             bool complete, const Traffic& traffic) {
+  std::uint64_t total = 0;
+  for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
+  count_traffic(call.context(), total);
+  if (is_clerk(block) && complete) call.note_in_journal(outline);
+}
+
+}  // namespace detail
+
+/// Every block of a send ends here, each warp with the bytes that it `sent`.
+template <Block B>
+SHUTTLE_HD void end_send(const B& block, const Call& call, const Exchange& args, bool complete,
+                         std::uint64_t sent, Traffic& traffic) {
+  if (leads(block.warp())) traffic[warp_in_block(block)] = sent;
+  // This barrier also makes the leader's release cover the whole block's stores.
+  complete = block.all(complete);
+  // Another warp keeps the records meanwhile. They come last, since a jump over them would cost the
+  // signals a fetch of instructions. A lone warp keeps them first: a stuck proxy can fail it below.
+  const bool records = leads(backwards(block));
+  const bool lone = warps_in_block(block) == 1;
+  if (records && lone) detail::keep_records(block, call, args.outline, complete, traffic);
+  if (warp_in_block(block) == 0) detail::signal_if_last(block, call, args.ticket, complete);
+  if (records && !lone) detail::keep_records(block, call, args.outline, complete, traffic);
 }
 
 }  // namespace shuttle::protocol::low_latency
