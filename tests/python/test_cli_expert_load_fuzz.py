@@ -35,6 +35,10 @@ PIECES = st.sampled_from(
     ]
 )
 NOISE = st.lists(PIECES, max_size=4).map("".join)
+HEADERS = [
+    *(["expert_0"], ["expert_0", "expert_1"], ["layer", "expert_0"], ["stage", "expert_0", "note"]),
+    *(["expert", "count"], ["layer_id", "expert_id", "count"]),
+]
 LAYERS = st.none() | st.sampled_from("012") | NOISE
 
 
@@ -144,8 +148,8 @@ def test_any_bytes_give_loads_or_a_clear_error(path, start, rest, layer):
 
 @fuzz
 @given(
-    header=st.sampled_from([["expert_0"], ["expert_0", "expert_1"], ["layer", "expert_0"]]),
-    rows=st.lists(st.lists(NOISE, min_size=1, max_size=2), max_size=3),
+    header=st.sampled_from(HEADERS),
+    rows=st.lists(st.lists(NOISE | st.sampled_from("012"), min_size=1, max_size=3), max_size=3),
     delimiter=st.sampled_from(",;"),
     layer=LAYERS,
 )
@@ -177,3 +181,22 @@ def test_a_valid_table_gives_the_loads_that_were_written(path, table):
     assert (first.layer, first.loads) == next(iter(table.loads.items()))
     for layer, loads in table.loads.items():
         assert read_expert_load(str(path), layer).loads == loads
+
+
+@fuzz
+@given(
+    lines=st.lists(
+        st.tuples(st.integers(0, 2), st.integers(0, 5), st.integers(1, 10**9)), min_size=1
+    ),
+    order=st.permutations(range(3)),
+    delimiter=st.sampled_from(",;\t|"),
+)
+def test_a_long_table_gives_the_sums_of_its_counts(path, lines, order, delimiter):
+    rows = [("layer_id", "expert_id", "count"), *lines]
+    save(path, "\n".join(delimiter.join(str(row[at]) for at in order) for row in rows).encode())
+    experts = max(expert for _, expert, _ in lines) + 1
+    sums = {layer: [0] * experts for layer, _, _ in lines}
+    for layer, expert, count in lines:
+        sums[layer][expert] += count
+    for layer, loads in sums.items():
+        assert list(read_expert_load(str(path), str(layer)).loads) == loads

@@ -7,3 +7,9 @@ class UsageError(Exception):
 
 class WrongResultError(Exception):
     """A result differs from the reference, or the library breaks another promise."""
+
+
+def quoted(text: str) -> str:
+    """For a message, which a user's text of any length must not swamp."""
+    shown = repr(text[:60])
+    return shown if len(shown) <= 60 else f"{shown[:56]}...{shown[-1]}"

@@ -1,9 +1,13 @@
 """Reads the files that users name."""
 
+import json
+
 from shuttle_ep.cli.errors import UsageError
 
+UNREADABLE = "\ufffd"  # Stands in the text for each byte that is not Unicode.
 
-def read_at_most(path: str, most_bytes: int, wanted: str, if_larger: str) -> bytes:
+
+def read_text(path: str, most_bytes: int, wanted: str, if_larger: str) -> str:
     """It stops at the limit, so that a huge or endless file is refused at once."""
     try:
         with open(path, "rb") as file:
@@ -12,4 +16,6 @@ def read_at_most(path: str, most_bytes: int, wanted: str, if_larger: str) -> byt
         raise UsageError(f"{error.strerror}; give the path of {wanted}") from None
     if len(data) > most_bytes:
         raise UsageError(f"it is over {most_bytes >> 20} MiB{if_larger}")
-    return data
+    # UTF-8, -16 or -32, with or without a mark. A code page spoils only what is not ASCII, which
+    # is mostly in titles and notes, so it is no reason to refuse the file.
+    return data.decode(json.detect_encoding(data), "replace")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shuttle_ep import _native
 from shuttle_ep.cli.errors import UsageError
-from shuttle_ep.cli.files import read_at_most
+from shuttle_ep.cli.files import read_text
 
 _VERSION = 1
 _MOST_BYTES = 8 << 20  # The dump of a rank among 1024 can take half a MiB.
@@ -67,9 +67,9 @@ def read_dump(path: str) -> Dump:
 
 def _document(path: str) -> Any:
     if_larger = f", which no dump is; {_REMEDY}"
-    data = read_at_most(path, _MOST_BYTES, "a dump, or of its folder", if_larger)
+    text = read_text(path, _MOST_BYTES, "a dump, or of its folder", if_larger)
     try:
-        document = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
+        document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         if error.msg == "Extra data":
