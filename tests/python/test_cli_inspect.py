@@ -232,6 +232,19 @@ def test_files_as_windows_saves_them(run, tmp_path, mark, encoding):
     assert run(tmp_path) == (0, [r"Group \xe9: dumps from 1 of 1 ranks", HEALTHY], "")
 
 
+def test_a_byte_that_is_not_unicode_does_not_spoil_a_dump(run, tmp_path):
+    text = json.dumps(dump(0, ranks=1, group="é"), ensure_ascii=False)
+    (tmp_path / "a.json").write_bytes(text.encode("cp1252"))
+    assert run(tmp_path) == (0, [r"Group \ufffd: dumps from 1 of 1 ranks", HEALTHY], "")
+
+
+@pytest.mark.parametrize("path", ["~", "~/a.json"])
+def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch, path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.json").write_text(json.dumps(dump(0, ranks=1)))
+    assert run(path)[1][1:] == [HEALTHY]
+
+
 BAD = {
     "has version 2 and this release reads up to 1; inspect it with": '{"version": 2}',
     "is cut short or is not JSON at line 1, column 1; pass the file as": "",

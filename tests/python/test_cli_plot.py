@@ -174,6 +174,13 @@ def test_an_obstacle_is_found_before_any_rank_starts(
     assert words in capsys.readouterr().err
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with mock.patch.object(ranks, "run", return_value=0) as run:
+        assert main(["bench", "--plot=~/chart.png"]) == 0
+    assert run.call_args.args[0].path == str(tmp_path / "chart.png")
+
+
 def test_trying_the_path_changes_no_file(tmp_path):
     (tmp_path / "old.png").write_text("kept")
     for name in ("old.png", "new.png"):

@@ -5,6 +5,8 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from os.path import expanduser
+from typing import NoReturn
 
 import shuttle_ep
 from shuttle_ep import _native
@@ -31,6 +33,12 @@ _SOAK_RANKS = 4
 _SOAK_COUNTS = (10_000, 1000, 10)  # Low-latency rounds, throughput rounds and kills.
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats some arguments as they are, and the terminal must not act on them."""
+        super().error("".join(one if one.isprintable() else ascii(one)[1:-1] for one in message))
+
+
 def _within(least: int, most: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if not least <= int(text) <= most:
@@ -41,7 +49,7 @@ def _within(least: int, most: int) -> Callable[[str], int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
+    shared = _Parser(add_help=False)
     add = shared.add_argument
     add("--ranks", type=_within(1, _native.MAX_RANKS), help="ranks to start; omit under torchrun")
     add("--tokens", type=_within(1, _native.MAX_TOKENS), nargs="+", help="per rank; a run for each")
@@ -49,10 +57,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--experts", type=_within(1, _native.MAX_EXPERTS), help="experts over all ranks")
     add("--topk", type=_within(1, _native.MAX_TOPK), help="experts per token")
     add("--seed", type=_within(0, 2**31 - 1), default=0, help="for values and routing")
-    add("--expert-load", metavar="CSV", help="route in proportion to this file's expert loads")
-    add("--layer", help="the row of that file to use (default: its first)")
+    # The shell leaves a ~ alone in quotes and after --flag=.
+    add("--expert-load", type=expanduser, metavar="CSV", help="route in proportion to these loads")
+    add("--layer", help="the layer to use, as that file labels it (default: its first)")
 
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="shuttle-ep",
         description="Checks and times Shuttle's dispatch and combine. It uses the GPU if there is"
         " one; SHUTTLE_BACKEND=cpu|cuda overrides that. Nodes are the hosts, or blocks of"
@@ -85,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--masks", action="store_true", help="time low-latency calls that can mask lost ranks")
     add("--json", action="store_true", help="print a line of JSON instead of each table")
-    add("--plot", metavar="PATH", help="also draw the runs, to a .png, .svg or .pdf file")
+    add("--plot", type=expanduser, metavar="PATH", help="also draw the runs: .png, .svg or .pdf")
 
     add = commands.add_parser(
         "doctor",
@@ -115,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Ranks that fail write dumps to SHUTTLE_DUMP_DIR, and comm.dump() gives one at"
         " any time. A folder stands for its shuttle-*.json or, if it has none, all its *.json.",
     ).add_argument
-    add("paths", nargs="+", metavar="PATH", help="a dump, or a folder of them")
+    add("paths", type=expanduser, nargs="+", metavar="PATH", help="a dump, or a folder of them")
     return parser
 
 
@@ -124,14 +133,14 @@ def _workloads(options: argparse.Namespace, backend: str, low_latency: bool) -> 
     sizes = options.tokens or [DECODE_TOKENS if low_latency else tokens]
     load = None
     if options.expert_load is not None:
-        load = read_expert_load(options.expert_load, options.layer)
+        load = read_expert_load(options.expert_load, options.layer, options.experts)
         experts = len(load.loads)
         if options.experts not in (None, experts):
             raise UsageError(
                 f"--experts is {options.experts} but the file has {experts}; leave the flag out"
             )
     elif options.layer is not None:
-        raise UsageError("--layer picks a row of a file; pass --expert-load with it")
+        raise UsageError("--layer picks a layer of a file; pass --expert-load with it")
 
     experts = options.experts or experts
     choices = experts if load is None else sum(value > 0 for value in load.loads)
