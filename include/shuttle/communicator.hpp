@@ -38,7 +38,8 @@ Backend default_backend();
 struct Options {
   std::optional<Backend> backend{};         // Default: `default_backend()`.
   std::optional<std::size_t> heap_bytes{};  // Default: `SHUTTLE_HEAP_BYTES`, or 1 GiB. May be 0.
-  /// At least 4 MiB, and the same on every rank. Default: 32 MiB; with staging and no heap, 4 MiB.
+  /// At least 4 MiB, and the same on every rank. Default: 32 MiB, or 128 across nodes; with staging
+  /// and no heap, 4 MiB.
   std::optional<std::size_t> window_bytes{};
   std::size_t staging_bytes = 0;            // For low-latency calls; the same on every rank.
   std::optional<double> timeout_seconds{};  // Default: `SHUTTLE_TIMEOUT`, or 1800; masks: 100.
@@ -54,6 +55,24 @@ struct Options {
   /// A fault in a captured call ends the process, before later work on the stream can use its
   /// results. Default: `SHUTTLE_EXIT_ON_GRAPH_FAULT`, or true.
   std::optional<bool> exit_on_graph_fault{};
+  /// On a GPU a call fails after it has returned. If this is set, the call then holds its stream,
+  /// so that no later work sees its results, until this has returned. It runs once, on a thread of
+  /// its own, and gets the call's number as `launches` counts. If it throws, or takes more than 5
+  /// s, the process ends with status 70.
+  std::function<void(const Error&, std::uint64_t launch)> on_fault{};
+  /// Whether `on_fault` is used. Default: `SHUTTLE_ASYNC_ERRORS`, or true.
+  std::optional<bool> async_errors{};
+  /// It gets up to 3 s, on a thread of its own, before Shuttle ends the process. C's streams are
+  /// flushed in any case.
+  std::function<void()> before_exit{};
+};
+
+/// The calls that peers count on. A plan is the start of a dispatch.
+enum class Collective : std::uint8_t {
+  kDispatch,
+  kCombine,
+  kLowLatencyDispatch,
+  kLowLatencyCombine,
 };
 
 /// How one call is ordered with the caller's work. The CPU back end finishes every call before it
@@ -90,6 +109,8 @@ struct DispatchInput {
   std::optional<Scales> scales{};
   std::optional<ExpertIds> ids{};         // Rank-major: ids to send along.
   std::optional<const float*> weights{};  // [tokens, topk]; rank-major output needs `ids` too.
+  /// Whether a backward pass is to follow. That is collective too, so ranks must agree on it.
+  bool backward = false;
 };
 
 struct Routing {
@@ -120,7 +141,8 @@ struct Handle {
   int topk = 0;
   Order order = Order::kRankMajor;
   int alignment = 1;
-  std::int64_t rows = 0;  // Of dispatch's output and combine's input.
+  /// Of dispatch's output and combine's input. A combine needs none after the last token's.
+  std::int64_t rows = 0;
   /// Expert-major: the caller supplies [rows, topk] before the first dispatch, which fills it in.
   std::int32_t* token_rows = nullptr;
 
@@ -139,6 +161,7 @@ struct DispatchOutput {
   void* ids = nullptr;                    // [rows, topk]: the local expert, or -1.
   float* weights = nullptr;               // [rows, topk], 0 beside -1; expert-major: [rows].
   std::int32_t* source_tokens = nullptr;  // Optional, [rows]: each row's index on its source.
+  std::int32_t* counts = nullptr;  // Optional: a copy of the handle's, which the caller may change.
 };
 
 struct CombineInput {
@@ -151,6 +174,7 @@ struct CombineInput {
   /// The plan's ids. With them, ranks and nodes are added in the order of the last slot that names
   /// one of their experts. They change nothing but that order.
   std::optional<ExpertIds> order_by{};
+  bool backward = false;  // As in dispatch.
 };
 
 struct CombineOutput {
@@ -163,6 +187,8 @@ struct CombineOutput {
 /// The constructor, `plan`, and the dispatches and combines are collective: every rank makes them
 /// in the same order. A failure between ranks is final. The failed call leaves NaN, -1 ids and zero
 /// counts, the next call that sees it throws, and so does every later one.
+///
+/// In a forked child every call throws, and the destructor does nothing.
 class Communicator {
  public:
   /// Binds the current CUDA device.
@@ -229,15 +255,24 @@ class Communicator {
   /// Completes a call that only sent. Ranks need not receive two calls in the same order.
   void receive(Ticket ticket, const Launch& launch = {});
 
+  /// Takes the place of `receive` if the results are not wanted. Nothing is added to statistics and
+  /// a combine writes nothing, but a dispatch still fills its handle and its other outputs. It is
+  /// refused for a captured call, and for a combine with eager delivery.
+  void discard(Ticket ticket, const Launch& launch = {});
+
   /// These three need `Options::masks`. They are local, and run in order with the other calls.
   void set_mask(int rank, bool masked, const Launch& launch = {});
+  /// If every rank calls it and they then meet, their next dispatches belong together, even if some
+  /// have made fewer calls.
   void clear_masks(const Launch& launch = {});
   /// Fills `masked`, [ranks], with 1 for each rank that is masked and 0 for the others.
   void read_masks(std::int32_t* masked, const Launch& launch = {});
 
   /// Stands in for a collective call that this rank cannot make: ranks that do make it fail with
-  /// `reason` instead of waiting. If every rank refuses, the communicator stays usable.
-  void refuse(std::string_view reason, const Launch& launch = {});
+  /// `reason` instead of waiting. If every rank refuses the same `call`, the communicator stays
+  /// usable; if they refuse different ones, the next call fails.
+  void refuse(std::string_view reason, const Launch& launch = {},
+              Collective call = Collective::kDispatch);
 
   /// Fails this rank. Any thread may call it, at any time: within 0.2 s it ends every wait for a
   /// peer, on the host and on the GPU. Peers that wait for this rank hear of it within 2 s.
@@ -249,8 +284,15 @@ class Communicator {
 
   /// Throws if a call has failed by now.
   void check() const;
-  /// Waits for the communication stream, then checks.
+  /// Waits for this rank's calls, then checks.
+  void wait_for_calls();
+  /// The same, and also waits until their writes to other nodes have landed or the peer is lost.
+  /// The process may then end at once. On the CPU every call does that before it returns.
   void synchronize();
+  /// How many calls and parts of calls this rank has launched. Any thread may call it.
+  [[nodiscard]] std::uint64_t launches() const;
+  /// Whether this is a copy in a forked child.
+  [[nodiscard]] bool inherited() const;
   /// The bytes that this rank has written to or read from other ranks so far. Synchronizes.
   [[nodiscard]] std::uint64_t bytes_between_ranks();
   /// The bytes that it has handed to the network so far, headers included. Synchronizes.
@@ -258,7 +300,13 @@ class Communicator {
 
  private:
   class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Close {
+    void operator()(Impl* impl) const;
+  };
+  /// Throws in a forked child.
+  [[nodiscard]] Impl& own() const;
+
+  std::unique_ptr<Impl, Close> impl_;
 };
 
 }  // namespace shuttle

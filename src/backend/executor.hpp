@@ -10,7 +10,7 @@
 #include "protocol/dispatch/arguments.hpp"
 #include "protocol/layout.hpp"
 #include "protocol/low_latency/arguments.hpp"
-#include "protocol/masks.hpp"
+#include "protocol/mask_changes.hpp"
 #include "protocol/network/greet.hpp"
 #include "protocol/plan.hpp"
 #include "protocol/refuse.hpp"

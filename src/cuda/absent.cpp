@@ -19,6 +19,8 @@ Range::~Range() = default;
 
 bool available() { return false; }
 
+CUstream_st* create_stream(int /*priority*/) { refuse(); }
+
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* /*stream*/, bool /*force_vectors*/) {
   refuse();
 }

@@ -59,4 +59,9 @@ __device__ inline void fence() {
   NV_IF_TARGET(NV_PROVIDES_SM_90, (ptx::fence_proxy_async(ptx::space_global);))
 }
 
+/// The same for shared memory. A barrier alone orders nothing between the two proxies.
+__device__ inline void fence_shared() {
+  NV_IF_TARGET(NV_PROVIDES_SM_90, (ptx::fence_proxy_async(ptx::space_shared);))
+}
+
 }  // namespace shuttle::gpu::bulk

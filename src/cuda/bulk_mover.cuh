@@ -80,7 +80,8 @@ class BulkMover {
   __device__ static bool drives() { return Warp::member() == 0; }
   [[nodiscard]] __device__ std::byte* buffer() const { return storage_.buffer.data(); }
 
-  /// Waits until neither the warp nor its earlier stores still read the buffer.
+  /// Waits until the warp's earlier stores have read the buffer. Its own loads from there are all
+  /// in `add_slice`, which has fenced them.
   __device__ void reclaim_buffer() const {
     if (drives()) bulk::await_stores_read();
     Warp::sync();
@@ -141,7 +142,6 @@ class BulkMover {
       for (int row = 0; row < count; ++row) {
         await_slice(slice);
         add_slice(slice, totals);
-        Warp::sync();  // Every thread has read the slice before it is loaded again.
         request(slice);
         slice = slice + 1 == kSlices ? 0 : slice + 1;
       }
@@ -158,6 +158,9 @@ class BulkMover {
       const uint4 vector = vectors[v * kWarpSize + Warp::member()];
       totals[v].add(vector);
     }
+    // Every thread's loads must be ordered before the next bulk copy into the buffer.
+    bulk::fence_shared();
+    Warp::sync();
   }
 
   template <typename Totals>

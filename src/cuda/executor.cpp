@@ -13,6 +13,7 @@
 #include "protocol/low_latency/muster.hpp"
 #include "transport/cuda_memory.hpp"
 #include "transport/failure.hpp"
+#include "transport/process.hpp"
 
 namespace shuttle::gpu {
 namespace {
@@ -25,7 +26,8 @@ using transport::require;
 /// Owns a CUDA object, which `release` gives back.
 template <typename T>
 std::shared_ptr<T> own(const Device& device, T* object, auto release) {
-  return {object, [device, release](T* owned) {
+  return {object, [device, release, maker = transport::Process()](T* owned) {
+            if (!maker.is_current()) return;
             const Device::Cleanup cleanup(device);
             release(owned);
           }};
@@ -35,9 +37,7 @@ std::shared_ptr<CUstream_st> make_stream(const Device& device, CUstream_st* give
   if (given != nullptr) return {given, [](CUstream_st* /*callers*/) {}};
   int highest = 0;
   require(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "query stream priorities");
-  cudaStream_t stream = nullptr;
-  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
-  return own(device, stream, cudaStreamDestroy);
+  return own(device, create_stream(highest), cudaStreamDestroy);
 }
 
 std::shared_ptr<CUevent_st> make_event(const Device& device) {
@@ -330,6 +330,13 @@ bool available() {
   if (cudaGetDeviceCount(&devices) == cudaSuccess) return devices > 0;
   cudaGetLastError();
   return false;
+}
+
+CUstream_st* create_stream(int priority) {
+  cudaStream_t stream = nullptr;
+  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority),
+          "create a stream");
+  return stream;
 }
 
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* stream, bool force_vectors) {

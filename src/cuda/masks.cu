@@ -1,6 +1,6 @@
 #include "cuda/kernels.hpp"
 #include "cuda/threads.cuh"
-#include "protocol/masks.hpp"
+#include "protocol/mask_changes.hpp"
 
 namespace shuttle::gpu {
 

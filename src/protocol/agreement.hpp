@@ -47,7 +47,7 @@ SHUTTLE_COLD bool parted_ways(Call call) {
   const Call other(context, low_latency ? Operation::kPlan : Operation::kLowLatencyDispatch);
   // A receive may come after further calls, so it asks its own header for its number.
   const std::uint64_t sequence =
-      low_latency ? call.term(context.rank, Term::kSequence) : call.sequence();
+      call_number(low_latency ? call.term(context.rank, Term::kSequence) : call.sequence());
   int voters = 0;
   int here = 0;
   int elsewhere = 0;
@@ -58,8 +58,8 @@ SHUTTLE_COLD bool parted_ways(Call call) {
     // A refusal may be of a later call. It then came after the signal of this one, which is read
     // last. A later header can overtake on the network, and so must show its number.
     const bool refused = has_refused(context, peer, sequence);
-    const bool switched = other.opened(peer) &&
-                          static_cast<std::uint64_t>(other.term(peer, Term::kSequence)) <= sequence;
+    const bool switched =
+        other.opened(peer) && call_number(other.term(peer, Term::kSequence)) <= sequence;
     if (peer == context.rank || call.opened(peer)) {
       ++here;
     } else if (refused && call.carries_on() && refusals_of(context, peer).read() % 2 != 0) {
@@ -177,9 +177,11 @@ SHUTTLE_COLD Fault diagnose(Call call) {
         return {.cause = Cause::kStaleHandle, .culprit = rank};
       }
       if (value == expected) continue;
-      if (term == Term::kSequence) {  // Only a refusal puts a rank ahead.
-        const int culprit = value > expected ? rank : model;
-        detail::await_reason(call.context(), culprit, lesser(value, expected));
+      // Only a refusal puts a rank ahead.
+      if (term == Term::kSequence && call_number(value) != call_number(expected)) {
+        const int culprit = call_number(value) > call_number(expected) ? rank : model;
+        detail::await_reason(call.context(), culprit,
+                             lesser(call_number(value), call_number(expected)));
         return {.cause = Cause::kRefused, .culprit = culprit};
       }
       return {.cause = Cause::kMismatch,

@@ -130,21 +130,25 @@ SHUTTLE_HD bool adopt_distant_alarm(const Context& context, Standpoint here) {
   return false;
 }
 
-/// For one thread of a stage that leaves a failed call's results. No host code follows a graph's
-/// replay that could raise, so the stage lasts until the watchdog has ended the process. A caller
-/// that aborted knows what it gets.
-SHUTTLE_COLD void halt_replay(const Context& context) {
-  constexpr std::uint64_t kLeastNanos = 10'000'000'000;
-  constexpr std::uint64_t kPollsPerCheck = 256;  // Of the host's memory.
-  if (!context.captured || !context.exits_on_graph_fault) return;
-  if (context.mailbox->aborted.read() != 0) return;
-  context.mailbox->halted.post(1);
-  Counter<std::uint32_t>& expired = context.state().halt_expired;
-  const std::uint64_t end = now_ns() + kLeastNanos + context.timeout_ns;  // It may be stopped.
-  for (std::uint64_t polls = 1; expired.read() == 0; back_off(++polls)) {
-    if (now_ns() > end || (polls % kPollsPerCheck == 0 && context.mailbox->aborted.read() != 0)) {
-      expired.write(1);
-    }
+/// For one thread of a stage that leaves a failed call's results. The stage lasts, so that no later
+/// work on its stream sees them, until the caller knows of the failure. No host code follows a
+/// graph's replay that could be told, so that lasts until the watchdog has ended the process,
+/// unless the caller has aborted and so knows what it gets.
+SHUTTLE_COLD void hold_stream(const Context& context) {
+  constexpr std::uint64_t kLongestNanos = 20'000'000'000;  // The watchdog acts well before.
+  constexpr std::uint64_t kPollsPerCheck = 256;            // Of the host's memory.
+  Mailbox& mailbox = *context.mailbox;
+  if (!(context.captured ? context.exits_on_graph_fault : context.holds_on_fault)) return;
+  Notice& known = context.captured ? mailbox.aborted : mailbox.released;
+  if (known.read() != 0) return;
+  (context.captured ? mailbox.halted : mailbox.held).post(context.launch + std::uint64_t{1});
+  Counter<std::uint32_t>& over = context.state().hold_over[context.captured ? 1 : 0];
+  const std::uint64_t end = now_ns() + kLongestStopNanos;
+  const std::uint64_t end_if_running = mailbox.running_ns.read() + kLongestNanos;
+  for (std::uint64_t polls = 1; over.read() == 0; back_off(++polls)) {
+    if (polls % kPollsPerCheck != 0) continue;
+    if (known.read() != 0 || mailbox.running_ns.read() > end_if_running || now_ns() > end)
+      over.write(1);
   }
 }
 

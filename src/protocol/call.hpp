@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "protocol/alarm.hpp"
+#include "protocol/sequence.hpp"
 #include "protocol/team.hpp"
 
 namespace shuttle::protocol {
@@ -35,6 +36,7 @@ class Call {
     const State& state = context_->state();
     return epoch_ + (is_low_latency(operation_) ? state.epoch : state.sent);
   }
+  /// See `sequence.hpp`.
   [[nodiscard]] SHUTTLE_HD std::uint64_t sequence() const {
     return position() + context_->state().refusals;
   }
@@ -113,7 +115,7 @@ class Call {
 
   /// For one thread.
   SHUTTLE_HD void note_in_journal(const Outline& outline) const {
-    context_->state().journal.write({epoch_, sequence(), now_ns(), outline});
+    context_->state().journal.write({epoch_, call_number(sequence()), now_ns(), outline});
   }
 
   /// Whether this rank has failed, in this call or before.

@@ -57,6 +57,7 @@ SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
                             const CombineArgs& args, Peers& peers, CombineScratch& scratch) {
   const Call call(context, Operation::kCombine);
   Header header = args.full_header(context);
+  header.rows_needed = args.routes.summary->rows_used;
   if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Term::kHandle] = 0;
   if (agree(block, call, header, args.outline, /*speaks=*/block.index() == 0)) {
     detail::move_and_add(block, mover, call, args, peers, scratch);
@@ -71,7 +72,7 @@ SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
   }
   fill(block, args.x_out, args.cut.row_bytes, 0, args.routes.tokens, kPoison);
   fill(block, args.weights_out, 4 * std::int64_t{args.topk}, 0, args.routes.tokens, kPoison);
-  if (leads(block)) halt_replay(context);
+  if (leads(block)) hold_stream(context);
 }
 
 }  // namespace shuttle::protocol

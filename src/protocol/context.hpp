@@ -68,6 +68,7 @@ struct Inbox {
 
   alignas(128) PerPlace<Signal> sent;  // The epoch of the last low-latency call that the peer sent.
   std::array<Manifest, kAreas> manifests;
+  PerPlace<RejoinPoint> rejoin_points;
 };
 
 /// What a low-latency call holds from its send to its receive.
@@ -104,7 +105,7 @@ struct alignas(128) NetworkState {
 struct alignas(128) State {
   std::uint64_t epoch;     // Throughput calls completed.
   std::uint64_t sent;      // Low-latency calls sent.
-  std::uint64_t refusals;  // Calls refused.
+  std::uint64_t refusals;  // Calls refused, with a digest of their kinds; see `sequence.hpp`.
   std::uint64_t stamp;     // No slot's signal is above this. The same on every rank.
   std::array<TicketState, kTickets> tickets;
   Counter<std::uint32_t> in_flight;  // A bit for each ticket and area whose call is not received.
@@ -126,9 +127,11 @@ struct alignas(128) State {
   // Only with masks.
   PerRank<Counter<std::uint32_t>> masked;
   PerRank<std::uint64_t> told;  // The epoch of the last low-latency call sent to the peer.
+  std::uint16_t clears;         // How often the caller has cleared them all. It may wrap.
+  bool just_cleared;            // Whether no call has been sent since.
 
-  Counter<std::uint32_t> halt_expired;
-  Counter<std::uint64_t> journal_copied;  // The position of the call that last did so.
+  std::array<Counter<std::uint32_t>, 2> hold_over;  // For eager calls, and for captured ones.
+  Counter<std::uint64_t> journal_copied;            // The position of the call that last did so.
   Journal journal;
 };
 
@@ -141,6 +144,10 @@ struct alignas(4096) Control {
 
 enum class Mask : std::uint8_t { kNone, kByCaller, kEnded, kTimedOut, kOutOfStep };
 
+/// A kernel runs on while its process is stopped, and its deadlines wait for the process: this
+/// long.
+inline constexpr std::uint64_t kLongestStopNanos = 86'400'000'000'000;
+
 /// Host memory in which the stages report, and in which a long wait looks for the host's news.
 struct Mailbox {
   Signal planned;  // The ticket of the plan that `rows` and `counts` belong to.
@@ -150,15 +157,21 @@ struct Mailbox {
   Fault fault;
   Reason reason;
   Signal halted;  // A captured call has failed, and waits for the end of the process.
+  Signal held;    // One more than the `launch` of an eager call that waits for `released`.
   Journal journal;
   PerRank<Notice> late;   // A Lateness, renewed for as long as the peer is awaited.
   PerRank<Notice> masks;  // A Mask.
-  Notice ping;  // When a long wait asked the host for a sign of life, on the stages' clock.
+  Notice progress;        // It changes while a long call moves rows; see `progress.hpp`.
 
   // The host writes these.
   Notice aborted;
+  Notice launches;  // So far.
+  Notice released;  // The caller knows of the failure.
+  /// The watchdog's clock, which stands still while the process is stopped. 0 without a watchdog.
+  Notice running_ns;
   PerRank<Notice> verdicts;
-  Notice pong;  // The last ping that it has seen.
+  /// How long, on that clock, the peer has been awaited with no sign of progress.
+  PerRank<Notice> stalled_ns;
 
   [[nodiscard]] bool failed_or_aborted() { return failed.reached(1) || aborted.read() != 0; }
 };
@@ -189,7 +202,9 @@ struct Context : Geometry {
   Mailbox* mailbox = nullptr;
   bool masks = false;  // Whether low-latency calls go on without a rank that is lost.
   bool exits_on_graph_fault = false;
-  bool captured = false;  // Of this launch.
+  bool holds_on_fault = false;  // Whether an eager call that fails holds its stream.
+  bool captured = false;        // Of this launch, as is the next.
+  std::uint32_t launch = 0;     // The low bits of its number.
   PerPlace<Control*> controls{};
 
   /// Not in a low-latency stage.

@@ -37,6 +37,15 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const Dispatch
   });
 }
 
+/// The caller gets a copy of the counts, since later calls trust the handle's own.
+template <Crew C>
+SHUTTLE_HD void copy_counts(const C& crew, int rank, const DispatchArgs& args, bool healthy) {
+  if (args.counts_out == nullptr) return;
+  for (const int local : share(crew, args.routes.placement.count(rank))) {
+    args.counts_out[local] = healthy ? args.routes.counts[local] : 0;
+  }
+}
+
 template <Block B>
 SHUTTLE_HD void run_deliver(const B& block, const Context& context, const DispatchArgs& args) {
   const Call call(context, Operation::kDispatch);
@@ -49,6 +58,7 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
     const Summary& summary = *args.routes.summary;
     if (args.receives_in_place(context)) unpack_window(grid, call, args);
     mark_unused(grid, args, summary.rows_in, rows_held, kZeros);
+    copy_counts(grid, context.rank, args, /*healthy=*/true);
   }
 
   // One block gives the verdict, so that a call cannot time out in some blocks only.
@@ -61,11 +71,12 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
   fill(block, args.x_out, args.cut.row_bytes, 0, rows_held, kPoison);
   fill(block, args.scales_out, args.scale_cut.row_bytes, 0, rows_held, kPoison);
   mark_unused(block, args, 0, rows_held, kPoison);
+  copy_counts(block, context.rank, args, /*healthy=*/false);
   // A handle that has worked before stays good for the next communicator.
   const Summary& summary = *args.routes.summary;
   const bool spared = summary.dispatched != 0 || !summary.belongs_to(context);
   if (!block.all(spared)) void_routes(block, context.rank, args.routes);
-  if (leads(block)) halt_replay(context);
+  if (leads(block)) hold_stream(context);
 }
 
 }  // namespace shuttle::protocol

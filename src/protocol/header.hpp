@@ -23,7 +23,7 @@ SHUTTLE_HD constexpr bool is_low_latency(Operation operation) {
 
 /// The terms on which all ranks must agree. The first that differs is the one reported.
 enum class Term : std::uint8_t {
-  kSequence,  // Collective calls so far, refused ones included.
+  kSequence,  // See `sequence.hpp`.
   kOperation,
   kHandle,  // The plan or dispatch that the handle came from. Another one explains any shape below.
   kType,
@@ -37,8 +37,9 @@ enum class Term : std::uint8_t {
   kWeights,
   kMaxTokens,
   kWireFormat,  // A Quantization, or kLogFmt.
+  kBackward,    // Whether a backward pass is to follow.
 };
-inline constexpr int kTerms = static_cast<int>(Term::kWireFormat) + 1;
+inline constexpr int kTerms = static_cast<int>(Term::kBackward) + 1;
 
 inline constexpr std::int64_t kLogFmt = 4;
 

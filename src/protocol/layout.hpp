@@ -106,7 +106,7 @@ SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutA
   detail::hand_over(block, experts, state.tokens_per_expert.data(), healthy,
                     args.tokens_per_expert);
   if (healthy) return;
-  if (leads(block)) halt_replay(context);
+  if (leads(block)) hold_stream(context);
   for (const auto i : share(block, static_cast<std::int64_t>(args.ids.tokens) * context.ranks)) {
     args.token_in_rank[i] = false;
   }

@@ -35,6 +35,12 @@ struct alignas(16) Alarm {
   SharedReason reason;  // If the cause is a refusal.
 };
 
+/// How far a rank had come when it last cleared its masks; see `rejoin.hpp`.
+struct alignas(16) RejoinPoint {
+  Signal sent_and_clears;
+  Notice refusals;
+};
+
 inline constexpr int kAreas = 4;  // Of staging memory; `low_latency/turns.hpp` says why.
 
 /// Ends a packet of an eager write. If it holds the call's epoch, the packet has landed.

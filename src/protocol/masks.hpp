@@ -30,21 +30,4 @@ SHUTTLE_COLD void lose(const Context& context, int peer, Mask why) {
   set_mask(context, peer, why);
 }
 
-/// The caller's own changes and queries.
-struct MaskArgs {
-  int first;  // Ranks `first` to `last` get `mask`.
-  int last;
-  Mask mask;
-  std::int32_t* out;  // If not null, [ranks]: 1 where masked.
-};
-
-template <Crew C>
-SHUTTLE_HD void run_masks(const C& crew, const Context& context, const MaskArgs& args) {
-  for (const int peer : share(crew, context.ranks)) {
-    if (peer >= args.first && peer < args.last) set_mask(context, peer, args.mask);
-    if (args.out == nullptr) continue;
-    args.out[peer] = static_cast<std::int32_t>(context.state().masked[peer].read());
-  }
-}
-
 }  // namespace shuttle::protocol

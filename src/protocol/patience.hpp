@@ -47,7 +47,6 @@ namespace detail {
 // must be rare, or the wait would mostly end in the middle of one.
 inline constexpr std::uint64_t kSurveyNanosPerRank = 50'000;
 inline constexpr std::uint64_t kBeatNanos = 8'000'000;
-inline constexpr std::uint64_t kStoppedHostNanos = 500'000'000;  // A running one answers in 40 ms.
 
 /// What a long wait remembers.
 struct alignas(4) Vigil {
@@ -82,7 +81,6 @@ class Consultation {
       return Vigil::kOver;
     }
     share_journal(context_, call_.position());
-    if (!ping_unanswered()) context_.mailbox->ping.write(now_ns());
     Wait vain;
     Wait expired;
     for (; awaited.any(); awaited.drop()) {
@@ -130,19 +128,20 @@ class Consultation {
   [[nodiscard]] SHUTTLE_HD bool overdue(int peer) const {
     const std::uint64_t grace = context_.is_neighbour(peer) ? 750'000'000 : 550'000'000;
     if (waited_ < context_.timeout_ns) return false;
+    const std::uint64_t stalled = stalled_ns(peer);
     const Verdict verdict = verdict_on(peer);
     const bool held_up = call_.carries_on() && verdict.finding == Finding::kHeldUp;
-    return verdict.settled() || waited_ >= (held_up ? 2 : 1) * context_.timeout_ns + grace;
+    return stalled >= (verdict.settled() ? context_.timeout_ns
+                                         : (held_up ? 2 : 1) * context_.timeout_ns + grace);
   }
 
-  [[nodiscard]] SHUTTLE_HD bool ping_unanswered() const {
-    return context_.mailbox->ping.read() != context_.mailbox->pong.read();
-  }
-
-  /// A stopped process's kernel runs on. Its verdicts are then old, and its proxy moves nothing.
-  [[nodiscard]] SHUTTLE_HD bool proxy_stopped() const {
-    return context_.spans_nodes() && context_.network().queue != nullptr && ping_unanswered() &&
-           now_ns() > context_.mailbox->ping.read() + kStoppedHostNanos;
+  /// The part of the wait that counts. Only the host can tell when its process was stopped, and
+  /// whether the peer makes progress.
+  [[nodiscard]] SHUTTLE_HD std::uint64_t stalled_ns(int peer) const {
+    Mailbox& mailbox = *context_.mailbox;
+    if (mailbox.running_ns.read() == 0 || waited_ > context_.timeout_ns + kLongestStopNanos)
+      return waited_;
+    return lesser(waited_, mailbox.stalled_ns[peer].read());
   }
 
   /// Returns whether the call goes on.
@@ -156,17 +155,14 @@ class Consultation {
       lose(context_, peer, ended ? Mask::kEnded : Mask::kTimedOut);
       return true;
     }
-    const bool stopped = !ended && proxy_stopped();
-    if (stopped) {
-      verdict = {context_.rank, Finding::kSilent, Phase::kProxy};
-    } else if (verdict.culprit == peer || (!ended && !verdict.settled())) {
+    if (verdict.culprit == peer || (!ended && !verdict.settled())) {
       verdict = {peer, verdict.finding, wait.phase};
     }
     call_.raise({.cause = ended ? Cause::kEnded : Cause::kTimeout,
                  .phase = verdict.phase,
                  .finding = verdict.finding,
                  .culprit = verdict.culprit,
-                 .other_rank = stopped || peer == context_.rank ? verdict.culprit : peer,
+                 .other_rank = peer == context_.rank ? verdict.culprit : peer,
                  .value = static_cast<std::int64_t>(context_.timeout_ns)});
     return false;
   }

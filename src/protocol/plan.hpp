@@ -246,6 +246,7 @@ SHUTTLE_HD void sum_letters(const T& team, const Call& call, const Routes& route
       if (target == context.rank) {
         routes.summary->tokens_in = saturate(total);
         routes.summary->rows_in = saturate(total);
+        routes.summary->rows_used = saturate(total);
       }
     }
   }
@@ -272,12 +273,16 @@ SHUTTLE_HD void place_experts(const T& team, int rank, const Routes& routes, Pla
   const Placement& placement = routes.placement;
   for (const int owner : share(team, placement.ranks)) {
     std::int64_t row = 0;
+    std::int64_t used = 0;
     for (int expert = placement.first(owner); expert < placement.first(owner + 1); ++expert) {
       const std::int64_t count = scratch.per_expert[expert];
       scratch.per_expert[expert] = saturate(row);
+      if (count > 0) used = row + count;
       row += round_up<std::int64_t>(count, routes.alignment);
     }
-    if (owner == rank) routes.summary->rows_in = saturate(row);
+    if (owner != rank) continue;
+    routes.summary->rows_in = saturate(row);
+    routes.summary->rows_used = saturate(used);
   }
   team.sync();
   for (const int expert : share(team, placement.experts)) {
@@ -327,7 +332,7 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
   if (!agree(block, call, args.header, args.outline, /*speaks=*/true, counts) ||
       !detail::counts_in_range(block, call, routes)) {
     void_routes(block, context.rank, routes);
-    if (leads(block)) halt_replay(context);
+    if (leads(block)) hold_stream(context);
     return;
   }
 
@@ -339,6 +344,7 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
     std::int32_t most = 0;
     for (int rank = 0; rank < context.ranks; ++rank) most = greater(most, scratch.per_rank[rank]);
     routes.summary->most_tokens = most;
+    routes.summary->tokens_out = routes.tokens;
     routes.summary->dispatched = 0;
     routes.summary->rank = context.rank;
     routes.summary->ranks = static_cast<std::int16_t>(context.ranks);

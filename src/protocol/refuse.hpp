@@ -7,6 +7,7 @@
 namespace shuttle::protocol {
 
 struct RefuseArgs {
+  Operation operation;
   Reason reason;
 };
 
@@ -65,11 +66,11 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
 }  // namespace detail
 
 /// A refusal takes a sequence number but no epoch. Peers that make the call fail on seeing it; if
-/// they all refuse too, the numbers still agree and the next call goes ahead.
+/// they all refuse it too, the numbers still agree and the next call goes ahead.
 template <Team T>
 SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseArgs& args) {
   State& state = context.state();
-  const std::uint64_t sequence = state.epoch + state.sent + state.refusals + 1;
+  const std::uint64_t sequence = state.epoch + state.sent + call_number(state.refusals) + 1;
   for (const int i : share(team, kReasonWords)) state.reason[i].write(args.reason[i]);
   detail::catch_up_unmasked(team, context);
   team.sync();  // The marks cover all of that, and all have read the count before it changes.
@@ -79,7 +80,7 @@ SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseAr
   }
   if (!leads(team)) return;
   if (context.spans_nodes()) detail::refuse_across_nodes(context, args, sequence);
-  ++state.refusals;
+  state.refusals = with_refusal(state.refusals, args.operation);
 }
 
 }  // namespace shuttle::protocol

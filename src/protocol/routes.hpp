@@ -58,8 +58,10 @@ struct alignas(16) Summary {
   std::int32_t rank;         // Whose plan it is,
   std::int16_t ranks;        // and in a group of what size
   std::int16_t nodes;        // and shape.
-  std::int32_t tokens_in;    // Tokens that this rank receives.
-  std::int32_t rows_in;      // Rows that they fill, padding included.
+  std::int32_t tokens_out;   // Tokens that this rank sends,
+  std::int32_t tokens_in;    // and that it receives.
+  std::int32_t rows_in;      // Rows that those fill, padding included,
+  std::int32_t rows_used;    // and without the padding after the last.
   std::int32_t most_tokens;  // The most that any rank sends to any other.
   std::int32_t dispatched;   // Whether a dispatch has completed, and so filled in the token rows.
 

@@ -81,10 +81,12 @@ template <Block B>
 SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args) {
   const Routes& routes = args.routes;
   for (int local = block.index(); local < routes.placement.count(rank); local += block.count()) {
-    const std::int64_t start = routes.starts[local];
-    const std::int64_t first = start + routes.counts[local];
-    const std::int64_t last =
-        start + round_up<std::int64_t>(routes.counts[local], routes.alignment);
+    // The output's own size bounds them, whatever has become of the handle's memory.
+    const auto row = [&](std::int64_t count) {
+      return lesser(greater<std::int64_t>(routes.starts[local] + count, 0), args.header.rows_held);
+    };
+    const std::int64_t first = row(routes.counts[local]);
+    const std::int64_t last = row(round_up<std::int64_t>(routes.counts[local], routes.alignment));
     fill(block, args.x_out, args.cut.row_bytes, first, last, kZeros);
     fill(block, args.scales_out, args.scale_cut.row_bytes, first, last, kZeros);
     mark_unused(block, args, first, last, kZeros);

@@ -27,7 +27,8 @@ struct Transfer {
   [[nodiscard]] SHUTTLE_HD Header full_header(const Context& context) const {
     const Summary& summary = *routes.summary;
     Header full = header;
-    full[Term::kHandle] = summary.belongs_to(context) ? static_cast<std::int64_t>(summary.id) : 0;
+    const bool fits = summary.belongs_to(context) && summary.tokens_out == routes.tokens;
+    full[Term::kHandle] = fits ? static_cast<std::int64_t>(summary.id) : 0;
     full.rows_needed = summary.rows_in;
     return full;
   }

@@ -16,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/progress.hpp"
 #include "protocol/rota.hpp"
 
 namespace shuttle::protocol {
@@ -194,6 +195,7 @@ class Role {
 template <Warp W, typename... Roles>
 SHUTTLE_HD void work(const W& warp, const Call& call, Roles&... roles) {
   Patience patience;
+  Progress progress;
   while (true) {
     Turn turn;
     (turn.include(roles.step()), ...);
@@ -203,6 +205,7 @@ SHUTTLE_HD void work(const W& warp, const Call& call, Roles&... roles) {
     }
     if (turn.moved) {
       patience.renew();
+      progress.note(call);
       continue;
     }
     if (!turn.awaited.any()) return;

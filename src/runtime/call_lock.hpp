@@ -26,6 +26,12 @@ class CallLock {
     mutex_.lock();
     owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   }
+  bool try_lock() {
+    if (owner_.load(std::memory_order_relaxed) == std::this_thread::get_id() || !mutex_.try_lock())
+      return false;
+    owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    return true;
+  }
   void unlock() {
     owner_.store({}, std::memory_order_relaxed);
     mutex_.unlock();

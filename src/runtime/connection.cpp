@@ -59,7 +59,7 @@ class Connector {
                               made_.settings.staging_bytes);
     map_node(footprint);
     if (made_.context.spans_nodes()) open_port(footprint.dock);
-    made_.watchdog = &resources_->watchdog.emplace(rounds_, made_.context);
+    made_.watchdog = &resources_->watchdog.emplace(rounds_, made_.context, options_);
     made_.executor->hold(resources_);
     return std::move(made_);
   }
@@ -103,6 +103,7 @@ class Connector {
     context.mailbox = &made_.executor->mailbox();
     context.masks = settings.masks;
     context.exits_on_graph_fault = settings.exit_on_graph_fault;
+    context.holds_on_fault = settings.async_errors;
     for (int place = 0; place < context.neighbours(); ++place) {
       context.controls[place] = reinterpret_cast<protocol::Control*>(node.segments[place].data());
       context.heaps[place] = node.heaps[place].data();

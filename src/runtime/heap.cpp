@@ -43,7 +43,19 @@ std::shared_ptr<void> Heap::allocate(std::size_t bytes) {
           }};
 }
 
+void Heap::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  for (const auto& [offset, bytes] : free_) discard(offset, bytes);
+}
+
+/// A rank in this process uses the same mapping, and one that is late may still write to it.
+void Heap::discard(std::size_t offset, std::size_t bytes) const {
+  if (region_.discard) region_.discard(offset, bytes, region_.memory.use_count() == 1);
+}
+
 void Heap::release(std::size_t offset, std::size_t bytes) {
+  if (!maker_.is_current()) return;  // The lock may be held by a thread that the child lacks.
   const std::scoped_lock lock(mutex_);
   auto next = free_.lower_bound(offset);
   if (next != free_.end() && next->first == offset + bytes) {
@@ -55,6 +67,7 @@ void Heap::release(std::size_t offset, std::size_t bytes) {
   } else {
     free_[offset] = bytes;
   }
+  if (closed_) discard(std::prev(next)->first, std::prev(next)->second);
 }
 
 }  // namespace shuttle::runtime

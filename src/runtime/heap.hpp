@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "transport/memory.hpp"
+#include "transport/process.hpp"
 
 namespace shuttle::runtime {
 
@@ -21,13 +22,19 @@ class Heap : public std::enable_shared_from_this<Heap> {
   [[nodiscard]] std::int64_t offset_of(const void* data, std::size_t bytes) const;
   /// The smallest free block that fits, or null.
   std::shared_ptr<void> allocate(std::size_t bytes);
+  /// For when no more will be allocated. Where the memory allows it, the blocks that are left then
+  /// hold only their own pages.
+  void close();
 
  private:
   void release(std::size_t offset, std::size_t bytes);
+  void discard(std::size_t offset, std::size_t bytes) const;
 
   transport::Region region_;
+  transport::Process maker_;
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> free_;  // Offset to size. No two are adjacent.
+  bool closed_ = false;
 };
 
 }  // namespace shuttle::runtime

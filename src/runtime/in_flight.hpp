@@ -20,7 +20,8 @@ class InFlight {
     const std::uint64_t place = (calls_ + 1) % kMost;
     expect(!pending_[place].receive,
            "the call before the last one has not been received, and only two can be in flight;"
-           " run its hook first");
+           " run its hook first. If that was lost in a graph's capture or with eager delivery, make"
+           " a new communicator");
     return static_cast<int>(place + (captured ? kMost : 0));
   }
 
@@ -34,14 +35,39 @@ class InFlight {
   [[nodiscard]] bool any() const { return pending_[0].receive || pending_[1].receive; }
 
   backend::Task take(Ticket ticket) {
-    Pending& pending = pending_[static_cast<std::uint64_t>(ticket) % kMost];
-    const auto receive =
-        pending.ticket == ticket ? std::exchange(pending.receive, std::nullopt) : std::nullopt;
-    if (!receive) throw BadArgument("that call is not in flight; run each hook once");
-    return *receive;
+    const backend::Task receive = peek(ticket);
+    pending_[static_cast<std::uint64_t>(ticket) % kMost].receive.reset();
+    return receive;
+  }
+
+  /// The receive, less its writes to the tensors that the caller passed in: a combine's has no
+  /// tokens. With eager delivery it could then not tell when their rows had landed.
+  backend::Task take_unwanted(Ticket ticket, bool eager) {
+    backend::Task receive = peek(ticket);
+    protocol::low_latency::Exchange* args = nullptr;
+    if (auto* dispatch = std::get_if<protocol::low_latency::DispatchArgs>(&receive)) {
+      dispatch->total_counts = nullptr;
+      args = dispatch;
+    } else {
+      expect(!eager, "with eager delivery a combine must be received; run its hook");
+      args = &std::get<protocol::low_latency::CombineArgs>(receive);
+      args->routes.tokens = 0;
+    }
+    expect(args->ticket < static_cast<int>(kMost),
+           "a captured call must be received; run its hook");
+    args->waits = nullptr;
+    take(ticket);
+    return receive;
   }
 
  private:
+  [[nodiscard]] const backend::Task& peek(Ticket ticket) const {
+    const Pending& pending = pending_[static_cast<std::uint64_t>(ticket) % kMost];
+    if (pending.ticket != ticket || !pending.receive)
+      throw BadArgument("that call is not in flight; run each hook once");
+    return *pending.receive;
+  }
+
   static constexpr std::uint64_t kMost = protocol::kTickets / 2;
 
   struct Pending {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "protocol/progress.hpp"
+
 namespace shuttle::runtime {
 namespace {
 
@@ -14,7 +16,9 @@ using protocol::Verdict;
 
 constexpr auto kWaitOver = 150ms;  // The stages renew their report at least every 80 ms.
 constexpr auto kSilence = 300ms;
-constexpr auto kIdleness = 160ms;  // A rank reports its own wait only once that is long.
+constexpr auto kIdleness = 160ms;       // A rank reports its own wait only once that is long.
+constexpr auto kLongestUnseen = 250ms;  // How old a wait can be when this thread first sees it.
+constexpr auto kLastReplays = 1s;       // For those that a rank had queued when it closed.
 constexpr int kLeastQuestions = 4;
 constexpr int kMostQuestionsPerTick = 64;
 constexpr int kMostHops = 8;  // Ranks that wait for each other would keep an old name going.
@@ -26,17 +30,30 @@ int gravity(const Verdict& verdict) {
 }  // namespace
 
 Inquiry::Inquiry(const protocol::Context& context, transport::Hotline& hotline)
-    : context_(context), hotline_(hotline), peers_(context.ranks) {}
+    : context_(context), hotline_(hotline), peers_(context.ranks) {
+  context_.mailbox->running_ns.write(1);
+}
 
 void Inquiry::tick() {
   ask();
-  if (hung_up_) own_ = {{}, {context_.rank, Finding::kEnded}};
+  own_.closed = closed_ ? 1 : 0;
+  if (hung_up_) own_ = {.suspect = {context_.rank, Finding::kEnded}};
   const auto replies = hotline_.serve(std::bit_cast<transport::Hotline::Status>(own_), kTick);
   now_ = Clock::now();
+  running_ = clock_.elapsed();
+  context_.mailbox->running_ns.write(1 + running_.count());
   for (const auto& reply : replies) hear(reply);
+  find_own_progress();
   find_waits();
-  context_.mailbox->pong.write(context_.mailbox->ping.read());
   judge();
+}
+
+void Inquiry::find_own_progress() {
+  const std::uint64_t word = context_.mailbox->progress.read();
+  if (std::exchange(progress_, word) == word) return;
+  Peer& self = peers_[context_.rank];
+  advance_ = {static_cast<std::uint16_t>(context_.rank), ++self.advances};
+  if (self.stalled_since) self.stalled_since = running_;
 }
 
 bool Inquiry::unreachable(int peer) const {
@@ -50,12 +67,22 @@ void Inquiry::find_waits() {
     peer.wanted = false;
     const std::uint64_t word = context_.mailbox->late[rank].read();
     const auto late = std::bit_cast<Lateness>(word);
-    if (late.position != std::bit_cast<Lateness>(peer.word).position) peer.since.reset();
+    if (late.position != std::bit_cast<Lateness>(peer.word).position) {
+      peer.since.reset();
+      peer.stalled_since.reset();
+    }
     if (std::exchange(peer.word, word) != word) peer.renewed = now_;
     if (now_ - peer.renewed > kWaitOver) {
-      if (std::exchange(peer.since, std::nullopt)) context_.mailbox->verdicts[rank].write(0);
+      if (!std::exchange(peer.since, std::nullopt)) continue;
+      context_.mailbox->verdicts[rank].write(0);
+      context_.mailbox->stalled_ns[rank].write(0);
       continue;
     }
+    if (!peer.stalled_since) {
+      peer.stalled_since =
+          running_ - std::min<std::chrono::nanoseconds>(late.centiseconds * 10ms, kLongestUnseen);
+    }
+    context_.mailbox->stalled_ns[rank].write((running_ - *peer.stalled_since).count());
     if (!peer.since) {
       peer.since = now_ - late.centiseconds * 10ms;
       peer.held_up = false;
@@ -99,6 +126,10 @@ void Inquiry::hear(const transport::Hotline::Reply& reply) {
   if (standing.suspect.culprit < 0 || standing.suspect.culprit >= context_.ranks) return;
   if (standing.suspect.culprit == reply.peer && standing.suspect.finding == Finding::kEnded)
     note_end();
+  // Ranks that have both closed can still replay their graphs together.
+  if (standing.closed != 0 && !closed_ && peer.since && now_ - *peer.since > kLastReplays)
+    note_end();
+  hear_of_progress(peer, standing);
   peer.unanswered = 0;
   peer.standing = standing;
   if (standing.waiting()) {
@@ -106,6 +137,25 @@ void Inquiry::hear(const transport::Hotline::Reply& reply) {
   } else if (!peer.idle_since) {
     peer.idle_since = now_;
   }
+}
+
+/// Only a change between two answers counts, and only in a call that this rank's wait depends on.
+/// A rank passes each Advance on once, so ranks that wait for each other cannot keep one going.
+void Inquiry::hear_of_progress(Peer& peer, const Standing& standing) {
+  const Advance advance = standing.advance;
+  if (advance.rank >= context_.ranks || advance.rank == context_.rank) return;
+  std::uint16_t& known = peers_[advance.rank].advances;
+  if (!peer.standing) {
+    known = advance.count;
+    return;
+  }
+  const auto behind =
+      static_cast<std::int16_t>(std::bit_cast<Lateness>(peer.word).position - standing.position);
+  if (advance == peer.standing->advance || behind < 0) return;
+  if (peer.stalled_since) peer.stalled_since = running_;
+  if (static_cast<std::int16_t>(advance.count - known) <= 0) return;
+  known = advance.count;
+  advance_ = advance;
 }
 
 std::optional<int> Inquiry::lander_of(const Wait& wait) const {
@@ -145,11 +195,12 @@ Verdict Inquiry::trace(const Wait& wait) const {
 }
 
 void Inquiry::judge() {
-  own_ = {};
+  const auto progress = std::bit_cast<protocol::ProgressReport>(progress_);
+  own_ = {.advance = advance_, .position = static_cast<std::uint16_t>(progress.position)};
   for (Wait& wait : waits_) {
     wait.verdict = trace(wait);
     if (own_.waiting() && gravity(wait.verdict) <= gravity(own_.suspect)) continue;
-    own_ = {wait.late, wait.verdict};
+    own_ = {advance_, wait.late.position, 0, wait.late.phase, wait.verdict};
     ++own_.suspect.hops;
   }
   for (Wait& wait : waits_) {
@@ -158,7 +209,7 @@ void Inquiry::judge() {
       // Each peer answers for itself alone. One that waits for this rank's call is not held up.
       const Finding finding = finding_on(wait.peer);
       if (finding == Finding::kWaiting && peer.standing) {
-        const Lateness& theirs = peer.standing->late;
+        const Standing& theirs = *peer.standing;
         const auto behind = static_cast<std::int16_t>(wait.late.position - theirs.position);
         peer.held_up |= behind > 0 || (behind == 0 && theirs.phase != Phase::kHeader);
       }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "protocol/sequence.hpp"
 #include "transport/failure.hpp"
 
 namespace shuttle::runtime {
@@ -32,10 +33,10 @@ const char* awaited(Phase phase) {
 }
 
 const char* name_of(Term term) {
-  return pick(term,
-              std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
-                         "scales per token", "number of experts", "top-k", "row order", "alignment",
-                         "weights argument", "token capacity", "wire format"});
+  return pick(
+      term, std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
+                       "scales per token", "number of experts", "top-k", "row order", "alignment",
+                       "weights argument", "token capacity", "wire format", "need for gradients"});
 }
 
 std::string value_of(Term term, std::int64_t value) {
@@ -59,6 +60,22 @@ std::string value_of(Term term, std::int64_t value) {
 }
 
 std::string mismatch(const Fault& fault) {
+  if (fault.term == Term::kSequence) {
+    const auto last = [](std::int64_t sequence) {
+      return runtime::name_of(protocol::last_refused(sequence));
+    };
+    return concat("the ranks have refused different calls: the last was a ", last(fault.value),
+                  " on rank ", fault.culprit, " and a ", last(fault.expected), " on rank ",
+                  fault.other_rank, "; make the same calls on every rank");
+  }
+  if (fault.term == Term::kBackward) {
+    const bool odd_one_needs = fault.value != 0;
+    return concat("an input requires gradients on rank ",
+                  odd_one_needs ? fault.culprit : fault.other_rank, " but none does on rank ",
+                  odd_one_needs ? fault.other_rank : fault.culprit,
+                  ", and the backward pass is collective; call requires_grad_() on x there, or use "
+                  "torch.no_grad() on every rank");
+  }
   if (fault.term == Term::kHandle) {
     return concat("the handle of rank ", fault.culprit,
                   " is from another dispatch than that of rank ", fault.other_rank,
@@ -136,6 +153,11 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
     case Cause::kMismatch:
       return {ErrorCode::kMismatch, mismatch(fault)};
     case Cause::kCapacity:
+      if (fault.operation == Operation::kCombine) {
+        return {ErrorCode::kCapacity,
+                concat("rank ", culprit, " has ", fault.expected, " rows to return but passed ",
+                       fault.value, "; pass at least the rows up to the last that holds a token")};
+      }
       return {ErrorCode::kCapacity,
               concat("rank ", culprit, " has ", fault.expected, " rows to receive but room for ",
                      fault.value, "; raise its max_rows (num_worst_tokens)")};

@@ -33,13 +33,12 @@ std::chrono::nanoseconds duration(const char* name, double seconds) {
 }
 
 std::size_t heap_bytes(const Options& options) {
-  const double bytes = options.heap_bytes
-                           ? static_cast<double>(*options.heap_bytes)
-                           : number_variable("SHUTTLE_HEAP_BYTES", "bytes", kDefaultHeapBytes);
-  if (bytes > static_cast<double>(kMostHeapBytes)) {
+  const std::size_t bytes =
+      options.heap_bytes ? *options.heap_bytes : heap_bytes_from_environment();
+  if (bytes > kMostHeapBytes) {
     throw Failure(concat("cannot allocate a heap of ", bytes, " bytes"), "ask for a smaller heap");
   }
-  return static_cast<std::size_t>(bytes);
+  return bytes;
 }
 
 template <typename One, typename Field>
@@ -83,6 +82,15 @@ Backend backend_from_environment() {
   return (choice ? choice == 1 : gpu::available()) ? Backend::kCuda : Backend::kCpu;
 }
 
+std::size_t heap_bytes_from_environment() {
+  return bytes_variable("SHUTTLE_HEAP_BYTES").value_or(kDefaultHeapBytes);
+}
+
+double timeout_from_environment(bool masks) {
+  return seconds_variable("SHUTTLE_TIMEOUT")
+      .value_or(masks ? kMaskingTimeoutSeconds : kDefaultTimeoutSeconds);
+}
+
 std::size_t default_window_bytes(const protocol::Geometry& geometry, bool decodes) {
   if (decodes) return std::max(kLeastWindowBytes, geometry.ranks * kLeastRingBytes);
   // Warps that also relay take longer to come back to a ring, so it must hold more.
@@ -113,12 +121,12 @@ Settings resolve(const Options& options) {
                   "ask for less");
   }
   const double timeout =
-      options.timeout_seconds
-          ? *options.timeout_seconds
-          : number_variable("SHUTTLE_TIMEOUT", "seconds",
-                            options.masks ? kMaskingTimeoutSeconds : kDefaultTimeoutSeconds);
-  constexpr const char* kExit = "SHUTTLE_EXIT_ON_GRAPH_FAULT";
-  return {.backend = options.backend ? *options.backend : backend_from_environment(),
+      options.timeout_seconds ? *options.timeout_seconds : timeout_from_environment(options.masks);
+  const auto on_unless_turned_off = [](std::optional<bool> option, const char* name) {
+    return option ? *option : flag_variable(name, /*otherwise=*/true);
+  };
+  const Backend backend = options.backend ? *options.backend : backend_from_environment();
+  return {.backend = backend,
           .heap_bytes = heap_bytes(options),
           // The staging follows the window, and must be aligned.
           .window_bytes = options.window_bytes.value_or(0) / kPageBytes * kPageBytes,
@@ -126,9 +134,10 @@ Settings resolve(const Options& options) {
           .timeout = duration("the timeout (SHUTTLE_TIMEOUT)", timeout),
           .warning = duration("warning_seconds", options.warning_seconds),
           .masks = options.masks,
-          .exit_on_graph_fault = options.exit_on_graph_fault
-                                     ? *options.exit_on_graph_fault
-                                     : !variable(kExit) || flag_variable(kExit),
+          .exit_on_graph_fault =
+              on_unless_turned_off(options.exit_on_graph_fault, "SHUTTLE_EXIT_ON_GRAPH_FAULT"),
+          .async_errors = on_unless_turned_off(options.async_errors, "SHUTTLE_ASYNC_ERRORS") &&
+                          options.on_fault && backend == Backend::kCuda,
           .force_vectors = flag_variable("SHUTTLE_VECTOR_COPY"),
           .in_turn = flag_variable("SHUTTLE_IN_TURN"),
           .network = resolve(options.network)};

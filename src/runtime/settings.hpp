@@ -19,6 +19,7 @@ struct Settings {
   std::chrono::nanoseconds warning;
   bool masks;
   bool exit_on_graph_fault;
+  bool async_errors;
   bool force_vectors;
   bool in_turn;  // Ranks that share a GPU never run at the same time.
   NetworkSettings network;
@@ -39,5 +40,7 @@ void expect_same_network(const std::vector<NetworkSettings>& all);
 std::size_t default_window_bytes(const protocol::Geometry& geometry, bool decodes);
 
 Backend backend_from_environment();
+std::size_t heap_bytes_from_environment();
+double timeout_from_environment(bool masks);
 
 }  // namespace shuttle::runtime

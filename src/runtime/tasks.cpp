@@ -94,6 +94,7 @@ void describe_payload(protocol::Header& header, const DispatchInput& input) {
   header[Term::kScaleType] = input.scales ? static_cast<std::int64_t>(input.scales->type) : -1;
   header[Term::kScaleColumns] = input.scales ? input.scales->columns : 0;
   header[Term::kWeights] = input.weights ? 1 : 0;
+  header[Term::kBackward] = input.backward ? 1 : 0;
 }
 
 protocol::Outline outline_of(protocol::Operation operation, const protocol::Header& header,
@@ -131,6 +132,9 @@ void add_records(protocol::DispatchArgs& args, const Handle& handle, const Dispa
     args.weights_out = reinterpret_cast<std::uint32_t*>(output.weights);
   }
   args.sources_out = output.source_tokens;
+  expect(output.counts == nullptr || handle.experts > 0,
+         "the handle has no number of experts; pass it as plan returned it");
+  args.counts_out = output.counts;
   args.header[Term::kTopK] = args.record.topk;
 }
 
@@ -267,8 +271,10 @@ protocol::CombineArgs combine_task(const Context& context, const Heap& heap, con
     args.order_by = id_array(*input.order_by);
     args.order_slots = input.order_by->topk;
   }
-  describe_payload(args.header,
-                   {.hidden = input.hidden, .type = input.type, .weights = input.weights});
+  describe_payload(args.header, {.hidden = input.hidden,
+                                 .type = input.type,
+                                 .weights = input.weights,
+                                 .backward = input.backward});
   args.header[Term::kTopK] = args.topk;
   args.outline = outline_of(protocol::Operation::kCombine, args.header, args.routes);
   args.header.x_offset = heap.offset_of(input.x, handle.rows * args.cut.row_bytes);

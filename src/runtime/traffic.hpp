@@ -1,5 +1,7 @@
-// The host's own waits for the network, when a communicator starts and when it ends.
+// The host's own waits for the network, from a communicator's start to its end.
 #pragma once
+
+#include <vector>
 
 #include "backend/executor.hpp"
 
@@ -8,6 +10,13 @@ namespace shuttle::runtime {
 /// For a port without a proxy; every rank calls it at once. Throws a Failure if a peer's greeting
 /// does not come.
 void check_routes(const protocol::GroupContext& context, backend::Executor& executor);
+
+/// Waits until the writes of this rank's calls have landed, or their peers have ended or missed the
+/// deadline, so that the process can end at once. Returns the stages that record each of the last.
+/// The calls must have ended, and `last` is the kind of the last.
+std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& context,
+                                                       backend::Executor& executor,
+                                                       protocol::Operation last);
 
 /// Waits, for some seconds at most, until what passes through this rank's port has landed. A graph
 /// may keep the port open until the process ends, so its own closing comes too late for that.

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "transport/failure.hpp"
+#include "transport/process.hpp"
 
 namespace shuttle::transport {
 namespace {
@@ -113,7 +114,9 @@ Region CudaMemory::map(CUmemGenericAllocationHandle handle, std::size_t bytes) {
   CUdeviceptr address = 0;
   require(driver().cuMemAddressReserve(&address, bytes, 0, 0, 0), "reserve GPU addresses");
   const CUresult mapped = driver().cuMemMap(address, bytes, 0, handle, 0);
-  const auto unmap = [device = device_, address, bytes, mapped](std::byte* /*start*/) {
+  const auto unmap = [device = device_, address, bytes, mapped,
+                      maker = Process()](std::byte* /*start*/) {
+    if (!maker.is_current()) return;
     const Device::Cleanup cleanup(device);
     if (mapped == CUDA_SUCCESS) driver().cuMemUnmap(address, bytes);
     driver().cuMemAddressFree(address, bytes);

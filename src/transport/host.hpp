@@ -6,8 +6,15 @@
 #include <array>
 #include <cstdint>
 #include <fstream>
+#include <string>
 
 namespace shuttle::transport {
+
+/// Names this thread's namespace of a kind such as "net"; 0 if it cannot be found.
+inline std::uint64_t namespace_id(const std::string& kind) {
+  struct stat status{};
+  return ::stat(("/proc/thread-self/ns/" + kind).c_str(), &status) == 0 ? status.st_ino : 0;
+}
 
 /// Ranks with the same can pass each other descriptors. Containers on one machine share its boot
 /// id, but their sockets meet only if they also share a network namespace.
@@ -18,8 +25,7 @@ struct HostId {
   static HostId here() {
     HostId id;
     std::ifstream("/proc/sys/kernel/random/boot_id").getline(id.boot.data(), id.boot.size());
-    struct stat status{};
-    if (::stat("/proc/thread-self/ns/net", &status) == 0) id.network = status.st_ino;
+    id.network = namespace_id("net");
     return id;
   }
 

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -78,6 +79,10 @@ Hotline::Hotline(const Rounds& rounds) : rank_(rounds.rank()) {
 }
 
 Hotline::~Hotline() {
+  for (int peer = 0; peer < std::ssize(cards_); ++peer) {
+    if (peer != rank_ && reaches(peer))
+      send(socket_.get(), peer, routes_[hosts_[peer]], Kind::kFarewell);
+  }
   const std::scoped_lock lock(OpenSockets::get().mutex);
   OpenSockets::get().all.erase(&socket_);
   socket_ = Descriptor();
@@ -85,7 +90,7 @@ Hotline::~Hotline() {
 
 /// Calls work without a hotline, so a host that forbids one is no error.
 Hotline::Card Hotline::open_socket(bool loopback) {
-  Card card{{random_word(), random_word()}, 0, {}};
+  Card card{{random_word(), random_word()}, 0, {}, ::getpid(), namespace_id("pid")};
   socket_ = udp_socket();
   SocketAddress address(htonl(loopback ? INADDR_LOOPBACK : INADDR_ANY));
   socklen_t size = sizeof(address);
@@ -118,6 +123,19 @@ void Hotline::find_routes() {
 
 bool Hotline::reaches(int peer) const {
   return cards_[rank_].port != 0 && cards_[peer].port != 0 && routes_.at(hosts_[peer]) != 0;
+}
+
+/// A descriptor for a process is readable once that has ended, even if nobody has reaped it.
+bool Hotline::has_exited(int peer) const {
+  const Card& card = cards_[peer];
+  if (hosts_[peer] != hosts_[rank_] || card.process_namespace == 0 ||
+      card.process_namespace != cards_[rank_].process_namespace) {
+    return false;
+  }
+  const Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, card.process, 0)));
+  if (!process) return errno == ESRCH;
+  pollfd exit{process.get(), POLLIN, 0};
+  return ::poll(&exit, 1, 0) > 0;
 }
 
 void Hotline::send(int socket, int peer, in_addr_t address, Kind kind, const Status& status) const {
@@ -158,8 +176,9 @@ std::vector<Hotline::Reply> Hotline::serve(const Status& status,
     int error = 0;
     socklen_t size = sizeof(error);
     ::getsockopt(probe.second.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    if (error == ECONNREFUSED) replies.push_back({probe.first, std::nullopt});
-    return error == ECONNREFUSED;
+    const bool ended = error == ECONNREFUSED || has_exited(probe.first);
+    if (ended) replies.push_back({probe.first, std::nullopt});
+    return ended;
   });
   return replies;
 }
@@ -187,7 +206,9 @@ bool Hotline::receive(const Status& status, std::vector<Reply>& replies) {
     if (route == 0 && std::ranges::count(cards_[message.from].addresses, address) > 0)
       route = address;
     probes_.erase(message.from);
-    replies.push_back({message.from, message.status});
+    replies.push_back({message.from, message.kind == Kind::kFarewell
+                                         ? std::nullopt
+                                         : std::optional(message.status)});
   }
   return true;
 }

@@ -3,7 +3,9 @@
 // no rank waits long.
 //
 // A socket closes with its process, and the kernel then refuses what is sent to it. That tells a
-// rank that has ended from one that is stopped or cut off, which stays silent.
+// rank that has ended from one that is stopped or cut off, which stays silent. Another socket may
+// take the port, though. So a rank that closes also says so, and a process on the same host is
+// looked for by its id.
 #pragma once
 
 #include <netinet/in.h>
@@ -52,8 +54,11 @@ class Hotline {
     Password password;  // That of rank 0 counts.
     in_port_t port;     // 0 if it has no socket.
     std::array<in_addr_t, 16> addresses;
+    pid_t process;
+    std::uint64_t process_namespace;  // 0 if it is not known.
   };
-  enum class Kind : std::uint32_t { kQuestion, kAnswer, kWake };  // NOLINT(performance-enum-size)
+  // NOLINTNEXTLINE(performance-enum-size): it leaves a message no padding.
+  enum class Kind : std::uint32_t { kQuestion, kAnswer, kWake, kFarewell };
   struct Message {
     Password password;
     Kind kind;
@@ -64,6 +69,7 @@ class Hotline {
 
   Card open_socket(bool loopback);
   void find_routes();
+  [[nodiscard]] bool has_exited(int peer) const;
   void send(int socket, int peer, in_addr_t address, Kind kind, const Status& status = {}) const;
   /// Handles what has come, and returns false if that included a `wake`.
   bool receive(const Status& status, std::vector<Reply>& replies);

@@ -70,7 +70,7 @@ TEST(NodesStartup, ABadVariableIsAnErrorThatQuotesIt) {
   const std::vector<std::pair<const char*, const char*>> settings{
       {"SHUTTLE_RANKS_PER_NODE", "two"}, {"SHUTTLE_RANKS_PER_NODE", "1.5"},
       {"SHUTTLE_TOPOLOGY", "ring"},      {"SHUTTLE_NETWORK", "verbs"},
-      {"SHUTTLE_EAGER", "yes"},          {"SHUTTLE_HOST_STAGING", "2"},
+      {"SHUTTLE_EAGER", "maybe"},        {"SHUTTLE_HOST_STAGING", "2"},
       {"SHUTTLE_SERVICE_LEVEL", "16"},   {"SHUTTLE_WIRE", "speed=3"},
       {"SHUTTLE_WIRE", "jitter=much"}};
   for (const auto& [name, value] : settings) {

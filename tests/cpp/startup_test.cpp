@@ -111,9 +111,9 @@ TEST(Startup, WhatTheAllGatherThrowsReachesTheCaller) {
 
 TEST(Environment, ABadValueIsAnErrorThatQuotesIt) {
   const std::vector<std::pair<const char*, const char*>> settings{
-      {"SHUTTLE_BACKEND", "tpu"},    {"SHUTTLE_TIMEOUT", "10s"},    {"SHUTTLE_TIMEOUT", "-1"},
-      {"SHUTTLE_TIMEOUT", "nan"},    {"SHUTTLE_HEAP_BYTES", "1GB"}, {"SHUTTLE_HEAP_BYTES", "-5"},
-      {"SHUTTLE_VECTOR_COPY", "yes"}};
+      {"SHUTTLE_BACKEND", "tpu"},  {"SHUTTLE_TIMEOUT", "10 parsecs"}, {"SHUTTLE_TIMEOUT", "-1"},
+      {"SHUTTLE_TIMEOUT", "nan"},  {"SHUTTLE_HEAP_BYTES", "1.5"},     {"SHUTTLE_HEAP_BYTES", "-5"},
+      {"SHUTTLE_VECTOR_COPY", "2"}};
   for (const auto& [name, value] : settings) {
     const ScopedVariable variable(name, value);
     expect_error({ErrorCode::kSystem, 0, {std::string(name) + " is '" + value + "'"}},

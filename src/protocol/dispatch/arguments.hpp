@@ -83,6 +83,7 @@ struct DispatchArgs : Transfer {
   IdArray<void> ids_out;
   std::uint32_t* weights_out;
   std::int32_t* sources_out;
+  std::int32_t* counts_out;
 
   // A slot holds a piece of the row, the same piece of the scales, and the record; on a link, the
   // waybill in its place.

@@ -240,7 +240,7 @@ SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context& con
     weigher.add_parts(receive.area(context.rank));
   } else {
     weigher.poison();
-    if (leads(block)) halt_replay(context);
+    if (leads(block)) hold_stream(context);
   }
   // Eager blocks wait for different rows, so one may have failed alone.
   if (context.eager() && ends_last(block, context.state()) &&

@@ -89,6 +89,7 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
   }
 
   std::uint64_t traffic = 0;
+  Progress progress;
   const bool dealt_in = !across || warp_index(block) < warps;
   for (const int rows = sending && sound && dealt_in ? summary.rows : 0; deal.row() < rows;) {
     const Return back = next;
@@ -121,6 +122,7 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
     }
     if (far && ends_row) outgoing.ship_row(call, context.lander_for(back.rank()), to);
     if (!far && back.rank() != context.rank) traffic += bytes;
+    progress.note_on_cpu(call);
   }
   end_send(block, call, args, sending, traffic, scratch.traffic);
 }

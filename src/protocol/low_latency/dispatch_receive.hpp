@@ -259,7 +259,7 @@ SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context& co
   if (warp_index(block) == warp_count(block) - 1) packer.publish(received);
   const int culprit = received ? packer.pack_rows(mover, deal) : -1;
   if (culprit >= 0) reject(culprit);
-  if (culprit >= 0 || (!received && leads(block))) halt_replay(context);
+  if (culprit >= 0 || (!received && leads(block))) hold_stream(context);
 }
 
 }  // namespace shuttle::protocol::low_latency

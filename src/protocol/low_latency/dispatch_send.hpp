@@ -45,6 +45,7 @@ class TokenSender {
   /// Returns whether it was allowed to send them all.
   SHUTTLE_HD bool run() {
     const bool quantised = args_.quantization != Quantization::kNone;
+    Progress progress;
     for (Ranks ranks{}; deal_.row() < args_.routes.tokens; deal_.advance()) {
       // Nothing here needs an earlier load, so that all take one trip to memory.
       const Ids ids = load_ids();
@@ -72,6 +73,7 @@ class TokenSender {
       traffic_ += static_cast<std::uint64_t>(ranks.remote) * bytes;
       if (context_.spans_nodes() && ranks.far > 0 && deal_.ends_row())
         ship_token(send.call(), ranks.far);
+      progress.note_on_cpu(send.call());
     }
     return true;
   }

@@ -10,6 +10,7 @@
 #include "protocol/catch_up.hpp"
 #include "protocol/low_latency/receive.hpp"
 #include "protocol/low_latency/send.hpp"
+#include "protocol/rejoin.hpp"
 
 namespace shuttle::protocol::low_latency {
 
@@ -32,6 +33,8 @@ SHUTTLE_HD bool await_free_area(const Call& call, int peer) {
 
 template <Block B>
 SHUTTLE_HD void call_roll(const B& block, const Context& context, const Exchange& args) {
+  if (leads(block)) rejoin(context, args.outline.operation);
+  block.sync();  // Every member must read the epoch that this leaves.
   const Send send(context, args.outline.operation, args.ticket);
   const Call& call = send.call();
   if (!block.all(send.allowed())) return;

@@ -60,7 +60,7 @@ class Receive {
     if (team.all(same && finding < 0)) return true;
     if (team.all(same)) {
       if (finding >= 0) raise(finding);
-      team.sync();  // The fault is on record before the leader halts a replay.
+      team.sync();  // The fault is on record before the leader holds the stream.
       return false;
     }
     if (!leads(team)) return false;

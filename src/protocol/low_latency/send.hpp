@@ -6,6 +6,7 @@
 
 #include "protocol/low_latency/shipping.hpp"
 #include "protocol/low_latency/turns.hpp"
+#include "protocol/progress.hpp"
 
 namespace shuttle::protocol::low_latency {
 

@@ -54,13 +54,14 @@ class DockLayout {
     letters_ = take(2, std::int64_t{nodes_} * letter_bytes_);
     alarms_ = take(nodes_, sizeof(Alarm));
     reasons_ = take(nodes_, sizeof(SharedReason));
+    rejoin_points_ = take(ranks_, sizeof(RejoinPoint));
     covers_ = take(std::int64_t{2} * kAreas * ranks_, sizeof(Cover));
     areas_ = take(kAreas, area_bytes_);
     outboxes_ = take(kAreas, outbox_bytes_);
   }
 
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
-  [[nodiscard]] int bells() const { return greeting_bell(ranks_); }
+  [[nodiscard]] int bells() const { return rejoin_bell(ranks_); }
   [[nodiscard]] SHUTTLE_HD int chunk_bytes() const { return chunk_bytes_; }
   /// Of one ring; a power of two.
   [[nodiscard]] SHUTTLE_HD int chunks() const { return 1 << chunk_bits_; }
@@ -83,6 +84,9 @@ class DockLayout {
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t reason(int node) const {
     return reasons_ + node * std::int64_t{sizeof(SharedReason)};
+  }
+  [[nodiscard]] SHUTTLE_HD std::int64_t rejoin_point(int rank) const {
+    return rejoin_points_ + rank * std::int64_t{sizeof(RejoinPoint)};
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t cover(Side side, std::uint64_t epoch, int berth) const {
     const int number = (static_cast<int>(side) * kAreas + turn(epoch)) * ranks_ + berth;
@@ -116,6 +120,9 @@ class DockLayout {
   [[nodiscard]] SHUTTLE_HD int greeting_bell(int source) const {
     return skipped_bell(0, kAreas * ranks_) + source;
   }
+  [[nodiscard]] SHUTTLE_HD int rejoin_bell(int source) const {
+    return greeting_bell(ranks_) + source;
+  }
 
  private:
   static constexpr std::int64_t kAmpleLists = std::int64_t{32} << 20;
@@ -139,12 +146,13 @@ class DockLayout {
   std::int64_t letters_ = 0;
   std::int64_t alarms_ = 0;
   std::int64_t reasons_ = 0;
+  std::int64_t rejoin_points_ = 0;
   std::int64_t covers_ = 0;
   std::int64_t areas_ = 0;
   std::int64_t outboxes_ = 0;
   std::int64_t bytes_ = 0;
 };
 
-static_assert(4 + 3 * kMaxNodes + 2 * kMaxChunks + (2 * kAreas + 2) * kMaxRanks <= Chime::kBells);
+static_assert(4 + 3 * kMaxNodes + 2 * kMaxChunks + (2 * kAreas + 3) * kMaxRanks <= Chime::kBells);
 
 }  // namespace shuttle::protocol

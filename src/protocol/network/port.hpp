@@ -24,20 +24,27 @@ __device__ void flush();
 }  // namespace direct
 #endif
 
-/// The deadline of a wait that needs only this rank's proxy. A stop of the process stops that too,
-/// so a long gap between two polls does not count.
+/// The deadline of a wait that needs only this rank's proxy, which a stop of the process stops too.
+/// On the CPU a stop is a long gap between two polls. A kernel polls on, so it also waits until the
+/// watchdog has been seen to run.
 class ProxyDeadline {
  public:
   [[nodiscard]] SHUTTLE_HD bool passed(const Context& context) {
     constexpr std::uint64_t kLongestPollNanos = 10'000'000;
+    constexpr std::uint64_t kResumptionNanos = 500'000'000;
     const std::uint64_t before = std::exchange(polled_, now_ns());
     waited_ += before == 0 ? 0 : lesser(polled_ - before, kLongestPollNanos);
-    return waited_ > context.timeout_ns;
+    if (waited_ <= context.timeout_ns) return false;
+    const std::uint64_t running = context.mailbox->running_ns.read();
+    if (running_at_timeout_ == 0) running_at_timeout_ = running;
+    return running == 0 || running > running_at_timeout_ + kResumptionNanos ||
+           waited_ > context.timeout_ns + kLongestStopNanos;
   }
 
  private:
   std::uint64_t polled_ = 0;
   std::uint64_t waited_ = 0;
+  std::uint64_t running_at_timeout_ = 0;
 };
 
 namespace detail {

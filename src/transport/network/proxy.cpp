@@ -7,6 +7,7 @@
 #include "protocol/platform.hpp"
 #include "transport/host_memory.hpp"
 #include "transport/network/backlog.hpp"
+#include "transport/running_clock.hpp"
 #include "transport/service.hpp"
 
 namespace shuttle::transport {
@@ -73,7 +74,11 @@ class Proxy {
 
   /// Gives up once nothing has moved for that long.
   void finish_writes(Clock::duration patience) {
-    while (backlog_.oldest() && Clock::now() - active_ < patience) turn();
+    for (RunningClock idle; backlog_.oldest() && idle.elapsed() < patience;) {
+      const auto before = active_;
+      turn();
+      if (active_ != before) idle = {};
+    }
   }
 
   void turn() {

@@ -20,7 +20,7 @@ constexpr int kGroupRanks = 3;
 
 /// The wire format, stated apart from the library's.
 struct Datagram {
-  enum Kind : std::uint8_t { kQuestion, kAnswer, kWake };
+  enum Kind : std::uint8_t { kQuestion, kAnswer, kWake, kFarewell };
 
   std::array<std::uint64_t, 2> password;
   std::uint32_t kind;
@@ -94,10 +94,11 @@ void expect_reply(Line& line, const Sample& sample) {
   // A question from rank 0 is answered to rank 0.
   if (sample.datagram.kind == Datagram::kQuestion && sample.datagram.from == 0) return;
   require(replies.size() == (sample.is_reply ? 1 : 0), "a datagram was misjudged");
-  require(replies.empty() || (replies[0].peer == sample.datagram.from &&
-                              replies[0].status == std::bit_cast<transport::Hotline::Status>(
-                                                       sample.datagram.status)),
-          "a reply is not what was sent");
+  std::optional status = std::bit_cast<transport::Hotline::Status>(sample.datagram.status);
+  if (sample.datagram.kind == Datagram::kFarewell) status.reset();
+  require(
+      replies.empty() || (replies[0].peer == sample.datagram.from && replies[0].status == status),
+      "a reply is not what was sent");
 }
 
 }  // namespace
@@ -125,6 +126,8 @@ bool fuzz_hotline(Input input) {
         said.culprit == sample.datagram.from) {
       hung_up[said.culprit] = true;
     }
+    if (sample.is_reply && sample.datagram.kind == Datagram::kFarewell)
+      hung_up[sample.datagram.from] = true;
     line.hotline.wake();
     inquiry.tick();
     require(inquiry.waits().size() == 2, "the inquiry lost a wait");

@@ -42,6 +42,13 @@ deliberate_break(dock_area_reused_too_soon protocol/network/dock.hpp
 deliberate_break(outbox_reused_too_soon protocol/low_latency/combine_send.hpp
   "slot_ = first_;" "slot_ = first_; if (BROKEN) return true;")
 
+# A rank that has made fewer calls rejoins at the wrong one.
+deliberate_break(rejoin_point_of_another_clearing_used protocol/rejoin.hpp
+  "static_cast<std::uint16_t>(word) != state.clears"
+  "(!BROKEN && static_cast<std::uint16_t>(word) != state.clears)")
+deliberate_break(rejoin_point_overtaken_by_the_barrier protocol/rejoin.hpp
+  "|| !crossed) return;" "|| !crossed || BROKEN) return;")
+
 # Only a stopped rank shows these.
 deliberate_break(abandoned_input_summed protocol/combine/collector.hpp
   "if (leads(team)) full_fence();" "if (BROKEN) return true; if (leads(team)) full_fence();")

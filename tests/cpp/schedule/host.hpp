@@ -32,6 +32,7 @@ class Host {
 
   void run() {
     for (const Call& call : scenario_.calls) {
+      if (scenario_.skips(rank_, call)) continue;
       receive_before(call);
       const Reference reference(scenario_, call, rank_);
       if (call.kind == Call::kPlan) plan(call, reference);
@@ -88,8 +89,8 @@ class Host {
   void check(const Call& call, const Results& results) {
     const protocol::Mailbox& mailbox = *context_.mailbox;
     const bool has_fault = mailbox.failed.word != 0;
-    const bool excused =
-        scheduler_.has_stopped_a_rank() && scheduler_.now_ns() >= kTimeoutNanos && !reunited_;
+    const bool excused = (scheduler_.has_stopped_a_rank() || (scenario_.quitter >= 0 && !met_)) &&
+                         scheduler_.now_ns() >= kTimeoutNanos && !reunited_;
     if (!excused && std::ranges::max(mask_) != 0) {
       fail(concat("rank ", rank_, ", ", call.name(), ": a needless mask"));
     }
@@ -254,7 +255,7 @@ class Host {
     const Sent sent = sent_[index];
     sent_.erase(sent_.begin() + index);
     launch(in_flight_.take(sent.ticket));
-    if (scenario_.masks) launch(protocol::MaskArgs{0, 0, {}, mask_.data()});
+    if (scenario_.masks) launch(protocol::MaskArgs{protocol::MaskArgs::kRead, 0, mask_.data()});
     check(*sent.call, sent.results());
   }
 
@@ -275,13 +276,15 @@ class Host {
     while (!sent_.empty()) receive(random_.bits() % sent_.size());
   }
 
-  void unmask() { launch(protocol::MaskArgs{0, scenario_.ranks, protocol::Mask::kNone, nullptr}); }
+  void unmask() { launch(protocol::MaskArgs{protocol::MaskArgs::kClear}); }
 
   void reunite() {
     receive_all();
     meet();
+    met_ = true;
     reunited_ = scheduler_.has_woken_a_rank();
     unmask();
+    if (scenario_.quitter >= 0) meet();  // It must hear how far the others have come.
   }
 
   const Scenario& scenario_;
@@ -291,8 +294,9 @@ class Host {
   int rank_;
   Random random_;
   Arena heap_;
-  int hook_percent_;              // How often a receive is put off.
-  Mask mask_;                     // As it was after the last receive.
+  int hook_percent_;  // How often a receive is put off.
+  Mask mask_;         // As it was after the last receive.
+  bool met_ = false;
   bool reunited_ = false;         // With the stopped rank, so that nobody may be masked again.
   std::map<int, Routed> routed_;  // By batch.
   runtime::InFlight in_flight_;

@@ -82,6 +82,10 @@ class Scenario {
                   masks ? ", masks" : "");
   }
 
+  [[nodiscard]] bool skips(int rank, const Call& call) const {
+    return rank == quitter && call.number >= first_skipped_ && call.number < reunion_;
+  }
+
   std::uint64_t seed;
   int ranks;
   int node_size;
@@ -91,6 +95,7 @@ class Scenario {
   int window_bytes;
   int heap_percent;  // Of the tensors that could be in the heap.
   int low_latency_tokens;
+  int quitter = -1;  // A rank that leaves out the last calls before the reunion.
   std::vector<Batch> batches;
   std::vector<Call> calls;
 
@@ -151,6 +156,9 @@ class Scenario {
   void add_masked_calls() {
     add_decoding(random_.between(6, 10));
     if (random_.percent(30)) {
+      reunion_ = static_cast<int>(calls.size());
+      if (random_.percent(50)) quitter = random_.between(0, ranks - 1);
+      first_skipped_ = random_.between(0, reunion_ - 1);
       add_call(Call::kReunion, 0);
       add_decoding(random_.between(2, 5));
       return;
@@ -163,6 +171,8 @@ class Scenario {
   }
 
   Random random_;
+  int first_skipped_ = 0;
+  int reunion_ = 0;  // Its number.
 };
 
 }  // namespace shuttle::test::schedule

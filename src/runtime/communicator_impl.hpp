@@ -1,0 +1,333 @@
+// What a communicator holds, and how it runs a call: locks, checks, launches and errors.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "cuda/range.hpp"
+#include "runtime/call_lock.hpp"
+#include "runtime/connection.hpp"
+#include "runtime/dump.hpp"
+#include "runtime/heap.hpp"
+#include "runtime/host_wait.hpp"
+#include "runtime/in_flight.hpp"
+#include "runtime/messages.hpp"
+#include "runtime/tasks.hpp"
+#include "runtime/traffic.hpp"
+#include "runtime/watchdog.hpp"
+#include "shuttle/communicator.hpp"
+#include "transport/process.hpp"
+
+namespace shuttle {
+
+class Communicator::Impl {
+  using BadArgument = runtime::BadArgument;
+  using MaskArgs = protocol::MaskArgs;
+  using Operation = protocol::Operation;
+
+ public:
+  Impl(runtime::Connection connection, const std::function<bool()>& interrupted)
+      : backend_(connection.settings.backend),
+        executor_(std::move(connection.executor)),
+        heap_(std::make_shared<runtime::Heap>(connection.heap)),
+        context_(connection.context),
+        watchdog_(*connection.watchdog),
+        most_blocks_(connection.most_blocks),
+        reserved_bytes_(connection.reserved_bytes),
+        look_up_([this, interrupted] {
+          if (interrupted && !aborted() && interrupted()) abort();
+        }) {}
+
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl() {
+    executor_->drain();
+    runtime::finish_traffic(context_, *executor_, in_flight_.any() && !failed());
+    watchdog_.note_closing();
+    watchdog_.save_failure();
+    const auto error = reported_ || aborted() ? std::nullopt : runtime::failure_of(context_);
+    if (error)
+      std::ignore = std::fprintf(stderr, "%s\n", error->what());  // The last chance to say it.
+    executor_.reset();  // With it goes every other use of the heap's mapping.
+    heap_->close();
+  }
+
+  [[nodiscard]] const protocol::Context& context() const { return context_; }
+  [[nodiscard]] Backend backend() const { return backend_; }
+  [[nodiscard]] backend::Executor& executor() const { return *executor_; }
+  [[nodiscard]] runtime::Heap& heap() const { return *heap_; }
+
+  [[nodiscard]] std::size_t reserved_bytes() const { return reserved_bytes_; }
+
+  [[nodiscard]] bool inherited() const { return !maker_.is_current(); }
+  [[nodiscard]] bool failed() const { return context_.mailbox->failed_or_aborted(); }
+
+  void abort() const noexcept { context_.mailbox->aborted.write(1); }
+
+  [[nodiscard]] std::string dump() const {
+    // A failure leaves a copy from its own time.
+    if (!context_.mailbox->failed.reached(1))
+      translate("dump", [&] { executor_->copy_journal(context_); });
+    return watchdog_.dump();
+  }
+
+  void check() const {
+    const auto error = runtime::failure_of(context_);
+    if (!error) return;
+    reported_ = true;
+    watchdog_.save_failure();  // The caller may not let the process live until the next tick.
+    throw Error(*error);
+  }
+
+  /// Runs `action`, turning what the lower layers throw into the public error.
+  template <typename Action>
+  auto translate(const char* activity, Action action) const -> decltype(action()) {
+    const int rank = context_.rank;
+    const gpu::Range range(activity);
+    const protocol::Interruptible interruptible(look_up_);
+    try {
+      return action();
+    } catch (const BadArgument& error) {
+      throw Error(ErrorCode::kInvalidArgument, rank,
+                  runtime::message(rank, activity, error.what()));
+    } catch (const Failure& error) {
+      throw Error(ErrorCode::kSystem, rank, runtime::message(rank, activity, error.what()));
+    }
+  }
+
+  void wait_for_calls() const {
+    translate("synchronize", [&] {
+      // An aborted rank's kernels end by themselves, but may be queued behind any other work.
+      runtime::await_on_host(backend_, [&] { return aborted() || executor_->idle(); });
+      if (!aborted()) executor_->synchronize();
+    });
+    check();
+  }
+
+  void synchronize() {
+    wait_for_calls();
+    // A call that another thread is making has a deadline of its own for the same peers.
+    const std::unique_lock lock(calls_, std::try_to_lock);
+    if (!lock) return;
+    translate("synchronize", [&] {
+      await_delivery();
+      if (record_losses()) executor_->synchronize();
+    });
+    check();
+  }
+
+  /// A call that no peer counts on. It takes no sequence number, even if its arguments are bad.
+  template <typename Action>
+  auto local_call(const char* activity, Action action) {
+    const std::scoped_lock lock(calls_);
+    check();
+    return translate(activity, action);
+  }
+
+  /// One that they do count on: if its arguments are bad, they are told.
+  template <typename Action>
+  auto call(Operation operation, const Launch& launch, Action action) {
+    return local_call(runtime::name_of(operation), [&] {
+      last_call_ = operation;
+      try {
+        return action();
+      } catch (const BadArgument& error) {
+        refuse(error.what(), launch);
+        throw;
+      }
+    });
+  }
+
+  void start(const backend::Task& task, const Launch& launch) {
+    expect_sms(launch);
+    const bool low_latency = std::visit(
+        []<typename Args>(const Args&) {
+          return std::is_base_of_v<protocol::low_latency::Exchange, Args>;
+        },
+        task);
+    const int wanted = launch.sms == 0 ? executor_->default_blocks(low_latency) : launch.sms;
+    const std::uint64_t number = context_.mailbox->launches.read() + 1;
+    context_.mailbox->launches.write(number);
+    context_.launch = static_cast<std::uint32_t>(number);
+    executor_->run(
+        context_, task,
+        {launch.stream, launch.after, launch.done, launch.wait, std::min(wanted, most_blocks_)});
+  }
+
+  /// For a task that involves peers.
+  void run(const backend::Task& task, const Launch& launch) {
+    record_losses();
+    start(task, launch);
+    finish(/*writes_too=*/!launch.send_only);
+  }
+
+  /// On a GPU a fault is not yet known, so that looking now would only make errors come at random.
+  void finish(bool writes_too) {
+    if (backend() != Backend::kCpu) return;
+    if (writes_too) await_delivery();
+    // The call did hear from those peers, and so the masks that it leaves must not name them yet.
+    if (!context_.masks || !protocol::is_low_latency(last_call_)) record_losses();
+    check();
+  }
+
+  /// The caller gets an exception and not a result, so its stream must wait whatever it asked for.
+  void refuse(std::string_view reason, const Launch& launch) {
+    const Operation refused = last_call_ == Operation::kPlan ? Operation::kDispatch : last_call_;
+    run(protocol::RefuseArgs{refused, runtime::to_reason(reason)},
+        {.stream = launch.stream, .sms = 1});
+  }
+
+  Handle plan(const Routing& routing, void* memory, const Launch& launch) {
+    protocol::PlanArgs args = runtime::plan_task(context_, routing, memory);
+    if (!routing.max_rows) {
+      if (executor_->capturing(launch.stream)) {
+        throw BadArgument(
+            "a CUDA graph cannot wait for counts on the host; give the rows of a "
+            "worst-case output as max_rows (num_worst_tokens)");
+      }
+      args.ticket = ++tickets_;
+    }
+    run(args, launch);
+    planned_ids_ = args.ids.ids.data;
+
+    Handle handle{.memory = memory,
+                  .tokens = routing.tokens,
+                  .experts = routing.experts,
+                  .topk = args.routes.topk,
+                  .order = routing.order,
+                  .alignment = routing.alignment,
+                  .rows = routing.max_rows.value_or(0),
+                  .local_experts = args.routes.placement.count(context_.rank),
+                  .counts = args.routes.counts,
+                  .source_ends = args.routes.source_ends};
+    if (args.ticket != 0) {
+      awaited_ = memory;
+      if (!routing.defer_counts) await_counts(handle);
+    }
+    return handle;
+  }
+
+  /// Ids that no plan has just seen are checked first. A fault found while rows move would come too
+  /// late: peers could write over the outputs after they had been poisoned.
+  void dispatch(const protocol::DispatchArgs& args, const Launch& launch) {
+    const void* planned = std::exchange(planned_ids_, nullptr);
+    if (args.ids.data != nullptr && args.ids.data != planned) {
+      const protocol::CheckedIds ids{args.ids, args.routes.tokens, args.record.topk,
+                                     args.routes.placement};
+      start(protocol::LayoutArgs{ids, nullptr, nullptr, nullptr, nullptr}, launch);
+    }
+    run(args, launch);
+  }
+
+  /// Launches a low-latency call, or its send alone.
+  template <typename Args>
+  Ticket exchange(Args args, const Launch& launch) {
+    args.ticket = in_flight_.next_ticket(executor_->capturing(launch.stream));
+    args.send = true;
+    args.receive = !launch.send_only;
+    run(args, launch);
+    if (args.receive) return in_flight_.add(std::nullopt);
+    std::swap(args.send, args.receive);
+    return in_flight_.add(args);
+  }
+
+  /// No peer counts on a receive, so none is told of a bad one.
+  void receive(Ticket ticket, const Launch& launch, bool wanted) {
+    const std::scoped_lock lock(calls_);
+    translate("receive", [&] {
+      expect_sms(launch);
+      runtime::expect(wanted || !executor_->capturing(launch.stream),
+                      "a graph cannot capture a discard; make it outside the capture");
+      // Even after a failure, which the results must then show.
+      run(wanted ? in_flight_.take(ticket) : in_flight_.take_unwanted(ticket, context_.eager()),
+          {launch.stream, launch.after, launch.done, launch.wait, launch.sms});
+    });
+    if (context_.holds_on_fault) check();  // The stream may have been released already.
+  }
+
+  template <typename Check>
+  void change_masks(const MaskArgs& args, const Launch& launch, Check check_arguments) {
+    local_call("masks", [&] {
+      runtime::expect(context_.masks,
+                      "this communicator has none; create it with masks (enable_shrink)");
+      check_arguments();
+      if (args.action != MaskArgs::kRead) record_losses();
+      start(args, launch);
+    });
+  }
+
+  [[nodiscard]] std::uint64_t read(const protocol::Counter<std::uint64_t>& counter) const {
+    std::uint64_t value = 0;
+    translate("synchronize", [&] { executor_->read(&value, &counter, sizeof(value)); });
+    return value;
+  }
+
+  void await_counts(Handle& handle) {
+    if (handle.memory == nullptr || handle.memory != awaited_) {
+      throw BadArgument(
+          "the handle awaits no counts; call await_counts once, before the next plan");
+    }
+    await_ticket();
+    awaited_ = nullptr;
+    const auto counts =
+        std::span(context_.mailbox->counts).first(std::clamp(handle.local_experts, 0, kMaxExperts));
+    handle.rows = context_.mailbox->rows;
+    handle.host_counts.assign(counts.begin(), counts.end());
+  }
+
+ private:
+  static void expect_sms(const Launch& launch) {
+    runtime::expect(launch.sms >= 0, "sms is ", launch.sms, "; give at least 1");
+  }
+
+  [[nodiscard]] bool aborted() const { return context_.mailbox->aborted.read() != 0; }
+
+  /// The plan has the deadline: it ends by posting either the counts or a fault.
+  void await_ticket() const {
+    const auto planned = [&] { return context_.mailbox->planned.reached(tickets_); };
+    const auto over = [&] { return planned() || failed(); };
+    runtime::await_on_host(backend_, over, [&] {
+      if (executor_->idle() && !over()) {
+        throw Failure("the plan ended without counts", "report this as a fault in Shuttle");
+      }
+    });
+    if (!planned() || aborted()) check();
+  }
+
+  void await_delivery() {
+    const auto more = runtime::await_delivery_on_host(context_, *executor_, last_call_);
+    losses_.insert(losses_.end(), more.begin(), more.end());
+  }
+
+  /// Masks the peers that did not take this rank's writes, or fails. Returns whether there were
+  /// any.
+  bool record_losses() {
+    if (losses_.empty()) return false;
+    for (const MaskArgs& loss : std::exchange(losses_, {})) start(loss, {executor_->stream()});
+    return true;
+  }
+
+  transport::Process maker_;
+  Backend backend_;
+  std::unique_ptr<backend::Executor> executor_;
+  std::shared_ptr<runtime::Heap> heap_;
+  protocol::GroupContext context_;
+  runtime::Watchdog& watchdog_;
+  int most_blocks_;
+  std::size_t reserved_bytes_;
+  std::function<void()> look_up_;
+  runtime::InFlight in_flight_;
+  runtime::CallLock calls_{context_.rank};
+  Operation last_call_ = Operation::kPlan;
+  std::vector<MaskArgs> losses_;       // Yet to be recorded.
+  const void* planned_ids_ = nullptr;  // Of the last plan, until its dispatch.
+  std::uint64_t tickets_ = 0;
+  const void* awaited_ = nullptr;  // The memory of the handle that the last ticket is for.
+  mutable std::atomic<bool> reported_ = false;
+};
+
+}  // namespace shuttle
