@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -98,8 +100,35 @@ class Description {
   Extents strides_;
 };
 
-/// Whether `source` is contiguous, aligned, on GPU `device` (-1: the CPU), and of `shape`, where -1
-/// stands for any size. PyTorch's own attributes take five times as long to tell.
+/// Whether a contiguous tensor's `elements` are what lies at its address. DLPack does not tell: its
+/// storage may have been shrunk or freed, and a view may be negated or conjugated on reading.
+inline bool holds_its_values(nanobind::handle source, const nanobind::dlpack::dltensor& tensor,
+                             std::int64_t elements) {
+  namespace nb = nanobind;
+  constexpr std::uint8_t kComplex = 5;
+  // Interned once, since a call looks them up for each input.
+  static const auto kNames = [] {
+    const std::array names{"untyped_storage", "nbytes", "storage_offset", "is_neg"};
+    std::array<PyObject*, names.size()> interned{};
+    std::ranges::transform(names, interned.begin(), PyUnicode_InternFromString);
+    return interned;
+  }();
+  const auto [storage, bytes, offset, is_neg] = kNames;
+  const auto ask = [](nb::handle object, PyObject* method) {
+    PyObject* answer = PyObject_CallMethodNoArgs(object.ptr(), method);
+    if (answer == nullptr) throw nb::python_error();
+    return nb::steal(answer);
+  };
+  if (elements == 0) return true;
+  if (tensor.data == nullptr || tensor.dtype.code == kComplex) return false;
+  const std::int64_t end = nb::cast<std::int64_t>(ask(source, offset)) + elements;
+  return end * tensor.dtype.bits * tensor.dtype.lanes / 8 <=
+             nb::cast<std::int64_t>(ask(ask(source, storage), bytes)) &&
+         ask(source, is_neg).is(Py_False);
+}
+
+/// Whether `source` is plain, contiguous, aligned, on GPU `device` (-1: the CPU), and of `shape`,
+/// where -1 stands for any size. PyTorch's own attributes take five times as long to tell.
 inline bool is_ready(nanobind::handle source, int device, const nanobind::tuple& shape) {
   namespace nb = nanobind;
   nb::dlpack::dltensor tensor;
@@ -116,7 +145,9 @@ inline bool is_ready(nanobind::handle source, int device, const nanobind::tuple&
     stride *= tensor.shape[i];
   }
   return ready &&
-         (reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset) % kRowAlignment == 0;
+         (reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset) % kRowAlignment ==
+             0 &&
+         holds_its_values(source, tensor, stride);
 }
 
 }  // namespace shuttle::binding

@@ -1,5 +1,6 @@
 #include "pool.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <new>
@@ -12,8 +13,13 @@ thread_local std::shared_ptr<Communicator> offered;
 
 /// The heap blocks that PyTorch holds. Never destroyed: it may release one as the process ends.
 struct Segments {
+  struct Block {
+    std::shared_ptr<void> memory;
+    std::weak_ptr<Communicator> source;
+  };
+
   std::mutex mutex;
-  std::map<void*, std::shared_ptr<void>> blocks;
+  std::map<void*, Block> blocks;
 
   static Segments& get() {
     static auto* const kSegments = new Segments;
@@ -24,6 +30,13 @@ struct Segments {
 }  // namespace
 
 void offer_heap(std::shared_ptr<Communicator> source) { offered = std::move(source); }
+
+bool pool_holds_closed_heaps() {
+  Segments& segments = Segments::get();
+  const std::scoped_lock lock(segments.mutex);
+  return std::ranges::any_of(segments.blocks,
+                             [](const auto& entry) { return entry.second.source.expired(); });
+}
 
 /// PyTorch asks once for the segment that spans the heap, and after that only when a tensor does
 /// not fit. Returning null would make it synchronize the device and empty all its caches. Throwing
@@ -36,7 +49,7 @@ extern "C" [[gnu::visibility("default")]] void* shuttle_pool_allocate(std::size_
   if (!block) throw std::bad_alloc();
   Segments& segments = Segments::get();
   const std::scoped_lock lock(segments.mutex);
-  segments.blocks[block.get()] = block;
+  segments.blocks[block.get()] = {block, source};
   return block.get();
 }
 

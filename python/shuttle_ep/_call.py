@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _dlpack, _native, _torch
-from shuttle_ep._checks import check_tensor
+from shuttle_ep._checks import check_memory, check_tensor
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._heap import Heap
 
 ALIGNMENT = 16
+
+# A call that only sent, and whose hook nobody holds: its ticket, its launch, and what it will touch.
+Dropped = tuple[int, tuple[int, int, bool, int], tuple[Tensor | None, ...]]
 
 _native.describe_tensors_by(_dlpack.describe)
 
@@ -27,6 +30,7 @@ class Call:
         "_index",
         "caller",
         "device",
+        "dropped",
         "heap",
         "launch",
         "matrix",
@@ -42,6 +46,7 @@ class Call:
         self,
         native: _native.Communicator,
         heap: Heap,
+        dropped: list[Dropped],
         rank: int,
         ranks: int,
         device: torch.device,
@@ -50,6 +55,7 @@ class Call:
     ) -> None:
         self.native = native
         self.heap = heap
+        self.dropped = dropped  # All of a communicator's calls share the list.
         self.rank = rank
         self.ranks = ranks
         self.device = device
@@ -80,15 +86,29 @@ class Call:
         """Checks an input, and gives it as contiguous, aligned rows. It copies only if it must."""
         if self.ready(tensor, shape, dtypes):
             return tensor
-        checked = check_tensor(name, tensor, self.device, shape, dtypes)
+        checked = self.readable(name, tensor, shape, dtypes)
         if checked.is_contiguous() and checked.data_ptr() % ALIGNMENT == 0:
             return checked
         return self.copy(checked)
 
+    def readable(self, name: str, tensor: Any, shape: tuple[int, ...], dtypes: Any) -> Tensor:
+        """Checks an input, and gives a tensor of any strides that has its values in its memory."""
+        checked = check_tensor(name, tensor, self.device, shape, dtypes)
+        if _torch.is_wrapper(checked):
+            # This waits for a functional collective's result, and gives a plain tensor.
+            checked = checked.detach().clone()
+            _expect_plain(name, checked)
+            self.keep(tensor)
+        check_memory(name, checked)
+        return self.copy(checked) if checked.is_neg() or checked.is_conj() else checked
+
     def in_place(self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: Any) -> Tensor:
         """Checks a tensor for which no copy would do."""
         if not self.ready(tensor, shape, dtypes):
-            check_tensor(name, tensor, self.device, shape, dtypes)
+            _expect_plain(name, check_tensor(name, tensor, self.device, shape, dtypes))
+            check_memory(name, tensor)
+            if tensor.is_neg():
+                raise BadArgumentError(f"{name} is a negated view; pass its resolve_neg()")
             if not tensor.is_contiguous():
                 raise BadArgumentError(f"{name} has strides {tensor.stride()}; make it contiguous")
         return tensor
@@ -134,7 +154,14 @@ class OverlappedCall(Call):
             raise BadArgumentError(f"after is a {type(after).__name__}; pass a torch.cuda.Event")
         address, _, _, sms = like.launch
         super().__init__(
-            like.native, like.heap, like.rank, like.ranks, like.device, like.caller, sms
+            like.native,
+            like.heap,
+            like.dropped,
+            like.rank,
+            like.ranks,
+            like.device,
+            like.caller,
+            sms,
         )
         event = 0 if after is None else after.cuda_event  # Also 0 if it was never recorded.
         self.launch = (address, event, wait, sms)
@@ -165,10 +192,22 @@ class OverlappedCall(Call):
         self.keep(*tensors)
         return None if self._wait else self._stream.record_event()
 
+    def join(self) -> None:
+        """For a call that raised after a launch: its tensors are freed with no event to wait for."""
+        self.caller.wait_stream(self._stream)
+
     def close(self) -> None:
         """Gives the caller its stream back."""
         if self._switched:
             torch.cuda.set_stream(self.caller)
+
+
+def _expect_plain(name: str, tensor: Tensor) -> None:
+    if _torch.is_wrapper(tensor):
+        raise BadArgumentError(
+            f"{name} is a {type(tensor).__name__}, which holds its values elsewhere; pass a plain"
+            " tensor, as from its to_local() or wait()"
+        )
 
 
 def _for_stream(user: torch.cuda.Stream, allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:

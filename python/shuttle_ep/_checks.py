@@ -46,6 +46,25 @@ def check_tensor(
     return value
 
 
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Checks that all of a tensor's elements lie in its storage."""
+    try:
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if storage.data_ptr() else 0
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+    except RuntimeError:
+        raise BadArgumentError(
+            f"{name} has no memory of its own, as when it is sparse or under vmap; pass a plain,"
+            " dense tensor"
+        ) from None
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    if tensor.numel() > 0 and (last + 1) * tensor.itemsize > held:
+        raise BadArgumentError(
+            f"{name} needs {(last + 1) * tensor.itemsize} bytes of its storage, which has {held};"
+            " do not free or shrink that before the call"
+        )
+
+
 def check_number(name: str, value: Any, least: int, most: int) -> int:
     try:
         number = operator.index(value)

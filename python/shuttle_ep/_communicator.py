@@ -1,17 +1,14 @@
 """The public class."""
 
-import contextlib
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import _low_latency, _masks, _operations
+from shuttle_ep import _low_latency, _masks, _operations, _training
 from shuttle_ep._engine import Engine
-from shuttle_ep._error import BadArgumentError, Error
+from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import as_group, local_experts
 from shuttle_ep._network import Network, NetworkOptions, Topology
 from shuttle_ep._operations import Routing
@@ -24,17 +21,6 @@ from shuttle_ep._results import (
     LowLatencyDispatched,
     LowLatencyHandle,
 )
-
-# PyTorch's operators can take a number, but no object.
-_by_key: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
-_keys = itertools.count()
-
-
-def find_communicator(key: int) -> "Communicator":
-    if (comm := _by_key.get(key)) is None:
-        message = "shuttle: the communicator is gone; keep it until the backward pass has run"
-        raise Error(message, "invalid_argument")
-    return comm
 
 
 class Communicator:
@@ -74,6 +60,9 @@ class Communicator:
             `staging_bytes` too.
         exit_on_graph_fault: A fault in a captured call ends the process, before later work on the
             stream can use its results. Default: `SHUTTLE_EXIT_ON_GRAPH_FAULT`, or on.
+        async_errors: An eager call that fails on the GPU holds its stream until the error is
+            pending in the thread that made it. Turn it off to poll with `synchronize` instead.
+            Default: `SHUTTLE_ASYNC_ERRORS`, or on.
     """
 
     def __init__(
@@ -94,6 +83,7 @@ class Communicator:
         host_staging: bool | None = None,
         masks: bool = False,
         exit_on_graph_fault: bool | None = None,
+        async_errors: bool | None = None,
     ) -> None:
         options = NetworkOptions(
             ranks_per_node, topology, network, eager, nic, service_level, host_staging
@@ -108,14 +98,17 @@ class Communicator:
             options,
             masks=masks,
             exit_on_graph_fault=exit_on_graph_fault,
+            async_errors=async_errors,
         )
-        self._key = next(_keys)
-        _by_key[self._key] = self
 
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """After an exception, a call that still waits for peers is given up, and they are told."""
+        orderly = isinstance(error, SystemExit) and not error.code
+        if not (error is None or orderly or isinstance(error, GeneratorExit)):
+            self.abort()
         self.close()
 
     @property
@@ -178,6 +171,9 @@ class Communicator:
     ) -> Dispatched:
         """Carries each token to the ranks of its experts.
 
+        While autograd is recording, `x` and `weights` get gradients. If either requires them,
+        `scales`, `after` and `wait=False` are refused, and spare rows are zeros.
+
         Args:
             x: [tokens, hidden] of any dtype. A row must be a multiple of 16 bytes.
             expert_ids: int32 or int64 [tokens, topk]; -1 means none, and an id may repeat.
@@ -201,8 +197,26 @@ class Communicator:
             problem = "there is no routing; pass expert_ids and num_experts, or a handle"
         elif alignment != 1 and not expert_major:
             problem = "rank-major rows have no alignment; pass expert_major=True with it"
+        records = _training.is_recording(x, weights, scales)
+        if records and problem is None:
+            problem = _without_backward(after, wait, scales)
         if problem is not None:
             raise self._engine.failure("dispatch", BadArgumentError(problem))
+        if records and handle is not None:
+            return _training.dispatch_again(self, x, handle, sms)
+        if records:
+            assert expert_ids is not None and num_experts is not None
+            return _training.dispatch(
+                self,
+                x,
+                expert_ids,
+                weights,
+                num_experts=num_experts,
+                expert_major=expert_major,
+                alignment=alignment,
+                max_rows=max_rows,
+                sms=sms,
+            )
 
         run, schedule = self._engine.run, (after, wait, False, sms)
         if handle is not None:
@@ -228,6 +242,9 @@ class Communicator:
         once. In expert-major order each rank first adds its rows of a token, and rounds them.
         Across nodes each node's rows are first added and rounded, and then the nodes in order.
 
+        While autograd is recording, `x`, `weights` and `bias` get gradients. If any requires them,
+        `after` and `wait=False` are refused.
+
         Args:
             x: bfloat16, float16 or float32 [rows, hidden], in dispatch's order. Combine takes one
                 pass if it is from `empty` or `dispatch`, and two otherwise.
@@ -236,6 +253,11 @@ class Communicator:
                 what the router's gradient needs.
             bias: One or two [tokens, hidden] tensors of x's dtype.
         """
+        biases = bias if isinstance(bias, (tuple, list)) else (bias,)
+        if _training.is_recording(x, weights, *biases):
+            if (problem := _without_backward(after, wait)) is not None:
+                raise self._engine.failure("combine", BadArgumentError(problem))
+            return _training.combine_all(self, x, handle, None, weights, biases, sms)
         schedule = (after, wait, False, sms)
         return self._engine.run("combine", schedule, _operations.combine, x, handle, weights, bias)
 
@@ -252,7 +274,7 @@ class Communicator:
         wait: bool = True,
         sms: int | None = None,
     ) -> LowLatencyDispatched:
-        """Carries each token to its experts, for decoding. The host never waits.
+        """Carries each token to its experts, for decoding: no host wait, and no gradients.
 
         Args:
             x: bfloat16, float16 or float32 [tokens, hidden]; hidden is a multiple of 8.
@@ -326,7 +348,11 @@ class Communicator:
         self._engine.run_alone("masks", _masks.set_mask, rank, masked)
 
     def clear_masks(self) -> None:
-        """Takes every rank back in."""
+        """Takes every rank back in.
+
+        If every rank does so and they then meet, their next dispatches belong together, even if
+        some have made fewer calls.
+        """
         self._engine.run_alone("masks", _masks.clear)
 
     def masks(self) -> Tensor:
@@ -342,7 +368,7 @@ class Communicator:
         return self._engine.native.in_heap(tensor.data_ptr(), tensor.nbytes)
 
     def synchronize(self) -> None:
-        """Waits for the communication stream, and raises if any call so far has failed."""
+        """Waits for this rank's calls and their writes to other nodes, and raises any failure."""
         self._engine.synchronize()
 
     def dump(self) -> str:
@@ -351,9 +377,19 @@ class Communicator:
 
     def abort(self) -> None:
         """Fails this rank, and ends its waits for peers. Any thread may call it, at any time."""
-        with contextlib.suppress(Error):  # It is closed, and so has none.
-            self._engine.native.abort()
+        self._engine.abort()
 
     def close(self) -> None:
         """Waits for this rank's calls and releases the communicator. Results stay valid."""
         self._engine.close()
+
+
+def _without_backward(after: Any, wait: bool, scales: Tensor | None = None) -> str | None:
+    """The problem with a call whose inputs require gradients, if it has one."""
+    if scales is None and after is None and wait:
+        return None
+    option = "scales" if scales is not None else "after" if wait else "wait=False"
+    return (
+        f"an input requires gradients, and a call with {option} has no backward pass; leave that"
+        " out, detach the inputs, or use torch.no_grad()"
+    )

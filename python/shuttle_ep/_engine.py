@@ -1,16 +1,19 @@
 """A communicator's life and its failures. `Communicator` and `deep_ep` both wrap this."""
 
-import contextlib
+import atexit
+import itertools
 import operator
 import os
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import _native, _torch
-from shuttle_ep._call import Call, OverlappedCall
+from shuttle_ep import _native, _streams, _torch
+from shuttle_ep._call import Call, Dropped, OverlappedCall
 from shuttle_ep._checks import MOST_INT, check_number
 from shuttle_ep._error import BadArgumentError, Error
 from shuttle_ep._group import Group
@@ -23,6 +26,29 @@ _Result = TypeVar("_Result")
 # How a call is ordered and what it may take: the event to start after, whether the caller's stream
 # waits, whether to allocate on the communication stream, and the SMs.
 Schedule = tuple[torch.cuda.Event | None, bool, bool, int | None]
+
+
+# The activities that peers count on, by the numbers of the C++ API's `Collective`.
+_COLLECTIVES = {"dispatch": 0, "combine": 1, "low-latency dispatch": 2, "low-latency combine": 3}
+
+# PyTorch's operators can take a number, but no object.
+_by_key: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+
+def find_engine(key: int) -> "Engine":
+    if (engine := _by_key.get(key)) is None:
+        message = "shuttle: the communicator is gone; keep it until the backward pass has run"
+        raise Error(message, "invalid_argument")
+    return engine
+
+
+@atexit.register
+def _abort_after_an_uncaught_exception() -> None:
+    """The process would otherwise stay for as long as a call on the GPU waits for its peers."""
+    if hasattr(sys, "last_value"):
+        for engine in list(_by_key.values()):
+            engine.abort()
 
 
 def uses_cuda(backend: str | None = None) -> bool:
@@ -59,6 +85,7 @@ class Engine:
         resizable_results: bool = False,
         masks: bool = False,
         exit_on_graph_fault: bool | None = None,
+        async_errors: bool | None = None,
     ) -> None:
         self.rank = group.rank
         self.ranks = group.size
@@ -66,18 +93,20 @@ class Engine:
         self.device = torch.device("cpu")
         self.stream: torch.cuda.Stream | None = None
         self._calls: dict[tuple[int, int | None], Call] = {}  # By stream and SMs.
-        self._failure_seen = False
+        self._dropped: list[Dropped] = []
 
         # What goes wrong on one rank must end the start-up on all.
         problem = None
         try:
+            if heap_bytes is None:
+                heap_bytes = _native.default_heap_bytes()
+            heap_bytes = check_number("the heap's size", heap_bytes, 0, 2**63)
             if uses_cuda(backend):
                 self.device = torch.device("cuda", torch.cuda.current_device())
-                # PyTorch's streams live for ever, as one that tensors are recorded on must.
-                self.stream = torch.cuda.Stream(priority=-1)
+                self.stream = _streams.take(self.device)
+                self._give_back_stream = weakref.finalize(self, _streams.give_back, self.stream)
                 CudaHeap.reclaim()
-            if heap_bytes is not None:
-                heap_bytes = check_number("the heap's size", heap_bytes, 0, 2**63)
+                heap_bytes = CudaHeap.usable(heap_bytes)
             staging_bytes = check_number("the staging size", staging_bytes, 0, 2**63)
             timeout = None if timeout is None else float(timeout)
             network_options = network.checked()
@@ -89,7 +118,7 @@ class Engine:
                 raise Error(message, "system", rank)
 
         self._index = -1 if self.stream is None else self.device.index
-        native = _native.Communicator(
+        self._native = native = _native.Communicator(
             self.rank,
             self.ranks,
             group.gather_bytes,
@@ -102,6 +131,7 @@ class Engine:
             network_options,
             self.masks,
             None if exit_on_graph_fault is None else bool(exit_on_graph_fault),
+            None if async_errors is None else bool(async_errors),
         )
         self.ranks_per_node = native.ranks_per_node()
         self.nodes = self.ranks // self.ranks_per_node
@@ -111,6 +141,8 @@ class Engine:
             else CudaHeap(native, self.device)
         )
         self._parts: tuple[_native.Communicator, Heap] | None = (native, heap)
+        self.key = next(_keys)
+        _by_key[self.key] = self
 
     @property
     def native(self) -> _native.Communicator:
@@ -119,28 +151,30 @@ class Engine:
         return self._parts[0]
 
     def close(self) -> None:
-        """Releases everything, and raises a failure that no call has raised yet."""
-        if self._parts is None:
+        """Releases everything, and raises a failure that no thread has been told of."""
+        if self._parts is None or self._native.inherited():
             return
-        seen = self._failure_seen
+        heap, known = self._parts[1], self._native.failure_known()
         try:
-            self.synchronize()
+            self._native.wait_for_calls()
         except Error as error:
-            if not seen and (error.code, error.culprit) != ("aborted", self.rank):
+            if not known and (error.code, error.culprit) != ("aborted", self.rank):
                 raise
         finally:
             # Explicitly, since a traceback that the caller keeps may still refer to both.
-            native, heap = self._parts
             self._parts = None
             self._calls.clear()
-            native.close()
+            self._native.close()
+            self._dropped.clear()
             heap.close()
+            if self.stream is not None:
+                self._give_back_stream()
+
+    def abort(self) -> None:
+        self._native.abort()
 
     def synchronize(self) -> None:
-        try:
-            self.native.synchronize()
-        except Error as error:
-            raise self.failure("synchronize", error) from None
+        self.native.synchronize()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         tensor = None
@@ -148,10 +182,7 @@ class Engine:
         if self._parts is None:
             raise self._closed()
         native, heap = self._parts
-        try:
-            native.check()  # A failure retires the heap.
-        except Error as error:
-            raise self.failure("empty", error) from None
+        native.check()  # A failure retires the heap.
         if len(shape) > 0 and min(shape) > 0:
             with torch.cuda.device(self._index):
                 tensor = heap.empty(shape, dtype, self._caller())
@@ -176,6 +207,9 @@ class Engine:
             overlapped = OverlappedCall(call, self.stream, after, bool(wait), allocate_on_stream)
             try:
                 return operation(overlapped, *arguments)
+            except BaseException:
+                overlapped.join()
+                raise
             finally:
                 overlapped.close()
         except Exception as error:
@@ -184,41 +218,29 @@ class Engine:
     def run_alone(
         self, activity: str, operation: Callable[..., _Result], *arguments: Any
     ) -> _Result:
-        """The same on the current stream, for a call that no peer counts on. None is told."""
-        try:
-            with torch.cuda.device(self._index):
-                key = (0 if self._index < 0 else _torch.current_stream_address(self._index), None)
-                return operation(self._calls.get(key) or self._new_call(key), *arguments)
-        except BadArgumentError as error:
-            raise self._invalid(activity, str(error)) from None
-        except Error as error:
-            raise self.failure(activity, error) from None
+        """The same in the order of the current stream."""
+        return self.run(activity, (None, True, False, None), operation, *arguments)
 
     def receive(self, ticket: int, call: Call) -> None:
-        """Completes a low-latency call that only sent. No peer counts on it, so none is told."""
-        try:
-            call.native.receive(ticket, call.launch)
-        except Error as error:
-            raise self.failure("receive", error) from None
+        """Completes a low-latency call that only sent."""
+        self.native.receive(ticket, True, call.launch)
 
     def failure(self, activity: str, error: Exception) -> Exception:
-        """What to raise for `error`. Peers are told of whatever kept this rank from its call."""
+        """What to raise for `error`. If it keeps this rank from a collective call, peers are told."""
         if self._parts is None:
             return self._closed()
-        if not isinstance(error, Error):  # The library has already told them of its own errors.
-            bad = isinstance(error, BadArgumentError)
-            reason = str(error) if bad else f"{type(error).__name__}: {error}"
-            # If it cannot, the communicator has failed, and so they will not wait.
-            with contextlib.suppress(Error):
-                caller = self._caller()
-                stream = 0 if caller is None else caller.cuda_stream
-                self._parts[0].refuse(reason, (stream, 0, True, 0))
-            return self._invalid(activity, reason) if bad else error
-        try:
-            self._parts[0].check()
-        except Error:
-            self._failure_seen = True
-        return error
+        if isinstance(error, Error):  # The library has already told them of its own errors.
+            return error
+        bad = isinstance(error, BadArgumentError)
+        reason = str(error) if bad else f"{type(error).__name__}: {error}"
+        if activity in _COLLECTIVES:
+            caller = self._caller()
+            launch = (0 if caller is None else caller.cuda_stream, 0, True, 0)
+            try:
+                self._native.refuse(reason, _COLLECTIVES[activity], launch)
+            except Error as failure:  # Of the communicator, so they will not wait.
+                return failure
+        return self._invalid(activity, reason) if bad else error
 
     def _invalid(self, activity: str, reason: str) -> Error:
         return Error(
@@ -237,6 +259,6 @@ class Engine:
             raise self._closed()
         sms = 0 if key[1] is None else _checked_sms(key[1])
         self._calls[key] = Call(
-            *self._parts, self.rank, self.ranks, self.device, self._caller(), sms
+            *self._parts, self._dropped, self.rank, self.ranks, self.device, self._caller(), sms
         )
         return self._calls[key]

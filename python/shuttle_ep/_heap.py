@@ -1,17 +1,17 @@
 """PyTorch tensors in a communicator's heap."""
 
 import contextlib
-import ctypes
 import functools
+import gc
 import math
+import os
 import warnings
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import _native, _torch
-from shuttle_ep._error import Error
+from shuttle_ep import _native, _streams, _torch
 
 _MIB = 1 << 20
 SMALL_BYTES = _MIB  # PyTorch serves requests up to this size from segments of their own.
@@ -47,7 +47,7 @@ class HostHeap:
         if block is None:
             return None
         return (
-            torch.empty(0, dtype=dtype)
+            torch.empty(0, dtype=dtype, device="cpu")
             .set_(torch.from_dlpack(block).untyped_storage())
             .resize_(shape)
         )
@@ -59,21 +59,12 @@ class HostHeap:
 @functools.cache
 def _allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
     """One for the life of the process: a pool's segment can outlive the pool, and calls it."""
+    # Freeing a tensor that is recorded on a stream calls CUDA, which ends a forked child. So the
+    # child's collector must leave its parent's garbage alone.
+    os.register_at_fork(after_in_child=gc.freeze)
     return torch.cuda.memory.CUDAPluggableAllocator(
         _native.__file__, "shuttle_pool_allocate", "shuttle_pool_release"
     )
-
-
-@functools.cache
-def _idle_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no caller can be on. PyTorch's own come from a small pool, and are shared."""
-    address, non_blocking = ctypes.c_void_p(), 1
-    status = ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(address), non_blocking)
-    if status != 0 or address.value is None:
-        raise Error(
-            f"shuttle: start-up: cannot create a stream: CUDA error {status}; check the GPU"
-        )
-    return torch.cuda.ExternalStream(address.value, device)
 
 
 class CudaHeap:
@@ -86,12 +77,24 @@ class CudaHeap:
 
     _LEAST_SEGMENT = 10 * _MIB  # For less, PyTorch asks for a segment larger than the request.
 
-    _released: ClassVar[bool] = False  # Whether PyTorch may be caching the heap of a closed one.
+    @staticmethod
+    def usable(size: int) -> int:
+        """How much of a heap of that size PyTorch's allocator can split into tensors."""
+        most = 0
+        if torch.cuda.get_allocator_backend() == "native":
+            unsplit = torch.cuda.memory_stats().get("max_split_size", -1)
+            most = size if unsplit < 0 else (unsplit - 1) // (2 * _MIB) * (2 * _MIB)
+        if size > most:
+            _warn(
+                f"can use only {most // _MIB} MiB of a heap of {size // _MIB}, so no more is taken"
+            )
+        return min(size, most)
 
     def __init__(self, native: _native.Communicator, device: torch.device) -> None:
         self._pool: torch.cuda.MemPool | None = None
         self._bytes = 0
-        self._owner = _torch.stream_key(_idle_stream(device))
+        self._process = os.getpid()
+        self._owner = _torch.stream_key(_streams.idle(device))
         whole = native.heap_bytes()
         if whole < self._LEAST_SEGMENT:
             return
@@ -99,12 +102,7 @@ class CudaHeap:
         for size in (whole, 1 << (whole.bit_length() - 1)):
             if self._adopt(native, size):
                 return
-        warnings.warn(
-            "shuttle: PyTorch's allocator cannot use the heap, so every call takes the slower way"
-            " through the window; check PYTORCH_CUDA_ALLOC_CONF",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        _warn("cannot use the heap")
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # The interpreter may be shutting down.
@@ -114,29 +112,28 @@ class CudaHeap:
         self._release()
         self.reclaim()
 
-    @classmethod
-    def reclaim(cls) -> None:
+    @staticmethod
+    def reclaim() -> None:
         """Gives released heaps back to the GPU now, and not only when PyTorch runs short."""
-        if cls._released and not _torch.is_capturing():
+        if _native.pool_holds_closed_heaps() and not _torch.is_capturing():
             with contextlib.suppress(RuntimeError):  # It refuses inside another pool's context.
                 torch.cuda.empty_cache()
-                cls._released = False
 
     def _release(self) -> None:
         pool, self._pool, self._bytes = self._pool, None, 0
         if pool is not None:
-            _torch.release_pool(pool, self._owner[1])
-            CudaHeap._released = True
+            _torch.release_pool(pool, self._owner[1], self._process == os.getpid())
 
     def empty(
         self, shape: tuple[int, ...], dtype: torch.dtype, user: torch.cuda.Stream | None
     ) -> Tensor | None:
         size = math.prod(shape) * dtype.itemsize
-        # A graph would keep writing to its blocks after eager calls had been given them.
-        if not 0 < size <= self._bytes or _torch.is_capturing():
+        # A small tensor would hold a larger block, and with it the whole heap. A graph would keep
+        # writing to its blocks after eager calls had been given them.
+        if not SMALL_BYTES < size <= self._bytes or _torch.is_making_a_graph(self._owner[1]):
             return None
-        exact = size > SMALL_BYTES and len(shape) == 2
-        block = shape if exact else (1, max(size, SMALL_BYTES + 512) // dtype.itemsize)
+        exact = len(shape) == 2
+        block = shape if exact else (1, size // dtype.itemsize)
         tensor = self._allocate(dtype, *block)
         if tensor is None:
             # PyTorch takes back the blocks whose work has finished only outside a pool.
@@ -169,3 +166,12 @@ class CudaHeap:
         if segment is not None and native.in_heap(segment.data_ptr(), size):
             self._bytes = size
         return self._bytes > 0
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(
+        f"shuttle: PyTorch's allocator {problem}, and results that do not fit take the slower way"
+        " through the window; check PYTORCH_CUDA_ALLOC_CONF",
+        RuntimeWarning,
+        stacklevel=3,
+    )

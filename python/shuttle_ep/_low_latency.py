@@ -1,5 +1,6 @@
 """Each low-latency call's own work: check the inputs, allocate the results, and launch."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shuttle_ep import _native
+from shuttle_ep import _native, _torch
 from shuttle_ep._call import ALIGNMENT, Call
 from shuttle_ep._checks import (
     ANY,
@@ -16,7 +17,6 @@ from shuttle_ep._checks import (
     WEIGHT_TYPES,
     check_handle,
     check_number,
-    check_tensor,
 )
 from shuttle_ep._error import BadArgumentError, Error
 from shuttle_ep._group import local_experts
@@ -82,6 +82,20 @@ class _Hook:
         self._receive(self._ticket, self._call)
         self._tensors = ()
 
+    def __del__(self) -> None:
+        if self._tensors:  # The collector does not choose its moment, so the next call launches.
+            self._call.dropped.append((self._ticket, self._call.launch, self._tensors))
+
+
+def _discard_dropped(call: Call) -> None:
+    """Completes the calls whose results were dropped unreceived, which would block the next."""
+    if call.caller is not None and _torch.is_capturing():
+        return
+    while call.dropped:
+        ticket, launch, _tensors = call.dropped.pop(0)
+        with contextlib.suppress(Error):  # If it matters, this call's own error says what helps.
+            call.native.receive(ticket, False, launch)
+
 
 def dispatch(
     call: Call,
@@ -112,7 +126,7 @@ def dispatch(
     shape, rows, quantization, x_layout, scales_layout, *small_layouts = plan
     if total_counts is not None:
         call.in_place("the receive statistics", total_counts, rows[:1], (torch.int32,))
-    _check_options(call, hook, waits)
+    _prepare(call, hook, waits)
 
     x_out = call.strided(*x_layout)
     scales = None if scales_layout is None else call.strided(*scales_layout)
@@ -182,7 +196,7 @@ def combine(
     weights = take(call, "the tensor of weights", weights, (tokens, topk), WEIGHT_TYPES)
     if ids is not None:
         ids = take(call, "the tensor of expert ids", ids, (tokens, topk), ID_TYPES)
-    _check_options(call, hook, waits)
+    _prepare(call, hook, waits)
     if out is None:
         out = call.matrix(x.dtype, tokens, hidden)
     else:
@@ -207,12 +221,14 @@ def _checked_max_tokens(max_tokens: Any) -> int:
     return check_number("max_tokens", max_tokens, 1, _native.MAX_LOW_LATENCY_TOKENS)
 
 
-def _check_options(call: Call, hook: Receive | None, waits: Tensor | None) -> None:
+def _prepare(call: Call, hook: Receive | None, waits: Tensor | None) -> None:
     if hook and type(call) is not Call:
         raise BadArgumentError(
             "a call with a hook runs in the order of the current stream; pass no event with it,"
             " and do not make it asynchronous"
         )
+    if call.dropped:
+        _discard_dropped(call)
     if waits is not None:
         call.in_place("the wait statistics", waits, (call.ranks,), (torch.int64,))
 
@@ -222,7 +238,7 @@ def _expert_rows(call: Call, x: Tensor, rows: tuple[int, int]) -> Tensor:
     shape = (*rows, ANY)
     if call.ready(x, shape, SUM_TYPES):
         return x
-    checked = check_tensor("x", x, call.device, shape, SUM_TYPES)
+    checked = call.readable("x", x, shape, SUM_TYPES)
     experts, step, channel = checked.stride()
     if (
         channel == 1

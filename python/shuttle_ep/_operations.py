@@ -16,15 +16,12 @@ from shuttle_ep._checks import (
     WEIGHT_TYPES,
     check_handle,
     check_number,
-    check_tensor,
 )
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._group import local_experts
 from shuttle_ep._heap import SMALL_BYTES
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Combined, Dispatched, Handle, Layout
-
-# It bounds what allocating ahead can waste; a call that is larger hides the time anyway.
-_MOST_AHEAD_BYTES = 16 << 20
 
 # A handle's memory is sized for a multiple of this many tokens. It then grows by equal steps, so a
 # compiler can know its size for a symbolic number of them.
@@ -43,6 +40,8 @@ class Routing:
     max_rows: int | None = None
     token_in_rank: Tensor | None = None
     tokens_per_expert: Tensor | None = None
+    gives_counts: bool = True  # On the device.
+    backward: bool = False  # Whether a backward pass is to follow.
 
 
 def layout(call: Call, ids: Tensor, experts: int, nodes: int) -> Layout:
@@ -65,6 +64,7 @@ def dispatch_again(
     handle: Handle,
     ids: Tensor | None = None,
     weights: Tensor | None = None,
+    backward: bool = False,
 ) -> Dispatched:
     """`ids` are the plan's. Rank-major order sends them along, and needs them for weights."""
     check_handle(handle, Handle, call.device)
@@ -79,8 +79,8 @@ def dispatch_again(
         weights = call.take("the tensor of weights", weights, slots, WEIGHT_TYPES)
     x_out = call.receiving(x.dtype, handle.rows, x.shape[1])
     small = _small_outputs(call, handle, scales, ids, weights, handle.rows)
-    tensors = (x, scales, ids, weights, x_out, *small, None)
-    call.native.dispatch(_members(handle), *tensors, call.launch)
+    tensors = (x, scales, ids, weights, x_out, *small, None, None)
+    call.native.dispatch(_members(handle, handle.rows), *tensors, backward, call.launch)
     done = call.done(handle._memory, handle._token_rows, *tensors)
     return Dispatched(x_out, *small, handle, done)
 
@@ -98,34 +98,22 @@ def dispatch(
     scales = _checked_scales(call, scales, tokens)
     handle = _plan(call, tokens, (x, scales, ids, weights), routing)
 
-    # The GPU is idle from the end of the plan until the next launch. So outputs that are small
-    # enough are allocated while the plan runs, for a generous row count, and trimmed afterwards.
-    topk = handle._topk
-    x_out = small = None
-    room = handle.rows
+    local = len(local_experts(call.rank, call.ranks, handle._experts))
+    if routing.gives_counts:
+        handle._counts = call.vector(torch.int32, local)
     if routing.max_rows is None:
-        room = _generous_rows(call, handle)
-        scale_bytes = 0 if scales is None else scales.shape[1] * scales.dtype.itemsize
-        if 0 < room * (scale_bytes + 12 * topk + 4) <= _MOST_AHEAD_BYTES:
-            small = _first_outputs(call, handle, scales, ids, weights, room)
-            if room * hidden * x.dtype.itemsize <= _MOST_AHEAD_BYTES:
-                x_out = call.receiving(x.dtype, room, hidden)
-        first, last = handle._counts
-        handle.rows, handle.host_counts = call.native.await_counts(handle._memory, last - first)
+        handle.rows, handle.host_counts = call.native.await_counts(handle._memory, local)
+
+    # Each result has a storage of just its size, so that saving it saves nothing else.
     rows = handle.rows
-    if rows > room:
-        x_out = small = None
-    small = small or _first_outputs(call, handle, scales, ids, weights, rows)
-    if x_out is None:
-        x_out = call.receiving(x.dtype, rows, hidden)
-    scales_out, targets, weights_out, handle.source_tokens = small
+    x_out = call.receiving(x.dtype, rows, hidden)
+    scales_out, targets, weights_out = _small_outputs(call, handle, scales, ids, weights, rows)
+    handle.source_tokens = call.vector(torch.int32, rows)
     ids_out, handle._token_rows = (None, targets) if handle._alignment else (targets, None)
 
-    tensors = (x, scales, ids, weights, x_out, scales_out, ids_out, weights_out, small[3])
-    call.native.dispatch(_members(handle), *tensors, call.launch)
-    for output in (x_out, *small):
-        if output is not None and (shape := output.shape)[0] != rows:
-            output.resize_(rows, *tuple(shape)[1:])
+    outputs = (x_out, scales_out, ids_out, weights_out, handle.source_tokens, handle._counts)
+    tensors = (x, scales, ids, weights, *outputs)
+    call.native.dispatch(_members(handle, rows), *tensors, routing.backward, call.launch)
     done = call.done(handle._token_rows, *tensors)
     return Dispatched(x_out, scales_out, ids_out, weights_out, handle, done)
 
@@ -137,10 +125,11 @@ def combine(
     weights: Tensor | None,
     bias: Any,
     order_by: Tensor | None = None,
+    backward: bool = False,
 ) -> Combined:
     """With the plan's ids in `order_by`, parts are added in the order of their last slots."""
     check_handle(handle, Handle, call.device)
-    rows, tokens = handle.rows, handle.tokens
+    rows, tokens = rows_to_combine(handle, x), handle.tokens
     x = call.take("x", x, (rows, ANY), SUM_TYPES)
     shape = (tokens, x.shape[1])
     bias0, bias1, *_ = *checked_biases(call, bias, shape, x.dtype), None, None
@@ -156,8 +145,23 @@ def combine(
     x_out = call.matrix(x.dtype, *shape)
 
     tensors = (x, weights, bias0, bias1, order_by, x_out, weights_out)
-    call.native.combine(_members(handle), *tensors, call.launch)
+    call.native.combine(_members(handle, rows), *tensors, backward, call.launch)
     return Combined(x_out, weights_out, call.done(handle._memory, handle._token_rows, *tensors))
+
+
+def rows_to_combine(handle: Handle, x: Any) -> int:
+    """Those of `x` if it lacks only padding or spare rows at the end, and else the handle's.
+
+    The kernel checks that too, since only it may know where the last token's row is.
+    """
+    given = len(x) if isinstance(x, Tensor) and x.dim() == 2 else handle.rows
+    if given >= handle.rows:
+        return handle.rows
+    unused = handle.rows if handle._has_spare_rows else 0
+    if handle._alignment and handle.host_counts:
+        last = next((count for count in reversed(handle.host_counts) if count), 0)
+        unused = round_up(last, handle._alignment) - last
+    return given if given >= handle.rows - unused else handle.rows
 
 
 def checked_biases(
@@ -187,33 +191,12 @@ def _plan(call: Call, tokens: int, payload: _Payload, routing: Routing) -> Handl
     size = native.handle_bytes(round_up(tokens, HANDLE_STEP), experts, topk, alignment)
     memory = call.vector(torch.int32, size // 4)
     call.keep(memory, ids, in_rank, per_expert)  # Now, since the dispatch may yet be refused.
-    counts, ends = native.plan(
-        memory, *payload, experts, alignment, max_rows, in_rank, per_expert, call.launch
-    )
+    options = (experts, alignment, max_rows, in_rank, per_expert, routing.backward)
+    ends = native.plan(memory, *payload, *options, call.launch)
     # `dispatch` fills in the source tokens, for which the memory stands until then.
-    return Handle(
-        memory, tokens, max_rows or 0, memory, None, experts, topk, alignment, None, counts, ends
-    )
-
-
-def _generous_rows(call: Call, handle: Handle) -> int:
-    """What a rank receives on average if all have this rank's tokens, and they spread widely."""
-    if not handle._alignment:
-        return handle.tokens * min(handle._topk or call.ranks, call.ranks)
-    first, last = handle._counts
-    return handle.tokens * handle._topk * 5 // 4 + (last - first) * (handle._alignment - 1)
-
-
-def _first_outputs(
-    call: Call,
-    handle: Handle,
-    scales: Tensor | None,
-    ids: Tensor | None,
-    weights: Tensor | None,
-    rows: int,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
-    """The small outputs, and the source tokens, which only a handle's first dispatch gives."""
-    return *_small_outputs(call, handle, scales, ids, weights, rows), call.vector(torch.int32, rows)
+    handle = Handle(memory, tokens, max_rows or 0, memory, None, experts, topk, alignment)
+    handle._source_ends, handle._has_spare_rows = ends, max_rows is not None
+    return handle
 
 
 def _small_outputs(
@@ -238,21 +221,23 @@ def _small_outputs(
 
 
 def _scales_output(call: Call, scales: Tensor, rows: int) -> Tensor:
-    # A few scales pass through the window at no cost, and a heap block has a least size.
+    # A few scales pass through the window at no cost.
     columns, dtype = scales.shape[1], scales.dtype
     few = rows * columns * dtype.itemsize <= SMALL_BYTES
     return (call.matrix if few else call.receiving)(dtype, rows, columns)
 
 
 def _checked_scales(call: Call, scales: Tensor | None, tokens: int) -> Tensor | None:
-    if scales is not None:
-        check_tensor("the tensor of scales", scales, call.device, (tokens, ANY))
-        if scales.dtype.itemsize > 4:
-            raise BadArgumentError(f"the scales have dtype {scales.dtype}; pass 4 bytes or fewer")
+    if scales is None:
+        return None
+    if not call.ready(scales, (tokens, ANY)):
+        scales = call.readable("the tensor of scales", scales, (tokens, ANY), None)
+    if scales.dtype.itemsize > 4:
+        raise BadArgumentError(f"the scales have dtype {scales.dtype}; pass 4 bytes or fewer")
     return scales
 
 
-def _members(handle: Handle) -> tuple[Tensor, Tensor | None, int, int, int, int, int]:
+def _members(handle: Handle, rows: int) -> tuple[Tensor, Tensor | None, int, int, int, int, int]:
     return (
         handle._memory,
         handle._token_rows,
@@ -260,5 +245,5 @@ def _members(handle: Handle) -> tuple[Tensor, Tensor | None, int, int, int, int,
         handle._experts,
         handle._topk,
         handle._alignment,
-        handle.rows,
+        rows,
     )

@@ -30,16 +30,15 @@ class Handle:
     _topk: int = 0
     _alignment: int = 0  # 0 stands for rank-major order.
     _token_rows: Tensor | None = None
-    _counts: tuple[int, int] = (0, 0)  # Where they start and end in _memory.
     _source_ends: int = 0  # Where they start in _memory.
-    _copied_counts: Tensor | None = None  # In place of _counts.
+    _counts: Tensor | None = None  # The caller's copy. Kernels read only those in _memory.
+    _has_spare_rows: bool = False
 
     @property
     def counts(self) -> Tensor:
         """int32 [local experts]: each one's rows (expert-major) or ids (rank-major), unpadded."""
-        if self._copied_counts is not None:
-            return self._copied_counts
-        return self._memory[slice(*self._counts)]
+        assert self._counts is not None
+        return self._counts
 
 
 class _Result:

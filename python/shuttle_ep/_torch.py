@@ -56,6 +56,22 @@ def is_capturing() -> bool:
     return capturing
 
 
+def is_making_a_graph(device: int) -> bool:
+    """Also in the run before `torch.compile` captures, whose results must be in the graph's pool."""
+    if is_capturing():
+        return True
+    if not _C._is_key_in_tls("tree_manager_containers"):
+        return False
+    container = _C._get_obj_in_tls("tree_manager_containers").get(device)
+    manager = None if container is None else container.tree_manager
+    return manager is not None and manager.stream.cuda_stream == current_stream_address(device)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values elsewhere than at its own address."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def stream_key(stream: torch.cuda.Stream) -> StreamKey:
     return stream.stream_id, stream.device_index, stream.device_type
 
@@ -111,11 +127,12 @@ def _keep_in_order_under_inductor(operator: Any) -> None:
     inductor.lowerings.setdefault(operator, lower)
 
 
-def release_pool(pool: torch.cuda.MemPool, device: int) -> None:
-    """Lets PyTorch free the pool's memory, without ever running the pool's destructor.
+def release_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:
+    """Lets PyTorch free the memory of this process's `own` pool, without ever running the pool's destructor.
 
     That would abort the process if any thread were capturing a graph or using a pool just then,
     and the garbage collector does not choose its moment.
     """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
-    _C._cuda_releasePool(device, pool.id)
+    if own:
+        _C._cuda_releasePool(device, pool.id)

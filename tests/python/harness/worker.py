@@ -37,6 +37,7 @@ def serve(pipe, parent, index, size, backend, subgroups, store, variables=LOOPBA
         FI_PROVIDER="tcp",
         OMP_NUM_THREADS="1",
         SHUTTLE_BACKEND=backend,
+        SHUTTLE_ASYNC_ERRORS="0",  # With the next, it lets tests look at what a failed call leaves.
         SHUTTLE_EXIT_ON_GRAPH_FAULT="0",
         SHUTTLE_TIMEOUT=str(TIMEOUT_SECONDS),
     )

@@ -1,0 +1,53 @@
+// How an Error reaches Python: from the call that throws it or, on a GPU, in the thread whose call
+// failed after it had returned.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include "shuttle/error.hpp"
+
+namespace shuttle::binding {
+
+/// For `nanobind::register_exception_translator`.
+void translate(const std::exception_ptr& thrown, void* payload);
+
+/// For `Options::before_exit`.
+void flush_python_files();
+
+/// The threads that have made a communicator's calls, and which of them know of its failure. A call
+/// that autograd's worker makes counts for the last other thread, which is waiting for the backward
+/// pass. Any thread may use this, with the GIL or without.
+class Callers {
+ public:
+  /// Around a call. `launches` is the communicator's count after it.
+  void enter() { note_launches(UINT64_MAX); }
+  void leave(std::uint64_t launches) { note_launches(launches); }
+
+  /// The current thread is getting the failure, or has caused it.
+  void note_told();
+  [[nodiscard]] bool any_told();
+
+  /// For `Options::on_fault`: makes `error` pending in each thread that may hold results of that
+  /// launch or a later one, unless it knows already.
+  void deliver(const Error& error, std::uint64_t launch);
+
+ private:
+  struct Caller {
+    unsigned long thread;  // As Python names it.
+    std::uint64_t launches = 0;
+    bool told = false;
+  };
+
+  void note_launches(std::uint64_t launches);
+  Caller& current();
+  Caller& find(unsigned long thread);
+
+  std::mutex mutex_;  // No Python code runs under it, so whoever holds it needs no GIL to go on.
+  std::vector<Caller> callers_;
+  unsigned long latest_ = 0;
+};
+
+}  // namespace shuttle::binding
