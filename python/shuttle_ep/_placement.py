@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from shuttle_ep import _native
 from shuttle_ep._checks import check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError, Error
+from shuttle_ep._plain_tensors import plain_tensors
 
 
 class Placement:
+    @plain_tensors()
     def __init__(self, comm: Communicator, experts: int, ranks: Any) -> None:
         """Collective: it makes sure that all ranks have the same map."""
         try:
@@ -48,6 +51,8 @@ class Placement:
 
 
 def _checked(ranks: Any, experts: int, group: int) -> list[int]:
+    if isinstance(ranks, Tensor) and (ranks.is_meta or is_fake(ranks)):
+        raise BadArgumentError("the placement is a tensor that has no values; pass a list")
     try:
         given = list(ranks.tolist() if isinstance(ranks, Tensor) else ranks)
     except TypeError:
