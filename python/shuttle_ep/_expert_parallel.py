@@ -1,6 +1,8 @@
 """A whole layer of experts, as a module."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +11,24 @@ from shuttle_ep import _native
 from shuttle_ep._checks import ID_TYPES, MOST_INT, check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._gradient_average import GradientAverage
+from shuttle_ep._layers import add_layer
+from shuttle_ep._local_experts import LocalExperts
+from shuttle_ep._module_state import name_experts
 from shuttle_ep._numbers import round_up
+from shuttle_ep._optimizer_state import watch_optimizers
 from shuttle_ep._placement import Placement
 from shuttle_ep._results import Dispatched
 from shuttle_ep._training import combine, dispatch
+from shuttle_ep._wrapper_checks import check_full_state_dict, check_sharding, watch_wrappers
 
 
 class ExpertParallel(nn.Module):
     """Gives each token the weighted sum of its experts' outputs, wherever those experts are.
 
     Forward and backward are collective. The gradient of an expert's parameters is the sum over
-    the tokens of all ranks.
+    the tokens of all ranks, until `prepare_data_parallel` makes it a mean. The `state_dict` names
+    experts by their global ids.
 
     Args:
         comm: Any number of layers can share one.
@@ -35,6 +44,9 @@ class ExpertParallel(nn.Module):
         sms: As in `Communicator`.
     """
 
+    _version = 2  # Version 1 of the `state_dict` has local indices and whole local tensors.
+    experts: nn.Module
+
     def __init__(
         self,
         comm: Communicator,
@@ -47,18 +59,25 @@ class ExpertParallel(nn.Module):
         sms: int | None = None,
     ) -> None:
         super().__init__()
-        self.experts = experts if isinstance(experts, nn.Module) else nn.ModuleList(experts)
+        experts = experts if isinstance(experts, nn.Module) else nn.ModuleList(experts)
         self._comm, self._max_rows, self._sms = comm, max_rows, sms
+        self._average: GradientAverage | None = None
+        self._checked_meshes: frozenset[Any] = frozenset()
         try:
-            self._seats = check_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
+            total = check_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
             self._alignment = check_number("the alignment", alignment, 1, MOST_INT)
-            self._placement = None if placement is None else Placement(comm, self._seats, placement)
-            self._local = len(comm.local_experts(self._seats))
-            if self._placement is not None:
-                self._seats, self._local = self._placement.seats, len(self._placement.local)
-            self._check_experts()
+            self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
             raise comm._engine.failure("ExpertParallel", error) from None
+        self._seats, ids = total, tuple(comm.local_experts(total))
+        if self._placement is not None:
+            self._seats, ids = self._placement.seats, tuple(self._placement.local)
+        self._local = LocalExperts(comm.rank, comm.device, ids, total)
+        self.experts = experts
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+        add_layer(self)
+        watch_optimizers()
+        watch_wrappers()
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """`x` is [..., hidden], and the others are [..., topk]. Id -1 means no expert."""
@@ -66,6 +85,8 @@ class ExpertParallel(nn.Module):
             _check_inputs(x, expert_ids, weights)
         except BadArgumentError as error:
             raise self._comm._engine.failure("dispatch", error) from None
+        if not torch.compiler.is_compiling():
+            check_sharding(self)  # `fully_shard` of the experts alone does not touch the layer.
         if self._placement is not None and expert_ids.device == self._comm.device:
             expert_ids = self._placement.seat(expert_ids)
         got = dispatch(
@@ -83,27 +104,89 @@ class ExpertParallel(nn.Module):
         sums = combine(self._comm, rows, got.handle, factors=got.weights, sms=self._sms).x
         return sums.view(*x.shape[:-1], sums.shape[1])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "experts":
+            try:
+                self._check_experts(value)
+            except BadArgumentError as error:
+                raise self._comm._engine.failure("ExpertParallel", error) from None
+            value = name_experts(value, self._local)
+        super().__setattr__(name, value)
+        if name == "experts":
+            self._hook_parameters()
+        elif name == "_is_fsdp_managed_module":  # All that `fully_shard` tells an inner module.
+            check_sharding(self)
+
+    def __copy__(self) -> "ExpertParallel":
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        add_layer(twin)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertParallel":
+        """The copy has its own experts, and the same communicator and process groups."""
+        twin = memo[id(self)] = copy.copy(self)
+        for shared in (self._comm, self._placement, self._average, self._checked_meshes):
+            memo[id(shared)] = shared
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin._hook_parameters()
+        return twin
+
+    def __getstate__(self) -> Any:
+        raise self._local.error(
+            "pickling",
+            "an ExpertParallel holds a communicator, which cannot leave its process; save the"
+            " model's state_dict()",
+        )
+
+    def _apply(self, *arguments: Any, **options: Any) -> "ExpertParallel":
+        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        self._hook_parameters()
+        return self
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        check_full_state_dict(self)
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        """Known versions differ in form, which outlasts the metadata in a checkpoint."""
+        if (version := metadata.get("version", 1)) > self._version:
+            raise self._local.error(
+                "load_state_dict",
+                f"the state has version {version}, and this Shuttle reads up to {self._version};"
+                " upgrade it",
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
+    def _hook_parameters(self) -> None:
+        """`to_empty`, `assign=True` and copies make new parameters, which have no hooks."""
+        if self._average is not None:
+            self._average.attach(self.parameters())
+
     def _run_experts(self, got: Dispatched) -> Tensor:
+        local = len(self._local.ids)
         if not isinstance(self.experts, nn.ModuleList):
-            counts = got.handle.counts[: self._local]
+            counts = got.handle.counts[:local]
             if self._alignment > 1:
                 counts = round_up(counts, self._alignment)
             rows: Tensor = self.experts(got.x, counts)
             return rows
-        if self._local == 0:
+        if local == 0:
             return got.x
         assert got.handle.host_counts is not None
-        sizes = [round_up(n, self._alignment) for n in got.handle.host_counts[: self._local]]
+        sizes = [round_up(n, self._alignment) for n in got.handle.host_counts[:local]]
         # An expert with no rows runs too, so that its parameters get a gradient.
         parts = zip(self.experts, got.x.split(sizes), strict=True)
         return torch.cat([expert(part) for expert, part in parts])
 
-    def _check_experts(self) -> None:
-        if not isinstance(self.experts, nn.ModuleList):
+    def _check_experts(self, experts: nn.Module) -> None:
+        if not isinstance(experts, nn.ModuleList):
             return
-        if len(self.experts) != self._local:
+        if len(experts) != (local := len(self._local.ids)):
             raise BadArgumentError(
-                f"there are {len(self.experts)} modules but this rank has {self._local} experts;"
+                f"there are {len(experts)} modules but this rank has {local} experts;"
                 " pass only its own"
             )
         if self._max_rows is not None:
@@ -111,6 +194,10 @@ class ExpertParallel(nn.Module):
                 "a module for each expert needs their counts on the host; leave max_rows out, or"
                 " pass one module for all"
             )
+
+
+def _after_loading(layer: ExpertParallel, _: Any) -> None:
+    layer._hook_parameters()
 
 
 def _check_inputs(x: Tensor, ids: Tensor, weights: Tensor) -> None:

@@ -1,11 +1,15 @@
 """`ExpertParallel` against the layer in one process."""
 
+import contextlib
+import copy
 import functools
+import io
 import itertools
 from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from harness.apis import ShuttleEnd
@@ -291,3 +295,61 @@ def test_a_layer_that_cannot_work_is_refused(rank, options, text):
     experts = [Expert(rank.device, number) for number in range(2)]
     with rank.communicator() as comm, raises("invalid_argument", rank.index, text):
         ExpertParallel(comm, experts, **{"num_experts": 4} | options)
+
+
+@contextlib.contextmanager
+def default(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+SURROUNDINGS = {
+    "meta": lambda: torch.device("meta"),
+    "default device": lambda: default(torch.set_default_device, "meta", None),
+    "default dtype": lambda: default(torch.set_default_dtype, torch.float64, torch.float32),
+    "inference": torch.inference_mode,
+    "fake": FakeTensorMode,
+}
+
+
+@pytest.mark.parametrize("surroundings", SURROUNDINGS)
+@on_ranks(2)
+def test_the_layer_keeps_nothing_of_the_modes_that_it_was_made_in(rank, surroundings):
+    placement = [1, 0, 0, 1, 1, 0, 1]
+    mine = {number: Expert(rank.device, number) for number in own(rank, placement)}
+    with rank.communicator() as comm:
+        with SURROUNDINGS[surroundings]():
+            layer = ExpertParallel(comm, list(mine.values()), EXPERTS, placement=placement)
+        check_layer(rank, layer, mine, tokens=(9, 17))
+
+
+@on_ranks(2)
+def test_a_layer_from_the_meta_device_works_once_it_is_filled(rank):
+    placement = [1, 0, 0, 1, 1, 0, 1]
+    with rank.communicator() as comm:
+        state = make_layer(rank, comm, placement=placement)[0].state_dict()
+        mine = {number: Expert("meta", number) for number in own(rank, placement)}
+        with torch.device("meta"):
+            layer = ExpertParallel(comm, list(mine.values()), EXPERTS, placement=placement)
+        layer.to_empty(device=rank.device).load_state_dict(state)
+        check_layer(rank, layer, mine, tokens=(9, 17))
+        with torch.device("meta"), raises("invalid_argument", rank.index, "has no values"):
+            ExpertParallel(comm, [], EXPERTS, placement=torch.tensor(placement))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@on_ranks(2)
+def test_a_deep_copy_has_its_own_weights_and_the_same_communicator(rank, grouped):
+    with rank.communicator() as comm:
+        layer, mine = make_layer(rank, comm, grouped, placement=[1, 0, 0, 1, 1, 0, 1])
+        twin, its_experts = copy.deepcopy((torch.nn.Sequential(layer), mine))
+        for parameter in layer.parameters():
+            parameter.detach().zero_()
+        check_layer(rank, twin[0], its_experts, tokens=(9, 17))
+        twin[0].load_state_dict(layer.state_dict())
+        assert not any(parameter.any() for parameter in twin.parameters())
+        with raises("invalid_argument", rank.index, "pickling", "save the model's state_dict()"):
+            torch.save(twin, io.BytesIO())
