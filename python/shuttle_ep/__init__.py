@@ -1,6 +1,8 @@
 """Expert-parallel dispatch and combine for PyTorch."""
 
+from shuttle_ep._clipping import clip_grad_norm_
 from shuttle_ep._communicator import Communicator
+from shuttle_ep._data_parallel import prepare_data_parallel
 from shuttle_ep._error import Error
 from shuttle_ep._expert_parallel import ExpertParallel
 from shuttle_ep._low_latency import staging_bytes
@@ -26,8 +28,10 @@ __all__ = [
     "LowLatencyCombined",
     "LowLatencyDispatched",
     "LowLatencyHandle",
+    "clip_grad_norm_",
     "combine",
     "dispatch",
+    "prepare_data_parallel",
     "staging_bytes",
 ]
 __version__ = "0.1.0"

@@ -1,0 +1,97 @@
+"""Data parallelism for a model whose experts differ from rank to rank."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shuttle_ep._expert_parallel import ExpertParallel
+from shuttle_ep._gradient_average import GradientAverage
+from shuttle_ep._layers import layers_in
+from shuttle_ep._local_experts import expert_name
+from shuttle_ep._module_state import ExpertList
+from shuttle_ep._wrapper_checks import gather
+
+_ACTIVITY = "prepare_data_parallel"
+
+
+def prepare_data_parallel(
+    model: nn.Module, *, group: Any = None, replicas: Any = None
+) -> set[nn.Parameter]:
+    """Takes the experts of each `ExpertParallel` in `model` out of PyTorch's data parallelism.
+
+    Call it on every rank, before `DistributedDataParallel` or `fully_shard`. From then on an
+    expert's gradient is that of the mean of the ranks' losses, as they make it for other
+    parameters.
+
+    Args:
+        model: The module that will be wrapped.
+        group: All data-parallel ranks; by default, the world.
+        replicas: If there are several communicators in `group`, the ranks that have the same
+            experts as this one. They start from the first one's weights, and average gradients.
+
+    Returns:
+        The experts' parameters, for `fully_shard`'s `ignored_params`.
+    """
+    layers, ranks = layers_in(model), dist.get_world_size(group)
+    for layer in layers:
+        _check_layer(model, layer)
+    copies = [_replicas_of(layer, ranks, replicas) for layer in layers]
+
+    tensors: set[Tensor] = set()
+    for layer, its_replicas in zip(layers, copies, strict=True):
+        layer._average = GradientAverage(ranks, its_replicas)
+        layer._hook_parameters()
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            tensors.add(tensor)
+            if its_replicas is not None and not tensor.is_meta:
+                first = tensor.detach().contiguous()
+                dist.broadcast(first, group=its_replicas, group_src=0)
+                tensor.detach().copy_(first)
+
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    ignored = {name for name, tensor in named if tensor in tensors}
+    ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    return {parameter for layer in layers for parameter in layer.parameters()}
+
+
+def _check_layer(model: nn.Module, layer: ExpertParallel) -> None:
+    local = layer._local
+    if any(hasattr(parameter, "device_mesh") for parameter in layer.parameters()):
+        raise local.error(_ACTIVITY, "the experts are sharded already; call this first")
+    if not isinstance(layer.experts, ExpertList):
+        return
+    names = dict(zip(layer.experts, map(expert_name, local.ids), strict=True))
+    for path, module in model.named_modules(remove_duplicate=False):
+        if module in names and not path.rpartition(".")[2].startswith("expert_"):
+            raise local.error(
+                _ACTIVITY,
+                f"{names[module]} is also registered as {path}, under which a checkpoint would mix"
+                " it up with other ranks' experts; keep it only in the layer",
+            )
+
+
+def _replicas_of(layer: ExpertParallel, ranks: int, replicas: Any) -> Any:
+    local, per_copy = layer._local, layer._comm.ranks
+    if per_copy == ranks:
+        return None
+    given = 1 if replicas is None else dist.get_world_size(replicas)
+    if given * per_copy != ranks:
+        raise local.error(
+            _ACTIVITY,
+            f"there are {ranks} data-parallel ranks, but a communicator of {per_copy} and {given}"
+            " of each expert; pass the ranks that have this one's experts as `replicas`, and all"
+            " data-parallel ranks as `group`",
+        )
+    if any(ids != local.ids for ids in gather(local.ids, replicas)):
+        raise local.error(
+            _ACTIVITY,
+            "the ranks in `replicas` have different experts; pass those with the same rank in"
+            " their communicators, and give all the same placement",
+        )
+    return replicas
