@@ -8,5 +8,5 @@ _folder = Path(__file__).parent
 if any((_folder / f"_C{suffix}").exists() for suffix in EXTENSION_SUFFIXES):
     raise ImportError(
         f"shuttle: {_folder} holds files of both DeepEP and Shuttle; run"
-        " `pip uninstall deep_ep shuttle-deep-ep`, and then install one of them"
+        " `pip uninstall shuttle-deep-ep`, then `pip uninstall deep_ep`, and install one of them"
     )

@@ -130,12 +130,24 @@ def test_pip_builds_it_from_source(request, new_environment, shortcuts, source, 
     assert_works(environment, cuda=nvcc)
 
 
+def deep_ep_version(environment, **options):
+    """Its distribution must say the same, even before it has been imported."""
+    program = (
+        "import importlib.metadata; listed = importlib.metadata.version('deep_ep');"
+        " import deep_ep; assert deep_ep.__version__ == listed, listed; print(listed)"
+    )
+    return environment.python(program, **options)
+
+
 def test_switching_from_deep_ep_and_back(from_wheel, tmp_path):
-    def version(**variables):
-        return from_wheel.python("import deep_ep; print(deep_ep.__version__)", **variables)
+    def version(**options):
+        return deep_ep_version(from_wheel, **options)
 
     def install(*arguments):
         from_wheel.pip("install", "--no-index", *arguments)
+
+    def uninstall(name):
+        from_wheel.pip("uninstall", "--yes", name)
 
     source = shutil.copytree(ROOT / "compat", tmp_path / "source")  # setuptools writes beside it.
     compat, original = build(source, tmp_path / "compat", "--wheel"), stand_in_for_deep_ep(tmp_path)
@@ -146,13 +158,16 @@ def test_switching_from_deep_ep_and_back(from_wheel, tmp_path):
 
     install(compat)
     assert "files of both DeepEP and Shuttle" in version(status=1)
-    from_wheel.pip("uninstall", "--yes", "deep_ep", "shuttle-deep-ep")
-    install(compat)
-    assert version() == "2.1.0+shuttle"
+    uninstall("shuttle-deep-ep")
+    for way in ([compat], ["--no-build-isolation", "--editable", source]):
+        uninstall("deep_ep")
+        install(*way)
+        assert version() == "2.1.0+shuttle"
 
-    from_wheel.pip("uninstall", "--yes", "shuttle-deep-ep")
-    install(original)
-    assert version() == "2.1.0"
+        uninstall("shuttle-deep-ep")
+        assert "PackageNotFoundError" in version(status=1)
+        install(original)
+        assert version() == "2.1.0"
 
 
 def stand_in_for_deep_ep(folder):

@@ -1,6 +1,6 @@
 """What `deep_ep` offers without a group: names, signatures, hints and events."""
 
-import importlib
+import importlib.metadata
 import inspect
 from unittest import mock
 
@@ -75,6 +75,10 @@ SIGNATURES = {
 def test_the_import_paths_of_both_releases_give_the_same_classes(module, names):
     for name in names:
         assert getattr(importlib.import_module(module), name) is getattr(deep_ep, name)
+
+
+def test_the_distributions_version_is_the_modules():
+    assert importlib.metadata.version("deep_ep") == deep_ep.__version__ == "2.1.0+shuttle"
 
 
 def test_constants():
