@@ -9,6 +9,7 @@ import deep_ep
 from harness.apis import DeepEnd, connect
 from harness.failures import raises
 from harness.layer import Layer
+from harness.network import split_into_nodes
 from harness.pool import on_ranks
 from harness.rank import MIB, environment
 from harness.reference import assert_same
@@ -85,3 +86,32 @@ def test_a_handle_survives_a_buffer_that_is_replaced_without_being_destroyed(ran
 def test_use_fabric_of_sglangs_fork_falls_back_where_there_is_none(rank):
     with connect(rank, "deep_ep", use_fabric=True) as end:
         Layer(rank).round(end)
+
+
+@on_ranks(1)
+def test_views_of_the_local_buffer_share_their_values_in_any_mode(rank):
+    with rank.buffer(64) as buffer:
+        with torch.inference_mode(), torch.device("meta"):
+            early, other = (buffer.get_local_buffer_tensor(torch.int32, None, n) for n in (0, 8))
+            early.zero_()[3] = 7
+        assert other.tolist() == [0, 7] + [0] * 12
+        assert (other.is_contiguous(), other.data_ptr()) == (True, early.data_ptr() + 8)
+        late = buffer.get_local_buffer_tensor(torch.int32)
+        torch.add(late, 1, out=early)
+        other.zero_()
+        late[15] = 5
+        assert torch.cat([early]).tolist() == [1, 1] + [0] * 13 + [5]
+
+
+@pytest.mark.parametrize("per_node", [4, 2])
+@on_ranks(4)
+def test_the_runtime_describes_the_nodes(rank, per_node):
+    with split_into_nodes(per_node, network="wire"), rank.buffer(0) as buffer:
+        runtime = buffer.runtime
+        assert runtime.get_num_rdma_ranks() == 4 // per_node
+        assert runtime.get_rdma_rank() == rank.index // per_node
+        assert runtime.get_root_rdma_rank(True) == rank.index % per_node
+        assert runtime.get_root_rdma_rank(False) == 0
+        assert runtime.get_local_device_id() == (0 if rank.on_gpu else -1)
+        assert runtime.is_available() is True
+    assert runtime.is_available() is False

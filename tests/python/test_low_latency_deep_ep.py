@@ -1,19 +1,23 @@
 """What `deep_ep.Buffer`'s low-latency calls promise beyond the values of their results."""
 
 import contextlib
+import copy
 import inspect
+import mmap
+from pathlib import Path
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from deep_ep import Buffer, EventHandle, EventOverlap
-from harness.apis import as_packed, connect_low_latency
+from harness.apis import DeepEnd, as_packed, connect_low_latency
 from harness.case import Payload
 from harness.failures import fails, raises
 from harness.low_latency_case import Exchange, LowLatencyCase
 from harness.low_latency_layer import LowLatencyLayer
 from harness.pool import on_ranks
+from harness.rank import MIB
 from harness.reference import assert_same
 
 SIGNATURES = {
@@ -245,7 +249,6 @@ def test_what_deep_ep_excludes_is_refused_and_leaves_the_buffer_usable(rank):
     layer = LowLatencyLayer(rank)
     both = {"async_finish": True, "return_recv_hook": True}
     square = torch.zeros(2, 2, dtype=torch.int64, device=rank.device)
-    overlap = "overlap src_signals src_signal_expect_value packed_recv_count comp_signal block_m"
     refusals = [
         (dispatch, both, "async_finish"),
         (combine, both, "async_finish"),
@@ -255,12 +258,10 @@ def test_what_deep_ep_excludes_is_refused_and_leaves_the_buffer_usable(rank):
         (dispatch, {"cumulative_local_expert_recv_stats": square[0]}, "torch.int32"),
         (dispatch, {"dispatch_wait_recv_cost_stats": square}, "it must be [2]"),
         (combine, {"combine_wait_recv_cost_stats": square}, "it must be [2]"),
+        (dispatch, {"use_nvfp4": True}, "VLLM_DEEPEPLL_NVFP4_", "SGLANG_MOE_NVFP4_DISPATCH"),
+        (dispatch, {"topk_weights": layer.weights}, "topk_weights"),
+        (combine, {"overlap": True}, "overlap", "--enable-single-batch-overlap"),
     ]
-    for name in ("use_nvfp4", "x_global_scale"):
-        options = ("VLLM_DEEPEPLL_NVFP4_DISPATCH", "SGLANG_MOE_NVFP4_DISPATCH")
-        refusals.append((dispatch, {name: True}, name, *options))
-    for name in (*overlap.split(), "threshold", "num_sms"):
-        refusals.append((combine, {name: True}, name, "--enable-single-batch-overlap"))
 
     with hinted(rank) as (buffer, end):
         handle = layer.dispatch(end).handle
@@ -281,3 +282,79 @@ def test_a_keyword_of_a_fork_on_one_rank_reaches_the_other(rank):
     options = {"use_nvfp4": True} if rank.index == 1 else {}
     with hinted(rank) as (buffer, end), fails(rank, end, "invalid_argument", 1, "use_nvfp4"):
         buffer.low_latency_dispatch(layer.x, layer.ids, 8, 4, **options)
+
+
+@on_ranks(2)
+def test_a_forks_keyword_asks_for_nothing_while_its_switch_is_off(rank):
+    layer = LowLatencyLayer(rank)
+    unread = torch.zeros(2, dtype=torch.int32, device=rank.device)
+    by_block = {"packed_recv_count": None, "comp_signal": None, "block_m": 64, "threshold": 0}
+    dispatches = (
+        {"use_nvfp4": False, "x_global_scale": None},
+        {"use_nvfp4": False, "use_ue8m0_for_sf": False, "topk_weights": None},
+        {"x_global_scale": unread.float()},
+    )
+    combines = (
+        {"overlap": False, "src_signals": None, "src_signal_expect_value": 0},
+        {"overlap": False, "num_sms": 3, **by_block},
+        {"src_signals": unread, "src_signal_expect_value": 5},
+    )
+    with hinted(rank) as (buffer, _):
+        for first, second in zip(dispatches, combines, strict=True):
+            results = buffer.low_latency_dispatch(layer.x, layer.ids, 8, 4, use_fp8=False, **first)
+            got = as_packed(*results[:3])
+            arguments = (layer.run_experts(got), layer.ids, layer.weights, got.handle)
+            layer.check(got, buffer.low_latency_combine(*arguments, **second)[0])
+
+
+@on_ranks(2)
+def test_a_handle_may_be_copied_whole_or_by_members_and_edited(rank):
+    layer = LowLatencyLayer(rank)
+    with hinted(rank) as (buffer, end):
+        handle = layer.dispatch(end).handle
+        LowLatencyLayer(rank, seed=1).dispatch(end)
+        copies = (
+            (handle[0].clone(), handle[1].clone(), *handle[2:]),
+            [handle[0].detach(), handle[1].detach(), *handle[2:]],
+            (*handle[:2], 8, 2048, 4),
+            copy.deepcopy(handle),
+        )
+        for member in handle[:2]:
+            member.fill_(-1)
+        for one in copies:
+            combined = buffer.low_latency_combine(layer.output, layer.ids, layer.weights, one)[0]
+            assert_same(combined, layer.result, "the layer's result")
+
+
+@on_ranks(2)
+def test_the_zero_copy_buffer_keeps_nothing_of_the_modes_it_was_used_in(rank):
+    layer = LowLatencyLayer(rank)
+    with hinted(rank) as (buffer, end):
+        handle = layer.dispatch(end).handle
+        with torch.inference_mode(), torch.device("meta"):
+            buffer.get_next_low_latency_combine_buffer(handle)
+        for _ in range(2):
+            view = buffer.get_next_low_latency_combine_buffer(handle)
+            assert not view.requires_grad
+            view.copy_(layer.output.clone().requires_grad_())
+            arguments = (layer.output, layer.ids, layer.weights, handle)
+            combined = buffer.low_latency_combine(*arguments, zero_copy=True)[0]
+            assert_same(combined, layer.result, "the layer's result")
+
+
+@on_ranks(2)
+def test_zeroing_the_whole_buffer_allocates_nothing_large(rank):
+    def used():
+        if rank.on_gpu:
+            return torch.cuda.memory_allocated()
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    size = Buffer.get_low_latency_rdma_size_hint(64, 7168, 2, 4)
+    assert size > 48 * MIB
+    with rank.buffer(0, num_rdma_bytes=size, low_latency_mode=True, enable_shrink=True) as buffer:
+        before = used()
+        whole = buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True)
+        assert (whole.shape, whole.dtype, whole.device) == ((size,), torch.int8, rank.device)
+        whole.zero_()
+        assert used() - before < 8 * MIB
+        LowLatencyLayer(rank).round(DeepEnd(buffer, rank))

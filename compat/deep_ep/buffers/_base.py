@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from deep_ep._C import EventHandle
+from deep_ep.buffers._runtime import Runtime
 from deep_ep.utils.event import EventOverlap
 from shuttle_ep import Dispatched, Error, LowLatencyDispatched
 from shuttle_ep._engine import Engine
@@ -17,7 +18,7 @@ Payload = Tensor | tuple[Tensor, Tensor]
 class BufferBase:
     _engine: Engine
     explicitly_destroy: bool
-    runtime: object | None
+    runtime: Runtime | None
 
     def destroy(self) -> None:
         if not self.explicitly_destroy:
@@ -25,6 +26,8 @@ class BufferBase:
                 f"shuttle: rank {self._engine.rank}: destroy: this buffer destroys itself;"
                 " create it with explicitly_destroy=True"
             )
+        if self.runtime is not None:
+            self.runtime._available = False
         self.runtime = None
         self._drop_scratch()
         self._engine.close()

@@ -4,13 +4,14 @@ The passes run on the current stream. That is in order with the operation, since
 is waited for by the caller's stream, or has made the communication stream the current one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from deep_ep.buffers._base import Payload
-from deep_ep.buffers._handle import EPHandle, Shape
+from deep_ep.buffers._handle import EPHandle
+from deep_ep.buffers._plan import Plan, Shape
 from shuttle_ep import Dispatched, _native, _operations
 from shuttle_ep._call import Call
 from shuttle_ep._checks import ANY, ID_TYPES, check_number, check_tensor
@@ -20,6 +21,8 @@ from shuttle_ep._numbers import round_up
 from shuttle_ep._operations import Routing
 
 Received = tuple[Payload, Tensor | None, Tensor | None, EPHandle, torch.cuda.Event | None]
+
+NARROW = 8  # Columns that make a legal row in every type.
 
 
 @dataclass(slots=True)
@@ -55,33 +58,62 @@ def dispatch(
     if statistics is not None:
         statistics.add_(got.handle.counts)
     kept = call.matrix(ids.dtype, tokens, topk).copy_(ids) if copy_ids else ids
-    local_slots = None
-    if got.expert_ids is not None:
-        local_slots = torch.ge(got.expert_ids, 0, out=call.matrix(torch.bool, len(got.x), topk))
-    handle = EPHandle(got.handle, shape, kept, local_slots, sms)
+    handle = EPHandle._of(_plan_of(call, got, shape, kept), sms)
+    if not copy_ids:
+        handle.topk_idx = ids
     payload = _payload(call, got, cargo)
-    done = call.done(ids, statistics)
-    handle._ends_with(done)
+    done = handle._ready = call.done(ids, statistics)
     return payload, got.expert_ids, got.weights, handle, done
 
 
-def dispatch_again(call: Call, cargo: Cargo, handle: EPHandle) -> Received:
-    ids = handle.topk_idx
-    if cargo.expand == handle.do_expand:
+def dispatch_again(call: Call, cargo: Cargo, handle: EPHandle, shape: Shape) -> Received:
+    plan, ids = handle._plan, _ids_of(handle)
+    if plan is not None and cargo.expand == plan.expanded:
         got = _operations.dispatch_again(
-            call, cargo.x, cargo.scales, handle._routes, ids, cargo.weights
+            call, cargo.x, cargo.scales, plan.routes, ids, cargo.weights
         )
-    else:  # The routes are for one order of rows, so the other needs a plan of its own.
-        rows = handle.num_expanded_tokens if cargo.expand else handle.num_recv_tokens
-        got = _send(call, cargo, ids, handle._shape, rows)
+    else:  # Routes are for one order of rows, so the other needs a plan of its own.
+        got = _send(call, cargo, ids, shape, _rows_of(handle, cargo.expand))
     payload = _payload(call, got, cargo)
     return payload, got.expert_ids, got.weights, handle, call.done()
 
 
+def plan_for_combine(call: Call, handle: EPHandle, shape: Shape) -> Plan:
+    """The handle's plan. For one that the caller constructed, a dispatch of stand-ins makes it."""
+    plan, ids = handle._plan, _ids_of(handle)
+    if plan is not None:
+        return plan if ids is plan.ids else replace(plan, ids=ids)
+    tokens = len(check_tensor("the handle's topk_idx", ids, call.device, (ANY, ANY), ID_TYPES))
+    expand = bool(handle.do_expand)
+    cargo = Cargo(call.matrix(torch.bfloat16, tokens, NARROW), None, None, expand, False)
+    return _plan_of(call, _send(call, cargo, ids, shape, _rows_of(handle, expand)), shape, ids)
+
+
 def barrier(call: Call) -> None:
     """An empty dispatch, which ends on no rank before every rank has begun it."""
-    ids, x = call.matrix(torch.int64, 0, 1), call.matrix(torch.bfloat16, 0, 8)
+    ids, x = call.matrix(torch.int64, 0, 1), call.matrix(torch.bfloat16, 0, NARROW)
     _operations.dispatch(call, x, None, None, Routing(call.ranks, ids, max_rows=0))
+
+
+def _ids_of(handle: EPHandle) -> Tensor:
+    ids: Tensor = handle._assigned("topk_idx")
+    return handle._plan.ids if ids is None and handle._plan is not None else ids
+
+
+def _rows_of(handle: EPHandle, expand: bool) -> int:
+    plan = handle._plan
+    if plan is None:
+        return handle.num_expanded_tokens if expand else handle.num_recv_tokens
+    handle._wait()
+    return plan.expanded_rows() if expand else plan.received_tokens()
+
+
+def _plan_of(call: Call, got: Dispatched, shape: Shape, ids: Tensor) -> Plan:
+    local_slots = None
+    if got.expert_ids is not None:
+        local_slots = call.matrix(torch.bool, *got.expert_ids.shape)
+        torch.ge(got.expert_ids, 0, out=local_slots)
+    return Plan(got.handle, shape, ids, local_slots)
 
 
 def _check_shape(shape: Shape, tokens: int) -> None:

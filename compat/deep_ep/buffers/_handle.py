@@ -1,127 +1,151 @@
-"""The handle of `ElasticBuffer`, which shows Shuttle's routes under DeepEP's names."""
+"""The handle of `ElasticBuffer`, which shows a dispatch's plan under DeepEP's names."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import Handle, _torch
-from shuttle_ep._numbers import round_up
+from deep_ep.buffers._plan import Plan
+from shuttle_ep import _torch
+
+_Value = TypeVar("_Value")
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """What a new dispatch is asked for, and a later one by its handle inherits."""
+class _Derived(Generic[_Value]):
+    """An attribute that is worked out from the plan when it is first read, unless assigned."""
 
-    rank: int
-    ranks: int
-    scaleup_ranks: int
-    experts: int
-    alignment: int
-    max_tokens: int
+    def __init__(self, derive: Callable[[Plan], _Value]) -> None:
+        self._derive = derive
 
-    def most_rows(self, topk: int, expand: bool) -> int:
-        tokens = self.ranks * self.max_tokens
-        if not expand:
-            return tokens
-        local = -(-self.experts // self.ranks)
-        return round_up(tokens * min(topk, local) + (self.alignment - 1) * local, self.alignment)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, handle: "EPHandle", value: _Value) -> None:
+        vars(handle)[self._name] = value
+
+    def __get__(self, handle: "EPHandle", owner: type | None = None) -> _Value:
+        if handle is None:
+            return self
+        value: _Value
+        if self._name in vars(handle):
+            value = vars(handle)[self._name]
+        else:
+            value = handle._derived(self._name, self._derive)
+        return value
 
 
 class EPHandle:
-    """A dispatch's routing. It can be used any number of times and in any order.
+    """A dispatch's routing, as plain data. It can be used any number of times and in any order.
 
-    Shuttle's kernels need none of DeepEP's tables, so each is worked out when it is read, on the
-    current stream. A caller who reads none pays for none.
+    Shuttle's kernels need none of DeepEP's tables, so a caller who reads none pays for none, and
+    one who edits them changes nothing else. A handle that the caller constructs has no plan: each
+    call makes one from its ids, and gets the same rows as the dispatch did.
     """
 
-    # DeepEP's bookkeeping, which means nothing to a caller.
-    dst_buffer_slot_idx = token_metadata_at_forward = channel_linked_list = None
+    topk_idx = _Derived(lambda plan: plan.ids.clone())
+    num_recv_tokens = _Derived(Plan.received_tokens)
+    num_expanded_tokens = _Derived(Plan.expanded_rows)
+    num_recv_tokens_per_expert_list = _Derived(Plan.aligned_counts)
+    psum_num_recv_tokens_per_scaleup_rank = _Derived(Plan.scaleup_ends)
+    psum_num_recv_tokens_per_expert = _Derived(Plan.expert_ends)
+    num_unaligned_recv_tokens_per_expert = _Derived(lambda plan: plan.routes.counts.clone())
+    recv_src_metadata = _Derived(Plan.metadata)
+    dst_buffer_slot_idx = _Derived(Plan.slot_placeholder)
+    token_metadata_at_forward = _Derived(Plan.hybrid_placeholder)
+    channel_linked_list = _Derived(Plan.hybrid_placeholder)
+
+    _plan: Plan | None = None
+    _tables: dict[str, Any]  # Those derived so far.
+    _ready: torch.cuda.Event | None = None  # Follows the dispatch and the making of those.
+    _captured = False
 
     def __init__(
-        self, routes: Handle, shape: Shape, topk_idx: Tensor, local_slots: Tensor | None, sms: int
+        self,
+        do_expand: bool,
+        num_experts: int,
+        expert_alignment: int,
+        num_max_tokens_per_rank: int,
+        num_sms: int,
+        topk_idx: Tensor,
+        num_recv_tokens: int,
+        num_expanded_tokens: int,
+        num_recv_tokens_per_expert_list: list[int],
+        psum_num_recv_tokens_per_scaleup_rank: Tensor,
+        psum_num_recv_tokens_per_expert: Tensor,
+        num_unaligned_recv_tokens_per_expert: Tensor,
+        recv_src_metadata: Tensor,
+        dst_buffer_slot_idx: Tensor,
+        token_metadata_at_forward: Tensor | None,
+        channel_linked_list: Tensor | None,
     ) -> None:
-        self.do_expand = local_slots is None
-        self.num_experts = shape.experts
-        self.expert_alignment = shape.alignment
-        self.num_max_tokens_per_rank = shape.max_tokens
-        self.num_sms = sms
+        self.do_expand = do_expand
+        self.num_experts = num_experts
+        self.expert_alignment = expert_alignment
+        self.num_max_tokens_per_rank = num_max_tokens_per_rank
+        self.num_sms = num_sms
         self.topk_idx = topk_idx
-        self.num_recv_tokens_per_expert_list = [
-            round_up(count, shape.alignment) for count in routes.host_counts or ()
-        ]
-        self._routes = routes
-        self._shape = shape
-        self._local_slots = local_slots  # Plain mode, [rows, topk]: callers overwrite the ids.
-        self._done: torch.cuda.Event | None = None
-        self._captured = False
+        self.num_recv_tokens = num_recv_tokens
+        self.num_expanded_tokens = num_expanded_tokens
+        self.num_recv_tokens_per_expert_list = num_recv_tokens_per_expert_list
+        self.psum_num_recv_tokens_per_scaleup_rank = psum_num_recv_tokens_per_scaleup_rank
+        self.psum_num_recv_tokens_per_expert = psum_num_recv_tokens_per_expert
+        self.num_unaligned_recv_tokens_per_expert = num_unaligned_recv_tokens_per_expert
+        self.recv_src_metadata = recv_src_metadata
+        self.dst_buffer_slot_idx = dst_buffer_slot_idx
+        self.token_metadata_at_forward = token_metadata_at_forward
+        self.channel_linked_list = channel_linked_list
+        self._tables = {}
 
-    @property
-    def num_recv_tokens(self) -> int:
-        """The worst case without CPU sync. Expanded, the host waits for the dispatch."""
-        if self._routes.host_counts is None:
-            return self._shape.most_rows(self._routes._topk, expand=False)
-        return int(self._source_ends()[-1]) if self.do_expand else self._routes.rows
+    @classmethod
+    def _of(cls, plan: Plan, sms: int) -> "EPHandle":
+        handle, shape = cls.__new__(cls), plan.shape
+        handle.do_expand = plan.expanded
+        handle.num_experts = shape.experts
+        handle.expert_alignment = shape.alignment
+        handle.num_max_tokens_per_rank = shape.max_tokens
+        handle.num_sms = sms
+        handle._plan, handle._tables = plan, {}
+        if plan.ids.is_cuda and _torch.is_capturing():
+            handle._captured = True
+            # Each replay writes these two, so a caller can keep them as it does any result.
+            handle._tables["topk_idx"] = plan.ids
+            handle._tables["num_unaligned_recv_tokens_per_expert"] = plan.routes.counts
+        return handle
 
-    @property
-    def num_expanded_tokens(self) -> int:
-        """The worst case without CPU sync."""
-        if self._routes.host_counts is None:
-            return self._shape.most_rows(self._routes._topk, expand=True)
-        return sum(self.num_recv_tokens_per_expert_list)
+    def __copy__(self) -> "EPHandle":
+        copy = type(self).__new__(type(self))
+        vars(copy).update(vars(self), _tables=dict(self._tables))
+        return copy
 
-    @property
-    def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
-        return self._routes.counts
+    def __getstate__(self) -> dict[str, Any]:
+        """For a deep copy or a pickle. No event can be copied, and no replay updates the copy."""
+        self._wait()
+        return vars(self) | {"_ready": None, "_captured": False}
 
-    @property
-    def psum_num_recv_tokens_per_expert(self) -> Tensor:
-        """Where each expert's aligned rows end; expanded, where its real ones do."""
-        self._follow_dispatch()
-        counts = self._routes.counts
-        aligned = counts if self.expert_alignment == 1 else round_up(counts, self.expert_alignment)
-        ends = aligned.cumsum(0, dtype=torch.int32)
-        return ends - aligned + counts if self.do_expand and aligned is not counts else ends
+    def _assigned(self, name: str) -> Any:
+        """What the caller has put in the place of the plan's own value; else None."""
+        return vars(self).get(name)
 
-    @property
-    def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
-        """The last entry is the true number of tokens received."""
-        ends, places = self._source_ends(), self._shape.scaleup_ranks
-        if places == len(ends):
-            return ends.contiguous()
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        return counts.view(-1, places).sum(0).cumsum(0, dtype=torch.int32)
+    def _derived(self, name: str, derive: Callable[[Plan], _Value]) -> _Value:
+        plan = self._plan
+        assert plan is not None  # Without one, every attribute has been assigned.
+        self._wait()
+        value: _Value
+        if name in self._tables:
+            value = self._tables[name]
+            return value
+        with torch.inference_mode(False):  # It may later be saved for a backward pass.
+            value = derive(plan)
+        on_gpu = plan.ids.is_cuda
+        # A replay changes the plan under a kept table, and a capture computes none.
+        if not (self._captured or (on_gpu and _torch.is_capturing())):
+            self._tables[name] = value
+            if on_gpu and isinstance(value, Tensor):
+                self._ready = torch.cuda.current_stream(value.device).record_event()
+        return value
 
-    @property
-    def recv_src_metadata(self) -> Tensor:
-        """[num_recv_tokens, topk + 2]: source rank x M + token, source rank, and each slot's row.
-
-        Rows are -1 in plain mode, as is everything past the tokens that arrived.
-        """
-        routes, ends, tokens = self._routes, self._source_ends().contiguous(), self.num_recv_tokens
-        table = ends.new_full((tokens, routes._topk + 2), -1)
-        numbers = torch.arange(tokens, dtype=torch.int32, device=ends.device)
-        arrived = numbers < ends[-1]
-        sources = routes.source_tokens
-        if routes._token_rows is not None:
-            table[:, 2:] = torch.where(arrived[:, None], routes._token_rows[:tokens], -1)
-            sources = sources[table[:, 2:].amax(1).clamp(min=0)]
-        ranks = torch.bucketize(numbers, ends, right=True, out_int32=True)
-        table[:, 0] = torch.where(arrived, ranks * self.num_max_tokens_per_rank + sources, -1)
-        table[:, 1] = torch.where(arrived, ranks, -1)
-        return table
-
-    def _source_ends(self) -> Tensor:
-        """The tokens received from each rank and those before it."""
-        self._follow_dispatch()
-        routes, shape = self._routes, self._shape
-        return _torch.square_view(routes._memory, routes._source_ends, shape.ranks)[:, shape.rank]
-
-    def _ends_with(self, done: torch.cuda.Event | None) -> None:
-        self._done = done
-        self._captured = done is not None and _torch.is_capturing()
-
-    def _follow_dispatch(self) -> None:
+    def _wait(self) -> None:
         # No wait can cross the edge of a capture, and the caller must have joined the call by then.
-        if self._done is not None and self._captured == _torch.is_capturing():
-            self._done.wait()
+        if self._ready is not None and self._captured == _torch.is_capturing():
+            self._ready.wait()

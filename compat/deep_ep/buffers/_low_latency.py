@@ -17,31 +17,40 @@ Hook = Callable[[], None] | None
 _DISPATCH = "low-latency dispatch"
 _COMBINE = "low-latency combine"
 
-# Shuttle's own handle rides on the first member, since DeepEP's five leave no place for it.
+# DeepEP's five members leave no place for Shuttle's own handle, so it is an attribute of two: of
+# the first tensor and of the first number. Callers copy the tensors, or supply the numbers.
 _ROUTES = "_shuttle_routes"
-_FOREIGN_HANDLE = "the handle is not from low_latency_dispatch; pass its own, and copy no member"
+_FOREIGN_HANDLE = (
+    "the handle is not from low_latency_dispatch; pass its own, or keep its first or third member"
+)
 
 _USUAL_EXPERTS = 256
 _ROOM_FOR_COUNTS = 1 << 20
 
 _NVFP4 = "unset VLLM_DEEPEPLL_NVFP4_DISPATCH in vLLM, or SGLANG_MOE_NVFP4_DISPATCH in SGLang"
 _OVERLAP = "start SGLang without --enable-single-batch-overlap"
-_FORK_KEYWORDS = {
-    _DISPATCH: dict.fromkeys(("use_nvfp4", "x_global_scale"), _NVFP4),
-    _COMBINE: dict.fromkeys(
-        (
-            "overlap",
-            "src_signals",
-            "src_signal_expect_value",
-            "packed_recv_count",
-            "comp_signal",
-            "block_m",
-            "threshold",
-            "num_sms",
-        ),
-        _OVERLAP,
-    ),
+# The keywords of DeepEP's forks that turn a feature on, with how to turn it off,
+_FORK_SWITCHES = {
+    _DISPATCH: {"use_nvfp4": _NVFP4, "topk_weights": "leave it out"},
+    _COMBINE: {"overlap": _OVERLAP},
 }
+# and those that have no effect until it is on.
+_FORK_SETTINGS = {
+    _DISPATCH: {"x_global_scale", "use_ue8m0_for_sf"},
+    _COMBINE: {
+        "src_signals",
+        "src_signal_expect_value",
+        "packed_recv_count",
+        "comp_signal",
+        "block_m",
+        "threshold",
+        "num_sms",
+    },
+}
+
+
+class _Number(int):
+    """One that can have attributes."""
 
 
 class LowLatencyCalls(BufferBase):
@@ -129,9 +138,10 @@ class LowLatencyCalls(BufferBase):
             cumulative_local_expert_recv_stats,
             dispatch_wait_recv_cost_stats,
         )
-        sources = got.source_tokens
+        sources, max_tokens = got.source_tokens, _Number(num_max_dispatch_tokens_per_rank)
         setattr(sources, _ROUTES, got.handle)
-        handle = (sources, got.runs, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts)
+        setattr(max_tokens, _ROUTES, got.handle)
+        handle = (sources, got.runs, max_tokens, x.shape[1], num_experts)
         event = event_of(got.done, async_finish, x, topk_idx)
         return payload_of(got), got.counts, handle, event, got._hook
 
@@ -185,10 +195,12 @@ class LowLatencyCalls(BufferBase):
         memory = self._combine_inputs[0]
         if memory is None or memory.numel() < shape[0] * strides[0]:
             self._outgrown_inputs.append(memory)
-            memory = self._combine_inputs[0] = torch.empty(
-                shape[0] * strides[0], dtype=torch.bfloat16, device=self._engine.device
-            )
-        return memory.as_strided(shape, strides)
+            with torch.inference_mode(False):  # Or it could never be written outside that mode.
+                memory = self._combine_inputs[0] = torch.empty(
+                    shape[0] * strides[0], dtype=torch.bfloat16, device=self._engine.device
+                )
+        # Detached, or the buffer would keep the autograd graph of everything written to it.
+        return memory.detach().as_strided(shape, strides)
 
     def _take_combine_input(self, routes: LowLatencyHandle, hidden: int, in_use: bool) -> Tensor:
         shape, strides = _input_layout(routes, hidden)
@@ -203,12 +215,15 @@ class LowLatencyCalls(BufferBase):
     def _check_call(
         self, activity: str, async_finish: bool, hook: bool, unknown: dict[str, Any]
     ) -> None:
-        for name in unknown:
-            remedy = _FORK_KEYWORDS[activity].get(name)
+        for name, value in unknown.items():
+            if name in _FORK_SETTINGS[activity]:
+                continue
+            remedy = _FORK_SWITCHES[activity].get(name)
             if remedy is None:
                 error = TypeError(f"{activity} got an unexpected keyword argument {name!r}")
                 raise self._engine.failure(activity, error)
-            raise self._refusal(activity, f"only forks of DeepEP take {name}; {remedy}")
+            if isinstance(value, Tensor) or value:
+                raise self._refusal(activity, f"only forks of DeepEP take {name}; {remedy}")
         if not self.low_latency_mode:
             problem = "this buffer has no low-latency mode; create it with low_latency_mode=True"
             raise self._refusal(activity, problem)
@@ -217,8 +232,9 @@ class LowLatencyCalls(BufferBase):
 
 
 def _routes_of(handle: Any) -> LowLatencyHandle | None:
-    whole = isinstance(handle, (tuple, list)) and len(handle) == 5
-    return getattr(handle[0], _ROUTES, None) if whole else None
+    if not isinstance(handle, (tuple, list)) or len(handle) != 5:
+        return None
+    return getattr(handle[0], _ROUTES, None) or getattr(handle[2], _ROUTES, None)
 
 
 def _input_layout(routes: LowLatencyHandle, hidden: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

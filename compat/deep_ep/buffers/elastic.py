@@ -9,7 +9,9 @@ from torch import Tensor
 from deep_ep._C import EventHandle
 from deep_ep.buffers import _elastic_calls as calls
 from deep_ep.buffers._base import BufferBase, Payload, event_of, split_payload, unless_set
-from deep_ep.buffers._handle import EPHandle, Shape
+from deep_ep.buffers._handle import EPHandle
+from deep_ep.buffers._plan import Shape
+from deep_ep.buffers._runtime import Runtime
 from deep_ep.buffers._summation import PartialSums, combine, expect_same_flags
 from deep_ep.utils.event import EventOverlap
 from shuttle_ep import _native
@@ -53,7 +55,8 @@ class ElasticBuffer(BufferBase):
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        members = as_group(group)
+        timeout = unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs)
+        members = as_group(group, timeout)
         expect_same_flags(
             members,
             allow_hybrid_mode=bool(allow_hybrid_mode),
@@ -78,13 +81,13 @@ class ElasticBuffer(BufferBase):
             members,
             unless_set("SHUTTLE_HEAP_BYTES", num_bytes - num_cpu_bytes),
             0,
-            unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs),
+            timeout,
             None,
             False,
             NetworkOptions(),
             resizable_results=True,
         )
-        self.runtime = engine
+        self.runtime = Runtime(engine)
         self.num_rdma_ranks, self.num_nvlink_ranks = engine.nodes, engine.ranks_per_node
         self.num_scaleup_ranks = engine.ranks_per_node if allow_hybrid_mode else engine.ranks
         self.num_scaleout_ranks = engine.ranks // self.num_scaleup_ranks
@@ -190,15 +193,15 @@ class ElasticBuffer(BufferBase):
                     call, cargo, topk_idx, shape, statistics, host_waits, do_handle_copy, sms
                 )
         else:
-            self._check_handle("dispatch", handle)
+            shape = self._shape_of("dispatch", handle)
             sms = num_sms or handle.num_sms
             if topk_idx is not None or statistics is not None or do_cpu_sync:
                 problem = "a handle fixes the routing; pass no topk_idx, statistics or do_cpu_sync"
                 raise self._assertion("dispatch", problem)
-            self._check_inherited(handle, num_experts, expert_alignment, num_max_tokens_per_rank)
+            self._check_inherited(shape, num_experts, expert_alignment, num_max_tokens_per_rank)
 
             def work(call: Call) -> calls.Received:
-                return calls.dispatch_again(call, cargo, handle)
+                return calls.dispatch_again(call, cargo, handle, shape)
 
         events = previous_event, previous_event_before_epilogue
         overlaps = async_with_compute_stream or allocate_on_comm_stream
@@ -218,10 +221,10 @@ class ElasticBuffer(BufferBase):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        self._check_handle("combine", handle)
+        shape = self._shape_of("combine", handle)
         combined = self._run(
             "combine",
-            lambda call: combine(call, x, handle, topk_weights, bias, self._sums),
+            lambda call: combine(call, x, handle, shape, topk_weights, bias, self._sums),
             (previous_event, previous_event_before_epilogue),
             async_with_compute_stream or allocate_on_comm_stream,
             num_sms or handle.num_sms,
@@ -238,15 +241,21 @@ class ElasticBuffer(BufferBase):
             self.num_max_tokens_per_rank if max_tokens is None else max_tokens,
         )
 
-    def _check_handle(self, activity: str, handle: object) -> None:
+    def _shape_of(self, activity: str, handle: object) -> Shape:
         if not isinstance(handle, EPHandle):
             problem = f"the handle is a {type(handle).__name__}; pass dispatch's EPHandle"
             raise self._assertion(activity, problem)
+        if handle._plan is not None:
+            return handle._plan.shape
+        return self._shape(
+            handle.num_experts, handle.expert_alignment, handle.num_max_tokens_per_rank
+        )
 
-    def _check_inherited(self, handle: EPHandle, *given: int | None) -> None:
+    def _check_inherited(self, shape: Shape, *given: int | None) -> None:
         names = "num_experts", "expert_alignment", "num_max_tokens_per_rank"
-        for name, value in zip(names, given, strict=True):
-            if value not in (None, inherited := getattr(handle, name)):
+        values = shape.experts, shape.alignment, shape.max_tokens
+        for name, value, inherited in zip(names, given, values, strict=True):
+            if value not in (None, inherited):
                 problem = f"{name} is {value} but the handle's is {inherited}; leave it out"
                 raise self._assertion("dispatch", problem)
 

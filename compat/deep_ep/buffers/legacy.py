@@ -10,8 +10,10 @@ from torch import Tensor
 from deep_ep._C import Config, EventHandle
 from deep_ep.buffers._base import Payload, event_of, payload_of, split_payload, unless_set
 from deep_ep.buffers._low_latency import LowLatencyCalls
+from deep_ep.buffers._runtime import Runtime
+from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import Handle, _operations
+from shuttle_ep import Dispatched, Handle, _operations
 from shuttle_ep._engine import Engine, Schedule
 from shuttle_ep._group import as_group
 from shuttle_ep._network import NetworkOptions
@@ -63,7 +65,7 @@ class Buffer(LowLatencyCalls):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._scratch: dict[bool, Tensor] = {}
+        self._scratch: dict[bool, Scratch] = {}
 
         staging_bytes = num_rdma_bytes if low_latency_mode else 0
         masks = bool(enable_shrink and low_latency_mode)
@@ -80,10 +82,7 @@ class Buffer(LowLatencyCalls):
             resizable_results=True,
             masks=masks,
         )
-        self.runtime = self._engine
-        if self._engine.nodes > 1:
-            device = self._engine.device
-            self._blank_row = torch.zeros(1, _SOURCE_BYTES, dtype=torch.uint8, device=device)
+        self.runtime = Runtime(self._engine)
 
     def _drop_scratch(self) -> None:
         self._scratch.clear()
@@ -122,7 +121,8 @@ class Buffer(LowLatencyCalls):
     ) -> Tensor:
         """A view of scratch memory of the buffer's size, which is allocated on first use.
 
-        Shuttle keeps no signal or result in it, so writing to it is always safe.
+        Shuttle keeps no signal or result in it, so writing to it is always safe. Zeroing the whole
+        view does not count as a use.
         """
         total = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
         available = (total - offset) // dtype.itemsize
@@ -132,11 +132,10 @@ class Buffer(LowLatencyCalls):
                 f"shuttle: rank {self.rank}: get_local_buffer_tensor: {count} of {dtype} at offset"
                 f" {offset} do not lie aligned within {total} bytes; ask for a part of the buffer"
             )
-        if use_rdma_buffer not in self._scratch:
-            device = self._engine.device
-            self._scratch[use_rdma_buffer] = torch.zeros(total, dtype=torch.uint8, device=device)
-        flat = self._scratch[use_rdma_buffer][offset : offset + count * dtype.itemsize].view(dtype)
-        return flat if size is None else flat.view(tuple(size))
+        scratch = self._scratch.setdefault(use_rdma_buffer, Scratch(total, self._engine.device))
+        if size is None:
+            return scratch.lazy_view(dtype, offset, count)
+        return scratch.view(dtype, offset, count).view(tuple(size))
 
     def get_dispatch_layout(
         self,
@@ -211,7 +210,7 @@ class Buffer(LowLatencyCalls):
         counts = got.handle.host_counts or []
         if expert_alignment > 1:
             counts = [round_up(count, expert_alignment) for count in counts]
-        members = self._handle_members(got.handle, is_token_in_rank)
+        members = self._handle_of(got, is_token_in_rank)
         event = event_of(got.done, async_finish)
         return payload_of(got), got.expert_ids, got.weights, counts, members, event
 
@@ -306,27 +305,41 @@ class Buffer(LowLatencyCalls):
             return
         raise self._refusal("dispatch", problem)
 
-    def _handle_members(self, handle: Handle, is_token_in_rank: Tensor) -> HandleTuple:
-        """DeepEP's members 0, 3 and 4, or across nodes 0, 6 and 7. The rest are Shuttle's routes.
+    def _handle_of(self, got: Dispatched, is_token_in_rank: Tensor) -> HandleTuple:
+        stream = self._engine.stream
+        if got.done is None or stream is None:
+            return self._handle_members(got.handle, is_token_in_rank)
+        # The call is still running. The copies follow it on its stream, and its event follows them.
+        caller = torch.cuda.current_stream(stream.device)
+        with torch.cuda.stream(stream):
+            members = self._handle_members(got.handle, is_token_in_rank)
+        got.done.record(stream)
+        for copy in members[:1] if self._engine.nodes == 1 else members[6:8]:
+            copy.record_stream(caller)
+        return members
 
-        None is computed here, since the call may still be running on another stream.
+    def _handle_members(self, handle: Handle, is_token_in_rank: Tensor) -> HandleTuple:
+        """DeepEP's members 0, 3 and 4, or across nodes 0, 6 and 7, which no later call reads.
+
+        Member 1 is Shuttle's routes, and the shape of member 2 gives their tokens and rows. As
+        tensors, they survive whatever a caller does to save or copy a handle's members.
         """
         memory, sources = handle._memory, handle.source_tokens
+        sizes = memory.new_empty((handle.tokens, handle.rows, 0))
         source_ends = square_view(memory, handle._source_ends, self.group_size)
         if self._engine.nodes == 1:
-            return source_ends, memory, memory, sources, is_token_in_rank, memory
-        rows = self._blank_row.expand(handle.rows, _SOURCE_BYTES)
-        return is_token_in_rank, *[memory] * 5, source_ends[:, self.rank], rows, sources, memory
+            return source_ends.clone(), memory, sizes, sources, is_token_in_rank, sizes
+        ends = source_ends[:, self.rank].clone()
+        rows = memory.new_zeros((handle.rows, _SOURCE_BYTES), dtype=torch.uint8)
+        return is_token_in_rank, memory, *[sizes] * 4, ends, rows, sources, sizes
 
     def _open_handle(self, activity: str, members: Any) -> Handle:
-        one_node = self._engine.nodes == 1
-        if isinstance(members, (tuple, list)) and len(members) == (6 if one_node else 10):
-            if one_node:
-                _, memory, _, sources, in_rank, _ = members
-            else:
-                in_rank, memory, *_, sources, _ = members
-            if all(isinstance(member, Tensor) for member in (memory, sources, in_rank)):
-                return Handle(memory, in_rank.shape[0], sources.shape[0], sources)
+        length = 6 if self._engine.nodes == 1 else 10
+        if isinstance(members, (tuple, list)) and len(members) == length:
+            memory, sizes = members[1:3]
+            if isinstance(memory, Tensor) and isinstance(sizes, Tensor) and sizes.dim() == 3:
+                tokens, rows, _ = sizes.shape
+                return Handle(memory, tokens, rows, sizes)  # Only a first dispatch has sources.
         raise self._assertion(
             activity, "the handle is not a tuple from dispatch on these nodes; pass dispatch's own"
         )

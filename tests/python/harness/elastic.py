@@ -61,6 +61,12 @@ class Batch:
         most = aligned(tokens * min(self.topk, self.local) + gaps, self.alignment)
         return most if expand else tokens
 
+    def real_rows(self, expand):
+        """The rows up to the last that holds a token."""
+        if not expand:
+            return self.held(False, synced=True)
+        return int(self.routes[True].inboxes[self.index].slots.max()) + 1
+
     def check_rows(self, got, expand, synced=True, column_major=False):
         x, ids, weights = got[:3]
         routes, index = self.routes[expand], self.index
@@ -111,8 +117,11 @@ class Batch:
             slots = self.routes[True].inboxes[self.index].slots[numbers]
             assert_same(table[:, 2:], slots.int(), "each slot's row")
 
-    def check_combine(self, buffer, handle, expand, synced=True, biases=0, **options):
-        """Weights in slots that are not a rank's own are NaN, and must not show."""
+    def check_combine(self, buffer, handle, expand, synced=True, biases=0, held=None, **options):
+        """Weights in slots that are not a rank's own are NaN, and must not show.
+
+        `held` is the number of rows to pass, if not as many as dispatch gave.
+        """
         routes, index, draw = self.routes[expand], self.index, self.draw
         rows = [routes.rows(peer) for peer in range(self.ranks)]
         outputs = cancelling(draw, sum(rows)).split(rows)
@@ -122,7 +131,8 @@ class Batch:
         weights = routes.received_weights(index, self.all_weights)
         if not expand:
             weights = weights.masked_fill(routes.received_ids(index) < 0, torch.nan)
-        order = torch.arange(self.held(expand, synced), device=weights.device)
+        held = self.held(expand, synced) if held is None else held
+        order = torch.arange(held, device=weights.device)
         order = order.masked_fill_(order >= rows[index], -1)
         x, weights = take(outputs[index], order, torch.nan), take(weights, order, torch.nan)
 

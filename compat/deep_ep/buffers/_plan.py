@@ -1,0 +1,112 @@
+"""The routes of one of `ElasticBuffer`'s dispatches, and DeepEP's tables that follow from them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shuttle_ep import Handle, _torch
+from shuttle_ep._numbers import round_up
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What a new dispatch is asked for, and a later one by its handle inherits."""
+
+    rank: int
+    ranks: int
+    scaleup_ranks: int
+    experts: int
+    alignment: int
+    max_tokens: int
+
+    def most_rows(self, topk: int, expand: bool) -> int:
+        tokens = self.ranks * self.max_tokens
+        if not expand:
+            return tokens
+        local = -(-self.experts // self.ranks)
+        return round_up(tokens * min(topk, local) + (self.alignment - 1) * local, self.alignment)
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    """Each table is a new tensor, computed on the current stream."""
+
+    routes: Handle
+    shape: Shape
+    ids: Tensor
+    local_slots: Tensor | None  # Plain mode, [rows, topk]: callers overwrite the received ids.
+
+    @property
+    def expanded(self) -> bool:
+        return self.local_slots is None
+
+    def received_tokens(self) -> int:
+        """The worst case without CPU sync. Expanded, the host waits for the dispatch."""
+        if self.routes.host_counts is None:
+            return self.shape.most_rows(self.routes._topk, expand=False)
+        return int(self._source_ends()[-1]) if self.expanded else self.routes.rows
+
+    def expanded_rows(self) -> int:
+        """The worst case without CPU sync."""
+        if self.routes.host_counts is None:
+            return self.shape.most_rows(self.routes._topk, expand=True)
+        return sum(self.aligned_counts())
+
+    def aligned_counts(self) -> list[int]:
+        return [round_up(count, self.shape.alignment) for count in self.routes.host_counts or ()]
+
+    def expert_ends(self) -> Tensor:
+        """Where each expert's aligned rows end; expanded, where its real ones do."""
+        counts, alignment = self.routes.counts, self.shape.alignment
+        aligned = counts if alignment == 1 else round_up(counts, alignment)
+        ends = aligned.cumsum(0, dtype=torch.int32)
+        return ends - aligned + counts if self.expanded and aligned is not counts else ends
+
+    def scaleup_ends(self) -> Tensor:
+        """The last entry is the true number of tokens received."""
+        ends, places = self._source_ends(), self.shape.scaleup_ranks
+        if places == len(ends):
+            return ends.clone(memory_format=torch.contiguous_format)
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return counts.view(-1, places).sum(0).cumsum(0, dtype=torch.int32)
+
+    def metadata(self) -> Tensor:
+        """[received tokens, topk + 2]: source rank x M + token, source rank, and each slot's row.
+
+        Rows are -1 in plain mode, as is everything past the tokens that arrived.
+        """
+        ends, tokens = self._source_ends().contiguous(), self.received_tokens()
+        table = ends.new_full((tokens, self.routes._topk + 2), -1)
+        numbers = torch.arange(tokens, dtype=torch.int32, device=ends.device)
+        arrived = numbers < ends[-1]
+        sources = self.routes.source_tokens
+        if self.expanded:
+            table[:, 2:] = self.token_rows(tokens)
+            sources = sources[table[:, 2:].amax(1).clamp(min=0)]
+        ranks = torch.bucketize(numbers, ends, right=True, out_int32=True)
+        table[:, 0] = torch.where(arrived, ranks * self.shape.max_tokens + sources, -1)
+        table[:, 1] = torch.where(arrived, ranks, -1)
+        return table
+
+    def token_rows(self, most: int) -> Tensor:
+        """Expanded, [at most `most`, topk]: the row of each received token's slots, or -1."""
+        rows = self.routes._token_rows
+        assert rows is not None
+        rows = rows[:most]
+        arrived = torch.arange(len(rows), device=rows.device) < self._source_ends()[-1]
+        return torch.where(arrived[:, None], rows, -1)
+
+    def slot_placeholder(self) -> Tensor:
+        """For DeepEP's bookkeeping, which callers save and pass back but cannot interpret."""
+        return self.ids.new_full(self.ids.shape, -1, dtype=torch.int32)
+
+    def hybrid_placeholder(self) -> Tensor | None:
+        """For the bookkeeping that DeepEP has only in its hybrid mode across nodes."""
+        hybrid = self.shape.scaleup_ranks < self.shape.ranks
+        return self.ids.new_empty(0, dtype=torch.int32) if hybrid else None
+
+    def _source_ends(self) -> Tensor:
+        """The tokens received from each rank and those before it, as a view of the routes."""
+        routes, shape = self.routes, self.shape
+        return _torch.square_view(routes._memory, routes._source_ends, shape.ranks)[:, shape.rank]

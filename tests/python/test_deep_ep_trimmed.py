@@ -1,0 +1,67 @@
+"""Combine needs no rows past the last real one, and callers leave them out."""
+
+import itertools
+
+import pytest
+import torch
+
+from harness.apis import layout_arguments
+from harness.elastic import MOST_TOKENS, Batch
+from harness.failures import raises
+from harness.layer import Layer
+from harness.network import split_into_nodes
+from harness.pool import on_ranks
+from harness.reference import assert_same
+
+
+def open_buffer(rank, **options):
+    return rank.elastic_buffer(num_max_tokens_per_rank=MOST_TOKENS, **options)
+
+
+@pytest.mark.parametrize("partial_sums", [True, False])
+@pytest.mark.parametrize("per_node", [4, 2])
+@on_ranks(4)
+def test_an_elastic_combine_takes_any_rows_that_cover_the_real_ones(rank, per_node, partial_sums):
+    with (
+        split_into_nodes(per_node, network="wire"),
+        open_buffer(rank, allow_multiple_reduction=partial_sums) as buffer,
+    ):
+        for expand, synced in itertools.product((True, False), repeat=2):
+            batch = Batch(rank, [4, 0, 3, 5], alignment=16, per_node=per_node)
+            handle = batch.dispatch(buffer, do_expand=expand, do_cpu_sync=synced)[3]
+            for held in (batch.real_rows(expand), batch.held(expand, synced) + 3):
+                batch.check_combine(buffer, handle, expand, synced, held=held)
+
+
+@pytest.mark.parametrize("partial_sums", [True, False])
+@on_ranks(2)
+def test_seven_rows_of_sixteen_are_enough_and_six_are_not(rank, partial_sums):
+    ids = torch.tensor([[0, 1]] * 7, device=rank.device).split([4, 3])
+    layer = Layer(rank, [4, 3], 256, experts=2, ids=ids)
+    with open_buffer(rank, allow_multiple_reduction=partial_sums) as buffer:
+        x, _, weights, handle, _ = buffer.dispatch(
+            layer.x, layer.ids, layer.weights, num_experts=2, expert_alignment=16, do_expand=True
+        )
+        assert len(x) == 16
+        output = x[:7] * (weights[:7, None] * (1 + rank.index)).to(x.dtype)
+        combined, returned, _ = buffer.combine(output, handle, weights[:7])
+        assert_same(combined, layer.result, "the layer's result")
+        assert_same(returned, layer.weights, "returned weights")
+        with raises("capacity", 1):
+            buffer.combine(output[: 7 - rank.index], handle)
+            buffer._engine.synchronize()
+
+
+@on_ranks(2)
+def test_a_buffers_combine_needs_none_of_the_worst_cases_spare_rows(rank):
+    layer = Layer(rank)
+    rows = layer.routes.rows(rank.index)
+    with rank.buffer() as buffer:
+        routing = layout_arguments(buffer, layer.ids, 4)
+        *got, _, handle, _ = buffer.dispatch(
+            layer.x, **routing, topk_idx=layer.ids, topk_weights=layer.weights, num_worst_tokens=16
+        )
+        x, ids, weights = (tensor[:rows] for tensor in got)
+        combined, returned, _ = buffer.combine(layer.run_experts(x, ids, weights), handle, weights)
+        assert_same(combined, layer.result, "the layer's result")
+        assert_same(returned, layer.weights.masked_fill(layer.ids < 0, 0), "returned weights")
