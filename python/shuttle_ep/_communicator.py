@@ -99,7 +99,7 @@ class Communicator:
             ranks_per_node, topology, network, eager, nic, service_level, host_staging
         )
         self._engine = Engine(
-            as_group(group),
+            as_group(group, timeout),
             heap_bytes,
             staging_bytes,
             timeout,
