@@ -161,7 +161,9 @@ struct DispatchOutput {
   void* ids = nullptr;                    // [rows, topk]: the local expert, or -1.
   float* weights = nullptr;               // [rows, topk], 0 beside -1; expert-major: [rows].
   std::int32_t* source_tokens = nullptr;  // Optional, [rows]: each row's index on its source.
-  std::int32_t* counts = nullptr;  // Optional: a copy of the handle's, which the caller may change.
+  // Optional: copies of the handle's, which the caller may change.
+  std::int32_t* counts = nullptr;
+  std::int32_t* source_ends = nullptr;
 };
 
 struct CombineInput {

@@ -163,11 +163,13 @@ class Native {
                 const MaybeArray& ids, const MaybeArray& weights, const Array& x_out,
                 const MaybeArray& scales_out, const MaybeArray& ids_out,
                 const MaybeArray& weights_out, const MaybeArray& sources_out,
-                const MaybeArray& counts_out, bool backward, const LaunchTuple& launch) const {
+                const MaybeArray& counts_out, const MaybeArray& source_ends_out, bool backward,
+                const LaunchTuple& launch) const {
     call([&](Communicator& open) {
       open.dispatch(handle_of(handle), input_of(x, scales, ids, weights, backward),
                     {x_out.data, data_of(scales_out), data_of(ids_out), data_of<float>(weights_out),
-                     data_of<std::int32_t>(sources_out), data_of<std::int32_t>(counts_out)},
+                     data_of<std::int32_t>(sources_out), data_of<std::int32_t>(counts_out),
+                     data_of<std::int32_t>(source_ends_out)},
                     launch_of(launch));
     });
   }

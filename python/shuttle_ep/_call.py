@@ -13,7 +13,7 @@ from shuttle_ep._heap import Heap
 
 ALIGNMENT = 16
 
-# A call that only sent, and whose hook nobody holds: its ticket, its launch, and what it will touch.
+# A call whose hook was dropped before it ran: its ticket, its launch, and what it will touch.
 Dropped = tuple[int, tuple[int, int, bool, int], tuple[Tensor | None, ...]]
 
 _native.describe_tensors_by(_dlpack.describe)
@@ -193,7 +193,7 @@ class OverlappedCall(Call):
         return None if self._wait else self._stream.record_event()
 
     def join(self) -> None:
-        """For a call that raised after a launch: its tensors are freed with no event to wait for."""
+        """For a call that raised after a launch: its tensors are freed with nothing to await."""
         self.caller.wait_stream(self._stream)
 
     def close(self) -> None:

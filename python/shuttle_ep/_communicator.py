@@ -111,6 +111,10 @@ class Communicator:
             self.abort()
         self.close()
 
+    def __deepcopy__(self, _memo: object) -> "Communicator":
+        """A copy of a model shares it."""
+        return self
+
     @property
     def rank(self) -> int:
         return self._engine.rank

@@ -225,19 +225,22 @@ class Engine:
         """Completes a low-latency call that only sent."""
         self.native.receive(ticket, True, call.launch)
 
-    def failure(self, activity: str, error: Exception) -> Exception:
-        """What to raise for `error`. If it keeps this rank from a collective call, peers are told."""
+    def failure(self, activity: str, error: Exception, call: str | None = None) -> Exception:
+        """What to raise for `error`, which keeps this rank from `call`: by default, `activity`.
+
+        If that is collective, peers are told.
+        """
         if self._parts is None:
             return self._closed()
         if isinstance(error, Error):  # The library has already told them of its own errors.
             return error
         bad = isinstance(error, BadArgumentError)
         reason = str(error) if bad else f"{type(error).__name__}: {error}"
-        if activity in _COLLECTIVES:
+        if (collective := _COLLECTIVES.get(call or activity)) is not None:
             caller = self._caller()
             launch = (0 if caller is None else caller.cuda_stream, 0, True, 0)
             try:
-                self._native.refuse(reason, _COLLECTIVES[activity], launch)
+                self._native.refuse(reason, collective, launch)
             except Error as failure:  # Of the communicator, so they will not wait.
                 return failure
         return self._invalid(activity, reason) if bad else error

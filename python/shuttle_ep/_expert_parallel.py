@@ -68,7 +68,8 @@ class ExpertParallel(nn.Module):
             self._alignment = check_number("the alignment", alignment, 1, MOST_INT)
             self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
-            raise comm._engine.failure("ExpertParallel", error) from None
+            call = None if placement is None else "dispatch"  # In which ranks compare theirs.
+            raise comm._engine.failure("ExpertParallel", error, call) from None
         self._seats, ids = total, tuple(comm.local_experts(total))
         if self._placement is not None:
             self._seats, ids = self._placement.seats, tuple(self._placement.local)
@@ -126,7 +127,7 @@ class ExpertParallel(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertParallel":
         """The copy has its own experts, and the same communicator and process groups."""
         twin = memo[id(self)] = copy.copy(self)
-        for shared in (self._comm, self._placement, self._average, self._checked_meshes):
+        for shared in (self._placement, self._average, self._checked_meshes):
             memo[id(shared)] = shared
         vars(twin).update(copy.deepcopy(vars(self), memo))
         twin._hook_parameters()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shuttle_ep import _native
+from shuttle_ep import _native, _torch
 from shuttle_ep._error import Error
 
 # A timeout is chosen for calls, and ranks are further apart than that at start-up: they arrive
@@ -50,7 +50,7 @@ def as_group(group: Any, timeout: float | None = None) -> Group:
     else:
         group = _process_group(group)
         rank, size = group.rank(), group.size()
-        device = torch.device(dist.distributed_c10d._get_object_coll_device(group))
+        device = _torch.device_for_objects(group)
         if device.type == "cuda":  # Each thread has a current one of its own.
             device = torch.device("cuda", torch.cuda.current_device())
         gather = functools.partial(_gather_objects, group, device)

@@ -124,6 +124,7 @@ class Communicator:
         weights_out: Tensor | None,
         sources_out: Tensor | None,
         counts_out: Tensor | None,
+        source_ends_out: Tensor | None,
         backward: bool,
         launch: _Launch,
         /,

@@ -40,7 +40,7 @@ class Routing:
     max_rows: int | None = None
     token_in_rank: Tensor | None = None
     tokens_per_expert: Tensor | None = None
-    gives_counts: bool = True  # On the device.
+    gives_source_ends: bool = False  # In place of the counts on the device.
     backward: bool = False  # Whether a backward pass is to follow.
 
 
@@ -79,7 +79,7 @@ def dispatch_again(
         weights = call.take("the tensor of weights", weights, slots, WEIGHT_TYPES)
     x_out = call.receiving(x.dtype, handle.rows, x.shape[1])
     small = _small_outputs(call, handle, scales, ids, weights, handle.rows)
-    tensors = (x, scales, ids, weights, x_out, *small, None, None)
+    tensors = (x, scales, ids, weights, x_out, *small, None, None, None)
     call.native.dispatch(_members(handle, handle.rows), *tensors, backward, call.launch)
     done = call.done(handle._memory, handle._token_rows, *tensors)
     return Dispatched(x_out, *small, handle, done)
@@ -99,7 +99,9 @@ def dispatch(
     handle = _plan(call, tokens, (x, scales, ids, weights), routing)
 
     local = len(local_experts(call.rank, call.ranks, handle._experts))
-    if routing.gives_counts:
+    if routing.gives_source_ends:
+        handle._ends = call.matrix(torch.int32, call.ranks, call.ranks)
+    else:
         handle._counts = call.vector(torch.int32, local)
     if routing.max_rows is None:
         handle.rows, handle.host_counts = call.native.await_counts(handle._memory, local)
@@ -111,8 +113,8 @@ def dispatch(
     handle.source_tokens = call.vector(torch.int32, rows)
     ids_out, handle._token_rows = (None, targets) if handle._alignment else (targets, None)
 
-    outputs = (x_out, scales_out, ids_out, weights_out, handle.source_tokens, handle._counts)
-    tensors = (x, scales, ids, weights, *outputs)
+    copies = (handle.source_tokens, handle._counts, handle._ends)
+    tensors = (x, scales, ids, weights, x_out, scales_out, ids_out, weights_out, *copies)
     call.native.dispatch(_members(handle, rows), *tensors, routing.backward, call.launch)
     done = call.done(handle._token_rows, *tensors)
     return Dispatched(x_out, scales_out, ids_out, weights_out, handle, done)

@@ -31,7 +31,7 @@ class Placement:
                     f" none more than {_native.MAX_EXPERTS // comm.ranks}"
                 )
         except BadArgumentError as error:
-            raise comm._engine.failure("ExpertParallel", error) from None
+            raise comm._engine.failure("ExpertParallel", error, "dispatch") from None
         _expect_the_same(comm, owners)
 
         self.local = [expert for expert, owner in enumerate(owners) if owner == comm.rank]

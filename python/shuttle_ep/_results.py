@@ -31,7 +31,8 @@ class Handle:
     _alignment: int = 0  # 0 stands for rank-major order.
     _token_rows: Tensor | None = None
     _source_ends: int = 0  # Where they start in _memory.
-    _counts: Tensor | None = None  # The caller's copy. Kernels read only those in _memory.
+    _counts: Tensor | None = None  # This and the next are copies. Kernels read only _memory.
+    _ends: Tensor | None = None
     _has_spare_rows: bool = False
 
     @property

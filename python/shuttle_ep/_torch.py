@@ -57,7 +57,7 @@ def is_capturing() -> bool:
 
 
 def is_making_a_graph(device: int) -> bool:
-    """Also in the run before `torch.compile` captures, whose results must be in the graph's pool."""
+    """Also in the run before `torch.compile` captures, whose results must be in its pool."""
     if is_capturing():
         return True
     if not _C._is_key_in_tls("tree_manager_containers"):
@@ -70,6 +70,11 @@ def is_making_a_graph(device: int) -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that keeps its values elsewhere than at its own address."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def device_for_objects(group: Any) -> torch.device:
+    """Where a process group's own `all_gather_object` would put its bytes."""
+    return torch.device(torch.distributed.distributed_c10d._get_object_coll_device(group))
 
 
 def stream_key(stream: torch.cuda.Stream) -> StreamKey:
@@ -128,7 +133,7 @@ def _keep_in_order_under_inductor(operator: Any) -> None:
 
 
 def release_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:
-    """Lets PyTorch free the memory of this process's `own` pool, without ever running the pool's destructor.
+    """Lets PyTorch free a pool that is this process's `own`, without ever running its destructor.
 
     That would abort the process if any thread were capturing a graph or using a pool just then,
     and the garbage collector does not choose its moment.

@@ -37,13 +37,16 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const Dispatch
   });
 }
 
-/// The caller gets a copy of the counts, since later calls trust the handle's own.
+/// The caller gets copies of the counts, since later calls trust the handle's own.
 template <Crew C>
 SHUTTLE_HD void copy_counts(const C& crew, int rank, const DispatchArgs& args, bool healthy) {
-  if (args.counts_out == nullptr) return;
-  for (const int local : share(crew, args.routes.placement.count(rank))) {
-    args.counts_out[local] = healthy ? args.routes.counts[local] : 0;
-  }
+  const Placement& placement = args.routes.placement;
+  const auto copy = [&](const std::int32_t* from, std::int32_t* to, int count) {
+    for (const int i : share(backwards(crew), to == nullptr ? 0 : count))
+      to[i] = healthy ? from[i] : 0;
+  };
+  copy(args.routes.counts, args.counts_out, placement.count(rank));
+  copy(args.routes.source_ends, args.source_ends_out, placement.ranks * placement.ranks);
 }
 
 template <Block B>

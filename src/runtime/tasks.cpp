@@ -135,6 +135,7 @@ void add_records(protocol::DispatchArgs& args, const Handle& handle, const Dispa
   expect(output.counts == nullptr || handle.experts > 0,
          "the handle has no number of experts; pass it as plan returned it");
   args.counts_out = output.counts;
+  args.source_ends_out = output.source_ends;
   args.header[Term::kTopK] = args.record.topk;
 }
 

@@ -2,20 +2,24 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 
 import pytest
+import torch
 
 import shuttle_ep
-from harness.apis import ShuttleEnd, both_apis, connect
+from harness.apis import ShuttleEnd, both_apis, connect, connect_low_latency
 from harness.failures import fails, raises
 from harness.graphs import replayable
+from harness.lag import Lag
 from harness.layer import Layer
 from harness.low_latency_layer import LowLatencyLayer
 from harness.network import split_into_nodes
 from harness.pool import Pool, on_ranks
 from harness.rank import MIB
+from harness.sockets import loopback_address, own_sockets
 
 PATIENT = {"timeout": 15}  # Far beyond what any of these may take.
 CALLS = ("dispatch", "combine", "low-latency dispatch", "low-latency combine")
@@ -240,3 +244,123 @@ def test_a_signal_handler_that_makes_a_call_is_refused_and_does_not_hang(rank):
     if rank.index == 0:
         assert "rank 0: signal handler: the call that it interrupted is still waiting" in heard[0]
         assert len(heard) == 3, heard
+
+
+@on_ranks(2)
+def test_abort_after_close_ends_the_wait_of_another_thread(rank):
+    def give_up():
+        time.sleep(0.3)
+        closer.start()  # On a GPU it waits for the call too.
+        time.sleep(0.1)
+        aborted.append(time.monotonic())
+        end.comm.abort()
+
+    end, aborted = open_end(rank), []
+    closer, other = threading.Thread(target=end.close), threading.Thread(target=give_up)
+    if rank.index == 0:
+        other.start()
+        with Lag() as lag:
+            with pytest.raises(shuttle_ep.Error):
+                end.dispatch(*Layer(rank).arguments)
+            assert lag.fair_now(aborted[0]) - aborted[0] < 0.2
+        other.join()
+        closer.join()
+    rank.gather()
+    end.close()
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_an_exception_leaves_the_context_at_once_and_peers_are_told(rank):
+    end = open_end(rank)
+    make_call = prepare(rank, end, "combine")
+    if rank.index == 0:
+        start = time.monotonic()
+        with pytest.raises(ZeroDivisionError), end.comm:
+            make_call()
+            _ = 1 / 0
+        assert time.monotonic() - start < 1
+    rank.gather()
+    if rank.index == 1:
+        with fails(rank, end, "aborted", 0):
+            make_call()
+        end.close()
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_an_orderly_exit_from_the_context_still_waits_for_the_call(rank):
+    layer, end = Layer(rank), open_end(rank)
+    got = end.dispatch(*layer.arguments)
+    with pytest.raises(SystemExit), end.comm:
+        rank.lag(1, 0.4)
+        combined = end.combine(layer.run_experts(*got[:3]), got.handle)
+        raise SystemExit(0)
+    layer.check(got, combined)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peer_closes", [False, True])
+@on_ranks(2)
+def test_a_rank_that_closes_is_named_though_its_graph_lives(rank, peer_closes):
+    """Ranks that have both closed can still replay, however late one is."""
+    end, layer = open_end(rank), LowLatencyLayer(rank)
+    replay = replayable(rank, lambda: layer.dispatch(end))
+    end.settle()
+    if rank.index == 1 or peer_closes:
+        end.close()
+    rank.gather()
+    if peer_closes:
+        rank.lag(1, 1.5)
+        layer.arrival.check(replay())
+    elif rank.index == 0:
+        expect_end_of(rank, end, 1, "low-latency dispatch", lambda: (replay(), rank.synchronize()))
+    rank.gather()
+
+
+@pytest.mark.parametrize("ending", ["close", "die"])
+def test_a_rank_whose_port_another_socket_has_taken_is_named(crew, ending):
+    workers = crew.take(2)
+    port = crew.run(workers, open_and_tell_the_port)[1]
+    crew.dismiss(workers[1]) if ending == "die" else crew.run(workers[1:], close_the_kept_one)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as successor:
+        successor.bind(("127.0.0.1", port))
+        crew.run(workers[:1], call_without_rank_1)
+
+
+def open_and_tell_the_port(rank):
+    end = open_end(rank)
+    KEPT["alone"] = end, prepare(rank, end, "dispatch")
+    (row,) = own_sockets("udp")
+    return loopback_address(row)[1]
+
+
+def close_the_kept_one(_):
+    KEPT.pop("alone")[0].close()
+
+
+def call_without_rank_1(rank):
+    end, make_call = KEPT.pop("alone")
+    expect_end_of(rank, end, 1, "dispatch", make_call)
+
+
+@both_apis
+@pytest.mark.parametrize("ranks_per_node", [2, 1])
+@on_ranks(2)
+def test_a_result_that_is_dropped_unreceived_holds_up_no_later_call(rank, api, ranks_per_node):
+    layer = LowLatencyLayer(rank)
+    with split_into_nodes(ranks_per_node), connect_low_latency(rank, api) as end:
+        for _ in range(3):
+            layer.dispatch(end, hook=True)
+        got, combined = layer.run(end)
+        layer.check(got, combined)
+
+        out = torch.full_like(layer.x, 7)
+        for _ in range(3):
+            summed = layer.combine(end, got, out=out if rank.index == 0 else None, hook=True)
+            if rank.index == 1:  # The peer's own result is whole.
+                summed.receive()
+                layer.check(got, summed.x)
+            del summed
+        layer.check(*layer.run(end))
+        assert (out == 7).all()

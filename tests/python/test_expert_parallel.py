@@ -105,6 +105,22 @@ def test_it_compiles_to_one_graph_with_no_host_wait(rank, backend, checkpointed)
             check_layer(rank, compiled, mine, tokens, seed)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@on_ranks(2, seconds=280)
+def test_inductor_can_put_it_in_cuda_graphs(rank):
+    torch.compiler.reset()
+    with rank.communicator(timeout=60) as comm:
+        # So many rows would go to the heap.
+        layer, mine = make_layer(rank, comm, grouped=True, max_rows=20_000)
+        compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+        for seed in range(4):  # A first run, the capture, and replays.
+            torch.compiler.cudagraph_mark_step_begin()
+            check_layer(rank, compiled, mine, (9, 17), seed)
+        assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
+    torch.compiler.reset()
+
+
 @pytest.mark.parametrize(
     "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
 )

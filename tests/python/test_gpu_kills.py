@@ -5,31 +5,36 @@ to test, and so from one communicator to the next with no reset.
 """
 
 import contextlib
+import ctypes
 import functools
 import json
 import mmap
 import os
+import signal
 import threading
 import time
 
 import pytest
 import torch
 
+import shuttle_ep
 from harness.apis import connect, connect_low_latency
 from harness.crew import Crew
-from harness.failures import fails
+from harness.failures import fails, raises
 from harness.graphs import replayable
 from harness.halts import Fate
 from harness.layer import Layer
+from harness.low_latency_layer import LowLatencyLayer
 from harness.masks import MaskedLayer, connect_with_masks, masked_ranks
 from harness.network import split_into_nodes
+from harness.rank import environment
 from harness.recovery import work_on
 from harness.reference import assert_same
 
 pytestmark = pytest.mark.gpu
 
 RANKS, VICTIM = 3, 2
-WORKERS = 10  # Each test but the last uses one up.
+WORKERS = 13  # Each test but the last uses one up.
 LAYERS = 58
 TIMEOUTS = {Fate.KILLED: 15, Fate.STOPPED: 2}
 JOB_SECONDS = 25
@@ -76,8 +81,106 @@ def combine_without_the_victim(rank):
     return noticed
 
 
-def test_a_rank_that_is_stopped_while_it_waits_names_itself(crew):
-    """Its kernel runs on and times out first, while the last that it heard is who was late."""
+def test_a_decode_step_raises_before_its_tokens_reach_the_host(crew):
+    workers = crew.take(RANKS)
+    crew.run(workers, decode_without_the_victim, seconds=JOB_SECONDS)
+    replace_victim(crew, workers)
+
+
+def lose_the_victim(rank):
+    rank.synchronize()
+    rank.gather()
+    if rank.index == VICTIM:
+        rank.report()
+        Fate.KILLED.strike()
+
+
+def decode_without_the_victim(rank):
+    layer, answers = LowLatencyLayer(rank, experts=6), []
+    with (
+        environment(SHUTTLE_ASYNC_ERRORS=""),
+        connect_low_latency(rank, "shuttle_ep", timeout=TIMEOUTS[Fate.KILLED]) as end,
+    ):
+        layer.run(end)[1].argmax(1).tolist()
+        lose_the_victim(rank)
+        with raises("timeout", VICTIM, Fate.KILLED.text(VICTIM)):
+            answers.append(layer.run(end)[1].argmax(1).tolist())
+    assert answers == []
+
+
+def test_a_training_step_raises_before_anything_is_saved(crew, tmp_path):
+    workers = crew.take(RANKS)
+    crew.run(workers, train_without_the_victim, tmp_path, seconds=JOB_SECONDS)
+    replace_victim(crew, workers)
+    assert list(tmp_path.iterdir()) == []
+
+
+def train_without_the_victim(rank, folder):
+    def step(between):
+        loss = model(layer.x.float(), layer.ids, layer.weights).sum()
+        between()
+        loss.backward()
+        optimizer.step()
+        return {name: value.cpu() for name, value in model.state_dict().items()}
+
+    layer = Layer(rank, hidden=16, experts=RANKS)
+    with (
+        environment(SHUTTLE_ASYNC_ERRORS=""),
+        rank.communicator(timeout=TIMEOUTS[Fate.KILLED]) as comm,
+    ):
+        model = shuttle_ep.ExpertParallel(comm, [torch.nn.LayerNorm(16)], RANKS).to(rank.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        step(lambda: None)
+        with raises("timeout", VICTIM, Fate.KILLED.text(VICTIM)):
+            torch.save(step(lambda: lose_the_victim(rank)), folder / f"rank{rank.index}.pt")
+
+
+def test_a_process_that_cannot_be_told_is_ended(crew):
+    workers = crew.take(RANKS)[-1:]
+    crew.run(workers, wait_with_the_gil, seconds=JOB_SECONDS)
+    assert crew.exit_status(workers[0], 15) == 70
+
+
+def wait_with_the_gil(rank):
+    layer = LowLatencyLayer(rank)
+    layer.ids[0, 0] = layer.experts
+    wait = ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize
+    with environment(SHUTTLE_ASYNC_ERRORS=""), connect_low_latency(rank, "shuttle_ep") as end:
+        rank.report()
+        rank.stall(0.1)
+        layer.dispatch(end)
+        wait()
+
+
+def test_kernels_do_not_time_out_while_their_process_is_stopped(crew):
+    """Rank 0 is stopped with a kernel that waits, and the others before they launch theirs."""
+    workers = crew.take(RANKS)
+    processes = crew.run(workers, wait_across_a_stop, seconds=JOB_SECONDS)
+    time.sleep(0.2)
+    for process in processes:
+        os.kill(process, signal.SIGSTOP)
+    time.sleep(3)
+    for worker in workers:
+        crew.resume(worker)
+    crew.collect(workers, JOB_SECONDS)
+
+
+def wait_across_a_stop(rank):
+    layer = LowLatencyLayer(rank, experts=6).prepared()
+    with connect_low_latency(rank, "shuttle_ep", timeout=1.5) as end:
+        layer.run(end)
+        rank.synchronize()
+        rank.gather()
+        results = layer.run(end) if rank.index == 0 else None
+        rank.report(os.getpid())
+        rank.await_resumption()
+        results = results or layer.run(end)
+        end.settle()
+        layer.check(*results)
+
+
+def test_a_rank_that_is_stopped_while_it_waits_is_named(crew):
+    """Its kernel runs on and has waited the longest, but must not blame who was late."""
     workers = crew.take(4)
     crew.run(workers, come_after_the_last_rank_has_stopped, seconds=JOB_SECONDS)
     crew.dismiss(workers[3])
@@ -284,6 +387,7 @@ def test_a_loop_that_only_replays_ends_with_status_70_before_any_later_work(crew
     for index, (layers, wrong) in enumerate(counts):
         assert LAYERS < layers <= 2 * LAYERS and wrong == 0, counts
         assert Fate.KILLED.text(VICTIM) in logs[index]
+        assert (tmp_path / f"answers{index}").read_text() == "answer\n" * 20
         (file,) = tmp_path.glob(f"shuttle-*-rank{index}.json")
         dump = json.loads(file.read_text())
         assert (dump["fault"]["code"], dump["fault"]["culprit"]) == ("timeout", VICTIM), dump
@@ -296,9 +400,11 @@ def only_replay(rank, path, folder):
     os.environ["TMPDIR" if rank.index else "SHUTTLE_DUMP_DIR"] = str(folder)
     os.dup2(os.open(folder / f"stderr{rank.index}", os.O_WRONLY | os.O_CREAT), 2)
     with (
+        open(folder / f"answers{rank.index}", "w") as answers,
         pinned_gauge(rank, path) as gauge,
         connect_low_latency(rank, "shuttle_ep", timeout=TIMEOUTS[Fate.KILLED]) as end,
     ):
+        answers.write("answer\n" * 20)
         model = Model(rank, end, gauge, masks=False)
         model.begin(Fate.KILLED)
         while True:

@@ -166,7 +166,7 @@ def train(rank, backend, dtype, shards, capacity):
             output.backward(for_megatron(gradient[rank.index]))
         rank.synchronize()
         used = calls._buffer if backend == "deepep" else calls._elastic_buffer
-        assert type(used.runtime).__module__.startswith("shuttle_ep.")
+        assert type(used._engine).__module__.startswith("shuttle_ep.")
 
     for output, result, given, x in zip(outputs, results, inputs, xs, strict=True):
         check(output, result[rank.index], "the result")

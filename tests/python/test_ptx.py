@@ -41,7 +41,7 @@ ACROSS_NODES = {
     "dispatch": ("bells filled freed source", "bells filled freed bell"),
     "greet": ("source", ""),
     "layout": ("", ""),
-    "masks": ("", ""),
+    "masks": ("sent_and_clears source", "delivered"),
     "plan": ("bells source planned", "bells"),
     "refuse": ("refused source", "delivered"),
     "spread": ("", ""),
@@ -49,7 +49,7 @@ ACROSS_NODES = {
     "low_latency/combine_send": ("sent source", "delivered"),
     "low_latency/dispatch_receive": ("", "sent sent_bell skipped_bell tag"),
     "low_latency/dispatch_send": ("sent source", "taken"),
-    "low_latency/muster": ("sent source", "sent sent_bell skipped_bell"),
+    "low_latency/muster": ("sent source", "sent sent_bell skipped_bell sent_and_clears"),
 }
 # Compiling is slow, and these have all that is not in the set above.
 ONE_NODE = {"plan": ("posted planned", "posted"), "low_latency/masking": ("", "")}
@@ -198,7 +198,7 @@ def path_of(source):
 
 
 def compile_kernels(build, folder):
-    """The accesses by source and kernel."""
+    """The accesses by source and kernel, and the PTX."""
     includes = [ROOT / "src", ROOT / "include"]
     if build.planted:
         includes.insert(0, folder)
@@ -220,19 +220,24 @@ def compile_kernels(build, folder):
     }
     assert all(by_source.values())
     assert set().union(*by_source.values()) == set(kernels)
-    return by_source
+    return by_source, output.read_text()
 
 
 @pytest.fixture(scope="module")
-def kernels_of(tmp_path_factory):
+def compiled(tmp_path_factory):
     """All builds start at once, and a test waits only for its own."""
     executor = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     futures = {
         build: executor.submit(compile_kernels, build, tmp_path_factory.mktemp("ptx"))
         for build in (*SIGNALS, PLANTED)
     }
-    yield lambda build, source: futures[build].result()[source]
+    yield lambda build: futures[build].result()
     executor.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def kernels_of(compiled):
+    return lambda build, source: compiled(build)[0][source]
 
 
 @each_source
@@ -264,6 +269,43 @@ def test_device_scope_is_caught_in_every_kind_of_access(kernels_of):
         (function, instruction.replace(".sys", ".gpu"))
         for function, instruction in INSTRUCTIONS.items()
     }
+
+
+BRANCH = re.compile(r"\s*(@\S+\s+)?(?:bra(?:\.uni)?\s+([\w$]+)|ret;|exit;)")
+
+
+def loads_of_the_bulk_buffer(ptx):
+    """For each, whether a path with no fence leads from it to a bulk copy into shared memory."""
+    (mover,) = [number for number, path in FILE.findall(ptx) if path.endswith("bulk_mover.cuh")]
+    lines = ptx.split("\n")
+    labels = {text[:-1]: at for at, text in enumerate(lines) if text.endswith(":")}
+
+    def reaches_a_copy(start):
+        ahead, seen = [start], set()
+        while ahead:
+            at = ahead.pop()
+            if at in seen or "fence.proxy.async.shared" in lines[at]:
+                continue
+            seen.add(at)
+            if "cp.async.bulk.shared" in lines[at]:
+                return True
+            branch = BRANCH.match(lines[at])
+            ahead += [at + 1] if branch is None or branch[1] else []
+            ahead += [labels[branch[2]]] if branch and branch[2] else []
+        return False
+
+    file = None
+    for at, text in enumerate(lines):
+        if location := LOCATION.match(text):
+            file = location[1].split()[0]
+        elif file == mover and re.search(r"\bld\.(shared\.)?v4", text):
+            yield reaches_a_copy(at)
+
+
+def test_a_proxy_fence_lies_between_loads_from_shared_memory_and_its_next_bulk_copy(compiled):
+    _, ptx = compiled(Build(tuple(ACROSS_NODES), True))
+    assert set(loads_of_the_bulk_buffer(ptx)) == {False}
+    assert set(loads_of_the_bulk_buffer(ptx.replace("fence.proxy.async.shared", ""))) == {True}
 
 
 def test_no_kernel_is_left_out():

@@ -19,10 +19,10 @@ from harness.failures import raises
 from harness.layer import Layer
 from harness.network import split_into_nodes
 from harness.rank import MIB
+from harness.sockets import descriptors, loopback_address, own_sockets
 
 NOBODY = 65534
 BODY = 16  # Where a start-up record's own fields begin.
-LOOPBACK = "0100007F"  # As the kernel lists it.
 LABEL = struct.Struct("=Qq")  # Beside a rank's descriptors: the password and the rank.
 DATAGRAM = struct.Struct("=16sIhh16x")  # The password, the kind, from and to.
 QUESTION, ANSWER = 0, 1
@@ -56,31 +56,9 @@ def check_round(rank, comm):
     Layer(rank).round(ShuttleEnd(comm))
 
 
-def descriptors():
-    """What each of this process's descriptors is."""
-    found = {}
-    for path in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # That of the listing itself.
-            found[int(path.name)] = os.readlink(path)
-    return found
-
-
-def own_sockets(table):
-    """The rows of the kernel's table that are this process's."""
-    inode, held = 6 if table == "unix" else 9, set(descriptors().values())
-    rows = [line.split() for line in Path("/proc/self/net", table).read_text().splitlines()[1:]]
-    return [row for row in rows if f"socket:[{row[inode]}]" in held]
-
-
 def courier_address():
     (name,) = [row[7] for row in own_sockets("unix") if row[-1].startswith("@shuttle-")]
     return name.replace("@", "\0")  # The kernel lists each zero byte as @.
-
-
-def loopback_address(row):
-    host, port = row[1].split(":")
-    assert host == LOOPBACK, host
-    return "127.0.0.1", int(port, 16)
 
 
 def unix_socket():

@@ -93,7 +93,7 @@ class LowLatencyCalls(BufferBase):
         x = torch.empty(0, 8, dtype=torch.bfloat16, device=engine.device)
         ids = torch.empty(0, 1, dtype=torch.int64, device=engine.device)
         schedule = (None, True, False, None)
-        engine.run("clean", schedule, _low_latency.dispatch, x, ids, engine.ranks, 1, None, None)
+        engine.run(_DISPATCH, schedule, _low_latency.dispatch, x, ids, engine.ranks, 1, None, None)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         self._engine.run_alone("masks", _masks.set_mask, rank_to_mask, mask)

@@ -149,7 +149,7 @@ class ElasticBuffer(BufferBase):
         engine = self._engine
         if with_cpu_sync and engine.stream is not None:
             torch.cuda.synchronize(engine.device)
-        engine.run("barrier", (None, True, False, 1), calls.barrier)
+        engine.run("dispatch", (None, True, False, 1), calls.barrier)
         if with_cpu_sync:
             engine.synchronize()
 

@@ -13,13 +13,12 @@ from deep_ep.buffers._low_latency import LowLatencyCalls
 from deep_ep.buffers._runtime import Runtime
 from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import Dispatched, Handle, _operations
+from shuttle_ep import Handle, _operations
 from shuttle_ep._engine import Engine, Schedule
 from shuttle_ep._group import as_group
 from shuttle_ep._network import NetworkOptions
 from shuttle_ep._numbers import round_up
 from shuttle_ep._operations import Routing
-from shuttle_ep._torch import square_view
 
 HandleTuple = tuple[Tensor, ...]
 DispatchResults = tuple[
@@ -145,7 +144,9 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        schedule = self._schedule(None, previous_event, async_finish, allocate_on_comm_stream)
+        schedule = self._schedule(
+            "layout", None, previous_event, async_finish, allocate_on_comm_stream
+        )
         engine = self._engine
         got = engine.run(
             "layout", schedule, _operations.layout, topk_idx, num_experts, engine.nodes
@@ -176,7 +177,9 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> DispatchResults:
-        schedule = self._schedule(config, previous_event, async_finish, allocate_on_comm_stream)
+        schedule = self._schedule(
+            "dispatch", config, previous_event, async_finish, allocate_on_comm_stream
+        )
         data, scales = split_payload(x)
         run = self._engine.run
         if handle is not None:
@@ -205,12 +208,13 @@ class Buffer(LowLatencyCalls):
             num_worst_tokens or None,
             is_token_in_rank,
             num_tokens_per_expert,
+            gives_source_ends=True,
         )
         got = run("dispatch", schedule, _operations.dispatch, data, scales, topk_weights, routing)
         counts = got.handle.host_counts or []
         if expert_alignment > 1:
             counts = [round_up(count, expert_alignment) for count in counts]
-        members = self._handle_of(got, is_token_in_rank)
+        members = self._handle_members(got.handle, is_token_in_rank)
         event = event_of(got.done, async_finish)
         return payload_of(got), got.expert_ids, got.weights, counts, members, event
 
@@ -225,7 +229,9 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        schedule = self._schedule(config, previous_event, async_finish, allocate_on_comm_stream)
+        schedule = self._schedule(
+            "combine", config, previous_event, async_finish, allocate_on_comm_stream
+        )
         opened = self._open_handle("combine", handle)
         combined = self._engine.run(
             "combine", schedule, _operations.combine, x, opened, topk_weights, bias
@@ -279,14 +285,19 @@ class Buffer(LowLatencyCalls):
 
     def _require_config(self, activity: str, config: Config | None) -> None:
         if config is None:
-            problem = f"there is no config; pass one, or call {activity} for the default"
-            raise self._assertion(f"internode_{activity}", problem)
+            problem = f"internode_{activity} has no config; pass one, or call {activity} instead"
+            raise self._assertion(activity, problem)
 
     def _schedule(
-        self, config: Any, previous_event: Any, async_finish: bool, allocate_on_comm_stream: bool
+        self,
+        activity: str,
+        config: Any,
+        previous_event: Any,
+        async_finish: bool,
+        allocate_on_comm_stream: bool,
     ) -> Schedule:
         if config is not None and not isinstance(config, Config):
-            raise self._assertion("config", f"it is a {type(config).__name__}; pass a Config")
+            raise self._assertion(activity, f"config is a {type(config).__name__}; pass a Config")
         if self._engine.stream is None:
             return None, True, False, None  # SMs are not threads: a CPU rank keeps to one.
         # A bare EventHandle has no `event`, and so means no event, as it does to DeepEP.
@@ -305,33 +316,19 @@ class Buffer(LowLatencyCalls):
             return
         raise self._refusal("dispatch", problem)
 
-    def _handle_of(self, got: Dispatched, is_token_in_rank: Tensor) -> HandleTuple:
-        stream = self._engine.stream
-        if got.done is None or stream is None:
-            return self._handle_members(got.handle, is_token_in_rank)
-        # The call is still running. The copies follow it on its stream, and its event follows them.
-        caller = torch.cuda.current_stream(stream.device)
-        with torch.cuda.stream(stream):
-            members = self._handle_members(got.handle, is_token_in_rank)
-        got.done.record(stream)
-        for copy in members[:1] if self._engine.nodes == 1 else members[6:8]:
-            copy.record_stream(caller)
-        return members
-
     def _handle_members(self, handle: Handle, is_token_in_rank: Tensor) -> HandleTuple:
         """DeepEP's members 0, 3 and 4, or across nodes 0, 6 and 7, which no later call reads.
 
         Member 1 is Shuttle's routes, and the shape of member 2 gives their tokens and rows. As
         tensors, they survive whatever a caller does to save or copy a handle's members.
         """
-        memory, sources = handle._memory, handle.source_tokens
+        memory, sources, ends = handle._memory, handle.source_tokens, handle._ends
+        assert ends is not None
         sizes = memory.new_empty((handle.tokens, handle.rows, 0))
-        source_ends = square_view(memory, handle._source_ends, self.group_size)
         if self._engine.nodes == 1:
-            return source_ends.clone(), memory, sizes, sources, is_token_in_rank, sizes
-        ends = source_ends[:, self.rank].clone()
+            return ends, memory, sizes, sources, is_token_in_rank, sizes
         rows = memory.new_zeros((handle.rows, _SOURCE_BYTES), dtype=torch.uint8)
-        return is_token_in_rank, memory, *[sizes] * 4, ends, rows, sources, sizes
+        return is_token_in_rank, memory, *[sizes] * 4, ends[:, self.rank], rows, sources, sizes
 
     def _open_handle(self, activity: str, members: Any) -> Handle:
         length = 6 if self._engine.nodes == 1 else 10

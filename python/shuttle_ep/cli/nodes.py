@@ -23,7 +23,8 @@ class Nodes:
 
     def describe(self) -> str:
         shape = f"{_counted(self.count, 'node')} of {_counted(self.size, 'rank')}"
-        return "; ".join([shape, *(f"{name}={value}" for name, value in self.variables.items())])
+        shown = {name: ascii(value)[1:-1] for name, value in self.variables.items()}
+        return "; ".join([shape, *(f"{name}={value}" for name, value in shown.items())])
 
 
 def _counted(count: int, noun: str) -> str:

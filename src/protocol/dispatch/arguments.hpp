@@ -84,6 +84,7 @@ struct DispatchArgs : Transfer {
   std::uint32_t* weights_out;
   std::int32_t* sources_out;
   std::int32_t* counts_out;
+  std::int32_t* source_ends_out;
 
   // A slot holds a piece of the row, the same piece of the scales, and the record; on a link, the
   // waybill in its place.

@@ -1,0 +1,86 @@
+"""Ranks never pair one step's call with another's, and can get back in step."""
+
+import pytest
+import torch
+
+from harness.apis import ShuttleEnd, both_apis, connect, connect_low_latency
+from harness.failures import fails, raises
+from harness.layer import Layer
+from harness.low_latency_layer import LowLatencyLayer
+from harness.masks import MaskedLayer, connect_with_masks
+from harness.network import split_into_nodes
+from harness.pool import on_ranks
+
+
+def bad_layout(end, layer):
+    layout = end.comm.layout if isinstance(end, ShuttleEnd) else end.buffer.get_dispatch_layout
+    layout(layer.ids.float(), layer.experts)
+
+
+@both_apis
+@on_ranks(2)
+def test_a_bad_local_call_takes_no_sequence_number(rank, api):
+    layer = Layer(rank)
+    with connect(rank, api) as end:
+        if rank.index == 0:
+            with raises("invalid_argument", 0, "layout"):
+                bad_layout(end, layer)
+        layer.round(end)
+
+
+@both_apis
+@on_ranks(2)
+def test_a_bad_layout_is_no_match_for_a_bad_dispatch(rank, api):
+    layer = Layer(rank)
+    with connect(rank, api) as end:
+        with raises("invalid_argument", rank.index):
+            if rank.index == 0:
+                bad_layout(end, layer)
+            else:
+                end.dispatch(layer.x[:, :7], *layer.arguments[1:])
+        with fails(rank, end, "invalid_argument", 1, "rank 1 refused its call"):
+            layer.run(end)
+
+
+@both_apis
+@pytest.mark.parametrize("then", ["throughput", "low latency"])
+@pytest.mark.parametrize("ranks_per_node", [2, 1])
+@on_ranks(2)
+def test_refusals_of_different_calls_are_a_mismatch(rank, api, ranks_per_node, then):
+    def refuse(call):
+        with raises("invalid_argument", rank.index):
+            if call == "dispatch":
+                end.dispatch(None, *layer.arguments[1:])
+            else:
+                end.combine(None, got.handle)
+
+    layer = Layer(rank)
+    with split_into_nodes(ranks_per_node), connect_low_latency(rank, api) as end:
+        got, _ = layer.round(end)
+        refuse(("dispatch", "combine")[rank.index])
+        for _ in range(20):  # Equal ones that follow do not hide it.
+            refuse("combine")
+        with fails(rank, end, "mismatch", 1, "the ranks have refused different calls"):
+            (layer if then == "throughput" else LowLatencyLayer(rank)).run(end)
+
+
+@pytest.mark.parametrize("ranks_per_node", [3, 1])
+@on_ranks(3)
+def test_ranks_that_stopped_at_different_layers_rejoin_by_vllms_retry(rank, ranks_per_node):
+    """Rank n stops after n + 1 of three layers, and the second time after 3 - n."""
+    layers = [MaskedLayer(rank, seed=seed) for seed in range(3)]
+    with split_into_nodes(ranks_per_node), connect_with_masks(rank, "deep_ep", timeout=1) as end:
+        for depths in ((1, 2, 3), (3, 2, 1)):
+            for depth, layer in enumerate(layers[: depths[rank.index]]):
+                stopped = [peer for peer in range(3) if depths[peer] <= depth]
+                for peer in stopped if depths[0] == 3 else []:
+                    end.set_mask(peer)  # It spares the test the timeouts.
+                layer.expect(end, stopped)
+
+            rank.synchronize()
+            end.buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+            end.buffer.low_latency_clean_mask_buffer()
+            rank.synchronize()
+            rank.gather()
+            for layer in layers:
+                layer.expect(end, [])
