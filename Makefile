@@ -1,7 +1,9 @@
-# make demo      build, then check and time dispatch and combine (on the GPU if there is one)
-# make test      linters, and all tests that need no GPU
-# make test-gpu  all tests that need one
-# make format    rewrite the sources in the project's style
+# make demo            build, then check and time dispatch and combine (on the GPU if there is one)
+# make test            linters, and all tests that need no GPU
+# make test-quick      one build without CUDA, and the tests that are soon over
+# make test-gpu        all tests that need a GPU
+# make test-gpu-quick  a few that between them run every kernel
+# make format          rewrite the sources in the project's style
 
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -17,7 +19,8 @@ SANITIZERS := thread address
 SANITIZE_thread := thread
 SANITIZE_address := address,undefined
 
-.PHONY: demo build test test-gpu lint format test-cpp test-python test-build test-packages \
+.PHONY: demo build test test-quick test-gpu test-gpu-quick \
+        lint format test-cpp test-python test-build test-packages \
         test-install lint-cpp lint-python timed-checks other-checks $(SANITIZERS:%=build-%)
 
 demo: build
@@ -34,18 +37,19 @@ demo: build
 	.venv/bin/pip install --quiet --no-compile --requirement $<
 	touch $@
 
-# $(call install,ON) also builds the C++ tests, with warnings as errors.
+# $(call install,FOLDER,TESTS,MORE). With ON for TESTS it also builds the C++ tests, with warnings as
+# errors.
 define install
-	.venv/bin/$(INSTALL) . -Cbuild-dir=build/main -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  -Ccmake.define.SHUTTLE_TESTS=$(1) -Ccmake.define.SHUTTLE_WERROR=$(1)
+	.venv/bin/$(INSTALL) . -Cbuild-dir=build/$(1) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -Ccmake.define.SHUTTLE_TESTS=$(2) -Ccmake.define.SHUTTLE_WERROR=$(2) $(3)
 	.venv/bin/$(INSTALL) compat
 endef
 
 build: .venv/ready
-	$(call install,OFF)
+	$(call install,main,OFF)
 
 test-build: .venv/ready test-packages
-	$(call install,ON)
+	$(call install,main,ON)
 
 # Debian's packages for the tests. `ip` makes network namespaces, and ccache serves the install checks.
 TEST_PACKAGES := libgtest-dev libfabric-dev libopenmpi-dev openmpi-bin iproute2 ccache
@@ -99,8 +103,19 @@ test-python: test-build
 test-install: test-build
 	pytest -q -p no:cacheprovider tests/install $(INSTALL_TESTS)
 
+# It leaves the build without CUDA in .venv; every other target puts its own back.
+test-quick: .venv/ready test-packages
+	$(call install,quick,ON,-Ccmake.define.SHUTTLE_CUDA=OFF)
+	SHUTTLE_BACKEND=cpu build/quick/tests/cpp/shuttle_tests --gtest_brief=1 \
+	  --gtest_filter='-*Failure.*:Ending.*:Nodes.*:*_seed2:*/8x*'
+	build/quick/tests/cpp/schedules 1 1000
+	pytest -q --quick --seeds 0:4
+
 test-gpu: test-build
 	scripts/test-gpu build/main/tests/cpp/shuttle_tests
+
+test-gpu-quick: test-build
+	scripts/test-gpu --quick build/main/tests/cpp/shuttle_tests
 
 format: .venv/ready
 	@clang-format -i $(NATIVE)

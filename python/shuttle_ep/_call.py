@@ -9,7 +9,7 @@ from torch import Tensor
 from shuttle_ep import _dlpack, _native, _torch
 from shuttle_ep._checks import check_memory, check_tensor
 from shuttle_ep._error import BadArgumentError
-from shuttle_ep._heap import Heap
+from shuttle_ep._heap import SMALL_BYTES, Heap
 
 ALIGNMENT = 16
 
@@ -120,7 +120,9 @@ class Call:
 
     def receiving(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
         """A tensor for peers to write: in the heap if it fits there."""
-        tensor = self.heap.empty((rows, columns), dtype, self.caller)
+        # On a GPU a small one would hold a larger block, and after `close` the whole heap.
+        small = self.caller is not None and rows * columns * dtype.itemsize <= SMALL_BYTES
+        tensor = None if small else self.heap.empty((rows, columns), dtype, self.caller)
         return self.matrix(dtype, rows, columns) if tensor is None else tensor
 
     def keep(self, *tensors: Tensor | None) -> None:

@@ -128,12 +128,15 @@ class CudaHeap:
         self, shape: tuple[int, ...], dtype: torch.dtype, user: torch.cuda.Stream | None
     ) -> Tensor | None:
         size = math.prod(shape) * dtype.itemsize
-        # A small tensor would hold a larger block, and with it the whole heap. A graph would keep
-        # writing to its blocks after eager calls had been given them.
-        if not SMALL_BYTES < size <= self._bytes or _torch.is_making_a_graph(self._owner[1]):
+        # A graph would keep writing to its blocks after eager calls had been given them.
+        if not 0 < size <= self._bytes or _torch.is_making_a_graph(self._owner[1]):
             return None
-        exact = len(shape) == 2
-        block = shape if exact else (1, size // dtype.itemsize)
+        exact = size > SMALL_BYTES and len(shape) == 2
+        block = (
+            shape
+            if exact
+            else (1, (size if size > SMALL_BYTES else SMALL_BYTES + 512) // dtype.itemsize)
+        )
         tensor = self._allocate(dtype, *block)
         if tensor is None:
             # PyTorch takes back the blocks whose work has finished only outside a pool.
@@ -143,6 +146,8 @@ class CudaHeap:
             return None
         if user is not None:
             tensor.record_stream(user)
+        if size <= SMALL_BYTES:  # The rest of its storage would be saved with it.
+            tensor.view(torch.uint8)[0, size:].zero_()
         return tensor if exact else tensor.resize_(shape)
 
     def _allocate(self, dtype: torch.dtype, rows: int, columns: int) -> Tensor | None:

@@ -193,8 +193,10 @@ def _plan(call: Call, tokens: int, payload: _Payload, routing: Routing) -> Handl
     size = native.handle_bytes(round_up(tokens, HANDLE_STEP), experts, topk, alignment)
     memory = call.vector(torch.int32, size // 4)
     call.keep(memory, ids, in_rank, per_expert)  # Now, since the dispatch may yet be refused.
-    options = (experts, alignment, max_rows, in_rank, per_expert, routing.backward)
-    ends = native.plan(memory, *payload, *options, call.launch)
+    backward = routing.backward
+    ends = native.plan(
+        memory, *payload, experts, alignment, max_rows, in_rank, per_expert, backward, call.launch
+    )
     # `dispatch` fills in the source tokens, for which the memory stands until then.
     handle = Handle(memory, tokens, max_rows or 0, memory, None, experts, topk, alignment)
     handle._source_ends, handle._has_spare_rows = ends, max_rows is not None

@@ -155,8 +155,9 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
     case Cause::kCapacity:
       if (fault.operation == Operation::kCombine) {
         return {ErrorCode::kCapacity,
-                concat("rank ", culprit, " has ", fault.expected, " rows to return but passed ",
-                       fault.value, "; pass at least the rows up to the last that holds a token")};
+                concat("rank ", culprit, " has ", fault.expected,
+                       " rows to return but its input has room for ", fault.value,
+                       "; pass at least the rows up to the last that holds a token")};
       }
       return {ErrorCode::kCapacity,
               concat("rank ", culprit, " has ", fault.expected, " rows to receive but room for ",

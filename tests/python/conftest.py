@@ -1,6 +1,7 @@
 """The suite's options, and the pool of ranks that its tests share."""
 
 import os
+import re
 
 import pytest
 
@@ -9,8 +10,16 @@ from harness.pool import Pool
 
 MOST_BREAKS = 3  # Each costs a deadline and a restart.
 
+# Most tests of these files wait for timeouts, start processes of their own, or compile.
+LENGTHY = re.compile(
+    r"test_(cli(_doctor|_low_latency|_nodes|_plot|_soak)?|checkpoints|dumps|endings|example|groups"
+    r"|\w*life_cycle|low_latency_(errors|races)|megatron_core|network_(errors|hosts|partition)|ptx"
+    r"|slow_ranks|staying_in_step|waiting)\.py"
+)
+
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that wait")
     parser.addoption("--backend", choices=("cpu", "cuda"), default="cpu", help="for all tests")
     parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
@@ -33,7 +42,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, end))
 
 
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and LENGTHY.fullmatch(collection_path.name) else None
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):  # A crew is for the tests that kill and stop ranks.
+        items[:] = [item for item in items if "crew" not in item.fixturenames]
     for item in items:
         if item.get_closest_marker("gpu") and config.getoption("backend") != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --backend cuda"))

@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 
-from harness.apis import layout_arguments
 from harness.elastic import MOST_TOKENS, Batch
 from harness.failures import raises
 from harness.layer import Layer
@@ -47,21 +46,17 @@ def test_seven_rows_of_sixteen_are_enough_and_six_are_not(rank, partial_sums):
         combined, returned, _ = buffer.combine(output, handle, weights[:7])
         assert_same(combined, layer.result, "the layer's result")
         assert_same(returned, layer.weights, "returned weights")
-        with raises("capacity", 1):
+        with raises("invalid_argument", 1, "x has shape [6, 256]"):
             buffer.combine(output[: 7 - rank.index], handle)
             buffer._engine.synchronize()
 
 
 @on_ranks(2)
-def test_a_buffers_combine_needs_none_of_the_worst_cases_spare_rows(rank):
+def test_too_few_rows_are_an_error_also_where_only_the_device_knows_them(rank):
     layer = Layer(rank)
-    rows = layer.routes.rows(rank.index)
-    with rank.buffer() as buffer:
-        routing = layout_arguments(buffer, layer.ids, 4)
-        *got, _, handle, _ = buffer.dispatch(
-            layer.x, **routing, topk_idx=layer.ids, topk_weights=layer.weights, num_worst_tokens=16
-        )
-        x, ids, weights = (tensor[:rows] for tensor in got)
-        combined, returned, _ = buffer.combine(layer.run_experts(x, ids, weights), handle, weights)
-        assert_same(combined, layer.result, "the layer's result")
-        assert_same(returned, layer.weights.masked_fill(layer.ids < 0, 0), "returned weights")
+    rows = layer.routes.rows(rank.index) - rank.index
+    with rank.communicator() as comm:
+        got = comm.dispatch(layer.x, layer.ids, num_experts=4, max_rows=16)
+        with raises("capacity", 1, "rows to return"):
+            comm.combine(got.x[:rows], got.handle)
+            comm.synchronize()

@@ -17,7 +17,7 @@ from harness.draw import Draw
 from harness.failures import fails, raises
 from harness.pool import on_ranks
 from harness.training import HIDDEN, Expert, Grouped, dense_layer, equal_blocks, own
-from shuttle_ep import ExpertParallel
+from shuttle_ep import ExpertParallel, _operations
 
 EXPERTS, TOPK = 7, 3
 SCATTERED = [3, 0, 0, 3, 1, 0, 3]  # Rank 2 has none.
@@ -74,9 +74,10 @@ def test_results_and_gradients_are_those_of_one_process(rank, options, placement
 def test_it_works_under_activation_checkpointing(rank, reentrant):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm, placement=SCATTERED)
-        with mock.patch.object(comm, "dispatch", wraps=comm.dispatch) as dispatch:
+        with mock.patch.object(comm._engine, "run", wraps=comm._engine.run) as run:
             check_layer(rank, functools.partial(checkpoint, layer, use_reentrant=reentrant), mine)
-        assert dispatch.call_count == 3  # Forward, again, and combine's gradient.
+        calls = [call.args[0] for call in run.call_args_list]
+        assert calls.count("dispatch") == 3  # Forward, again, and combine's gradient.
 
 
 @pytest.mark.parametrize(
@@ -194,9 +195,9 @@ def test_with_max_rows_neither_pass_makes_the_host_wait(rank):
 def test_the_experts_output_is_combined_from_the_heap(rank):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm)
-        with mock.patch.object(comm, "combine", wraps=comm.combine) as combine:
+        with mock.patch.object(_operations, "combine", wraps=_operations.combine) as combine:
             check_layer(rank, layer, mine, tokens=(9, 17))
-        assert comm.in_heap(combine.call_args_list[0].args[0])
+        assert comm.in_heap(combine.call_args_list[0].args[1])
 
 
 @on_ranks(2)

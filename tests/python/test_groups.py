@@ -81,8 +81,8 @@ def wait_for_absent_peer(rank, path, api):
     def start():
         if api == "shuttle_ep":
             shuttle_ep.Communicator(group, timeout=1)
-        with environment(SHUTTLE_TIMEOUT=""):
-            deep_ep.ElasticBuffer(group, MIB, num_gpu_timeout_secs=1)
+        with environment(SHUTTLE_TIMEOUT=1):
+            deep_ep.ElasticBuffer(group, MIB)
 
     group = group_from_store(path, rank.index, 2)
     if rank.index == 0:

@@ -23,7 +23,8 @@ def test_results_lie_in_the_heap_when_it_has_room(rank):
             got = comm.dispatch(layer.x, layer.ids, layer.weights, num_experts=4, scales=layer.x)
             output = comm.empty(got.x.shape, torch.bfloat16)
             in_heap = [comm.in_heap(tensor) for tensor in (got.x, got.scales, output, layer.x)]
-            assert in_heap == [True, tokens > 4, True, False]  # A few scales are not worth a block.
+            # A few scales are not worth a block, and on a GPU a small result would keep the heap.
+            assert in_heap == [tokens > 4 or not rank.on_gpu, tokens > 4, True, False]
             output.copy_(layer.run_experts(got.x, got.expert_ids, got.weights))
             assert_same(comm.combine(output, got.handle).x, layer.result, "the layer's result")
             del got, output

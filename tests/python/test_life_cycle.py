@@ -94,7 +94,7 @@ def test_a_closed_communicator_says_so_and_may_be_closed_again(rank, api):
 @on_ranks(1)
 def test_a_communicator_may_end_while_another_memory_pool_is_in_use(rank, ending):
     """The heap is a pool too, and PyTorch aborts if one is destroyed at such a moment."""
-    layer = Layer(rank)
+    layer = Layer(rank, 512)
     comm = shuttle_ep.Communicator(rank.group, heap_bytes=HEAP_BYTES)
     assert comm.in_heap(layer.round(ShuttleEnd(comm))[0].x)
     watched = weakref.ref(comm)

@@ -94,7 +94,7 @@ def test_handles_pass_between_the_two_kinds_of_call(rank):
     experts = torch.stack([(ids == expert).any(1) for expert in range(EXPERTS)]).sum(0)
     with rank.communicator() as comm:
         plain, tracked = (
-            comm.dispatch(x, ids, **options),
+            comm.dispatch(x.detach(), ids, **options),
             shuttle_ep.dispatch(comm, x, ids, **options),
         )
         assert tracked.weights is None and not plain.x.requires_grad
@@ -130,8 +130,8 @@ def test_the_compiler_is_told_the_true_size_of_every_result(rank, per_node):
         for tokens, alignment in itertools.product((0, 1, 512, 513, 1600), (0, 2)):
             x = torch.ones(tokens, 4, device=rank.device)
             ids = torch.zeros(tokens, 3, dtype=torch.int64, device=rank.device)
-            local = len(comm.local_experts(EXPERTS))
-            terms = [comm._key, 3, per_node, tokens, EXPERTS, local, 3, alignment, 5000, -1]
+            key, local = comm._engine.key, len(comm.local_experts(EXPERTS))
+            terms = [key, 3, per_node, tokens, EXPERTS, local, 3, alignment, 5000, -1, 0]
             real = torch.ops.shuttle_ep.dispatch(x, ids, None, terms)
             told = torch.ops.shuttle_ep.dispatch(x.to("meta"), ids.to("meta"), None, terms)
             assert [(t.shape, t.dtype) for t in told] == [(t.shape, t.dtype) for t in real]

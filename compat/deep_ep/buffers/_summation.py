@@ -54,15 +54,15 @@ def combine(
     sums: PartialSums,
 ) -> Combined:
     plan = plan_for_combine(call, handle, shape)
-    if not plan.expanded:
-        weights = _local_weights(call, plan, weights)
-    elif (metadata := handle._assigned("recv_src_metadata")) is not None:
+    if plan.expanded and (metadata := handle._assigned("recv_src_metadata")) is not None:
         x, weights = _rows_named_by(call, metadata, plan, x, weights)
+    x, weights = _at_most(plan.routes.rows, x), _at_most(plan.routes.rows, weights)
+    weights = _local_weights(call, plan, weights)
     by_expert = plan.expanded and not sums.in_ranks
     if sums.in_nodes and not by_expert:
         return _operations.combine(call, x, plan.routes, weights, bias, plan.ids)
 
-    x = call.take("x", x, (ANY, ANY), SUM_TYPES)
+    x = call.take("x", x, (_operations.rows_to_combine(plan.routes, x), ANY), SUM_TYPES)
     size = (plan.routes.tokens, x.shape[1])
     biases = _operations.checked_biases(call, bias, size, x.dtype)
     # It brings the weights back, and checks that all ranks have the same dispatch's handle.
@@ -78,17 +78,20 @@ def combine(
     return Combined(out, returned, call.done(plan.ids, *biases))
 
 
+def _at_most(rows: int, tensor: Any) -> Any:
+    """DeepEP ignores rows past those that dispatch gave."""
+    longer = isinstance(tensor, Tensor) and tensor.dim() > 0 and len(tensor) > rows
+    return tensor[:rows] if longer else tensor
+
+
 def _local_weights(call: Call, plan: Plan, weights: Tensor | None) -> Tensor | None:
     """Shuttle adds up every rank's weights, so those that are not this rank's must be zeros."""
     local_slots = plan.local_slots
     if weights is None or local_slots is None:
         return weights
-    rows, topk = local_slots.shape
-    check_tensor("topk_weights", weights, call.device, (ANY, topk), WEIGHT_TYPES)
+    check_tensor("topk_weights", weights, call.device, (ANY, local_slots.shape[1]), WEIGHT_TYPES)
     call.keep(weights, local_slots)
-    if len(weights) != rows:
-        local_slots = torch.nn.functional.pad(local_slots, (0, 0, 0, len(weights) - rows))
-    return torch.where(local_slots, weights.detach(), 0)
+    return torch.where(local_slots[: len(weights)], weights.detach(), 0)
 
 
 def _rows_named_by(

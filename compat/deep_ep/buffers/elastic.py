@@ -55,8 +55,7 @@ class ElasticBuffer(BufferBase):
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        timeout = unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs)
-        members = as_group(group, timeout)
+        members = as_group(group)
         expect_same_flags(
             members,
             allow_hybrid_mode=bool(allow_hybrid_mode),
@@ -81,7 +80,7 @@ class ElasticBuffer(BufferBase):
             members,
             unless_set("SHUTTLE_HEAP_BYTES", num_bytes - num_cpu_bytes),
             0,
-            timeout,
+            unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs),
             None,
             False,
             NetworkOptions(),

@@ -98,7 +98,7 @@ class Operations:
         runs: list[Run] = []
         for comm, got in zip(comms, received, strict=True):
             factor = expert_factor(comm.rank)
-            from_experts = got.x.mul_(factor) if in_heap else got.x * factor
+            from_experts = _in_heap(comm, got.x).mul_(factor) if in_heap else got.x * factor
             assert from_experts.numel() == 0 or comm.in_heap(from_experts) == in_heap
             runs.append(functools.partial(comm.combine, from_experts, got.handle))
 
@@ -125,3 +125,8 @@ class Operations:
         least = self._least(comm, 4 * self._workload.hidden)
         yield Operation("round trip", *least, [with_shuttle], [check])
         yield Operation("round trip by all_to_all_single", *least, [without], [check], False)
+
+
+def _in_heap(comm: Communicator, rows: torch.Tensor) -> torch.Tensor:
+    """A small result lies outside it."""
+    return rows if comm.in_heap(rows) else comm.empty(rows.shape, rows.dtype).copy_(rows)
