@@ -8,7 +8,7 @@ tensors, because each step that copies or stages a state dict would have to keep
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ class LocalExperts:
     device: torch.device
     ids: tuple[int, ...]
     total: int
+    listed: bool = False  # Of one module in a list, whose tensors have no dimension for experts.
+
+    def in_list(self, *ids: int) -> "LocalExperts":
+        return replace(self, ids=ids, listed=True)
 
     def error(self, activity: str, text: str) -> Error:
         message = f"shuttle: rank {self.rank}: {activity}: {text}"
@@ -42,11 +46,13 @@ class LocalExperts:
 
     def are_stacked_in(self, module: nn.Module) -> bool:
         """One parameter could have as many rows as there are experts by chance, so all must."""
-        return all(self._is_stacked(parameter) for parameter in module.parameters())
+        return not self.listed and all(map(self._is_stacked, module.parameters()))
 
     def is_global(self, value: Any) -> bool:
         """Whether it is a DTensor of all ranks' experts, which PyTorch tells apart by itself."""
-        return hasattr(value, "device_mesh") and value.shape[:1] == (self.total,)
+        return (
+            not self.listed and hasattr(value, "device_mesh") and value.shape[:1] == (self.total,)
+        )
 
     def split(self, value: Any, stacked: bool) -> Any:
         """Views by expert, or else the whole under a name that fits only these same experts."""

@@ -4,7 +4,6 @@ PyTorch announces no new optimiser, only its steps. `get_state_dict` and `set_st
 that has no state take a step first, so the hooks are there before there is anything to save.
 """
 
-import dataclasses
 import functools
 import weakref
 from collections import OrderedDict
@@ -90,8 +89,7 @@ def _experts_of(parameters: Iterable[Tensor]) -> dict[Tensor, tuple[LocalExperts
         local = layer._local
         if isinstance(layer.experts, ExpertList):
             for expert, module in zip(local.ids, layer.experts, strict=True):
-                alone = dataclasses.replace(local, ids=(expert,))
-                found |= dict.fromkeys(module.parameters(), (alone, False))
+                found |= dict.fromkeys(module.parameters(), (local.in_list(expert), False))
         else:
             found |= dict.fromkeys(layer.parameters(), (local, local.are_stacked_in(layer)))
     return {parameter: found[parameter] for parameter in layers if parameter in found}

@@ -228,6 +228,74 @@ def test_experts_that_the_model_registers_too_keep_their_ids(rank, tmp_path, for
         assert_holds(loaded["layer"], local_ids(comm))
 
 
+def aliased(comm, seed=0, alias="after", placement=None):
+    """A model that has a list's modules under names of its own too."""
+    experts = make_experts("list", comm.device, [seed + e for e in local_ids(comm, placement)])
+    model = nn.Module()
+    if alias == "before":
+        model.mine = nn.ModuleList(experts)
+    model.layer = ExpertParallel(comm, experts, EXPERTS, placement=placement)
+    if alias == "replaced":
+        experts[0] = model.layer.experts[0] = copy.deepcopy(experts[0])
+    if alias == "wrapped":
+        model.layer.experts = nn.ModuleList(map(checkpoint_wrapper, experts))
+    if alias == "lookalike":
+        model.expert_0 = experts[0]
+    elif alias != "before":
+        model.mine = nn.ModuleList(experts)
+    return copy.deepcopy(model) if alias == "copied" else model
+
+
+@pytest.mark.parametrize("alias", ["before", "after", "replaced", "wrapped", "lookalike", "copied"])
+@on_ranks(2)
+def test_experts_come_back_under_a_second_name(rank, tmp_path, alias):
+    with rank.communicator() as comm:
+        wanted, model = (aliased(comm, seed, alias) for seed in (0, OTHER))
+        save(rank, {"model": wanted}, tmp_path)
+        load(rank, {"model": model}, tmp_path)
+        for tensors in (nn.Module.parameters, nn.Module.buffers):
+            torch.testing.assert_close([*tensors(model)], [*tensors(wanted)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("alias", ["before", "after"])
+@on_ranks(2)
+def test_a_second_name_keeps_the_optimisers_state_and_the_placement(rank, tmp_path, alias):
+    with rank.communicator() as comm:
+        model = aliased(comm, 0, alias)
+        weights, moments = get_state_dict(model, stepped_adam(model))
+        save(rank, {"m": weights, "o": moments}, tmp_path)
+        optimizer = torch.optim.Adam((model := aliased(comm, OTHER, alias)).parameters())
+        weights, moments = get_state_dict(model, optimizer)
+        load(rank, {"m": weights, "o": moments}, tmp_path)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        assert_holds(model.layer, local_ids(comm))
+        assert_moments(model.layer, optimizer, local_ids(comm))
+
+        moved = aliased(comm, OTHER, alias, [0, 1, 0, 1, 0, 1, 0])
+        with pytest.raises(dcp.CheckpointException, match=r"Missing key.*m\.mine\."):
+            load(rank, {"m": moved.state_dict()}, tmp_path)
+
+
+@on_ranks(2)
+def test_a_ranks_own_file_with_a_second_name_loads_in_both_versions(rank):
+    old = torch.load(VERSION_1 / f"rank_{rank.index}.pt")["list"][0]
+    version_1 = {f"layer.{key}": value for key, value in old.items()}
+    version_1 |= {key.replace("experts", "mine"): value for key, value in old.items()}
+    with rank.communicator() as comm:
+        for state in (version_1, through_a_file(aliased(comm).state_dict())):
+            (model := aliased(comm, OTHER)).load_state_dict(state)
+            assert_holds(model.layer, local_ids(comm))
+
+
+@on_ranks(2)
+def test_an_expert_alone_and_a_copy_of_it_have_ordinary_state(rank):
+    with rank.communicator() as comm:
+        model = aliased(comm)
+        dense = nn.Sequential(copy.deepcopy(model.mine[0]))
+        states = model.mine[0].state_dict(), dense.state_dict(), model.state_dict(keep_vars=True)
+        assert all(torch.is_tensor(value) for state in states for value in state.values())
+
+
 @all_forms
 @on_ranks(2)
 def test_a_ranks_own_file_loads_there_and_nowhere_else(rank, form):
@@ -271,6 +339,21 @@ def test_experts_that_are_wrapped_or_replaced_later_keep_their_ids(rank, tmp_pat
         layer.experts = checkpoint_wrapper(layer.experts)
         save(rank, layer.state_dict(), tmp_path)
     load_weights(rank, tmp_path, "stacked", [1, 0, 0, 1, 1, 0, 1])
+
+
+@on_ranks(2)
+def test_a_later_wrappers_own_parameters_get_ids_too(rank, tmp_path):
+    def adapted(seed):
+        layer = make_layer(comm, "stacked", seed=seed)
+        wrapper = nn.Sequential(layer.experts)
+        wrapper.adapter = nn.Parameter(torch.tensor(local_ids(comm)).float() + seed)
+        layer.experts = wrapper
+        return layer
+
+    with rank.communicator() as comm:
+        save(rank, {"model": (wanted := adapted(0))}, tmp_path)
+        load(rank, {"model": (layer := adapted(OTHER))}, tmp_path)
+        torch.testing.assert_close([*layer.parameters()], [*wanted.parameters()], rtol=0, atol=0)
 
 
 @all_forms
