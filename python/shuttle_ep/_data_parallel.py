@@ -1,5 +1,6 @@
 """Data parallelism for a model whose experts differ from rank to rank."""
 
+import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -9,8 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shuttle_ep._expert_parallel import ExpertParallel
 from shuttle_ep._gradient_average import GradientAverage
 from shuttle_ep._layers import layers_in
-from shuttle_ep._local_experts import expert_name
-from shuttle_ep._module_state import ExpertList
+from shuttle_ep._module_state import saves_ids
 from shuttle_ep._wrapper_checks import gather
 
 _ACTIVITY = "prepare_data_parallel"
@@ -23,7 +23,7 @@ def prepare_data_parallel(
 
     Call it on every rank, before `DistributedDataParallel` or `fully_shard`. From then on an
     expert's gradient is that of the mean of the ranks' losses, as they make it for other
-    parameters.
+    parameters. It knows no other experts, and warns if `model` has no such layer.
 
     Args:
         model: The module that will be wrapped.
@@ -35,8 +35,21 @@ def prepare_data_parallel(
         The experts' parameters, for `fully_shard`'s `ignored_params`.
     """
     layers, ranks = layers_in(model), dist.get_world_size(group)
+    if not layers:  # No error, as a pipeline's stage may be dense.
+        warnings.warn(
+            f"shuttle: rank {dist.get_rank()}: {_ACTIVITY}: the model has no ExpertParallel layer,"
+            " so DDP and FSDP will take any experts in it for copies of one; put them in an"
+            " ExpertParallel, or leave this call out for a model with no experts",
+            stacklevel=2,
+        )
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
     for layer in layers:
-        _check_layer(model, layer)
+        if any(hasattr(parameter, "device_mesh") for parameter in layer.parameters()):
+            raise layer._local.error(_ACTIVITY, "the experts are sharded already; call this first")
+    _check_names(model, dict(named))
     copies = [_replicas_of(layer, ranks, replicas) for layer in layers]
 
     tensors: set[Tensor] = set()
@@ -50,29 +63,28 @@ def prepare_data_parallel(
                 dist.broadcast(first, group=its_replicas, group_src=0)
                 tensor.detach().copy_(first)
 
-    named = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
     ignored = {name for name, tensor in named if tensor in tensors}
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     return {parameter for layer in layers for parameter in layer.parameters()}
 
 
-def _check_layer(model: nn.Module, layer: ExpertParallel) -> None:
-    local = layer._local
-    if any(hasattr(parameter, "device_mesh") for parameter in layer.parameters()):
-        raise local.error(_ACTIVITY, "the experts are sharded already; call this first")
-    if not isinstance(layer.experts, ExpertList):
-        return
-    names = dict(zip(layer.experts, map(expert_name, local.ids), strict=True))
-    for path, module in model.named_modules(remove_duplicate=False):
-        if module in names and not path.rpartition(".")[2].startswith("expert_"):
-            raise local.error(
+def _check_names(model: nn.Module, named: dict[str, Tensor]) -> None:
+    """Only a whole expert's module can put the id into what is saved under a second name."""
+    modules = model.named_modules(remove_duplicate=False)
+    safe = tuple(path and f"{path}." for path, module in modules if saves_ids(module))
+    layers = {
+        tensor: layer
+        for layer in layers_in(model)
+        for tensor in (*layer.experts.parameters(), *layer.experts.buffers())
+    }
+    for name, tensor in named.items():
+        if (layer := layers.get(tensor)) and not name.startswith(safe):
+            raise layer._local.error(
                 _ACTIVITY,
-                f"{names[module]} is also registered as {path}, under which a checkpoint would mix"
-                " it up with other ranks' experts; keep it only in the layer",
+                f"part of an expert is also registered as {name}, under which a checkpoint would"
+                " mix it up with other ranks' experts; register the whole module, or keep it only"
+                " in the layer",
             )
 
 

@@ -363,6 +363,34 @@ def test_bad_arguments_are_refused(rank):
             shuttle_ep.clip_grad_norm_(model.parameters(), 1, group=rank.group)
         with raises("invalid_argument", rank.index, "norm_type is 0"):
             shuttle_ep.clip_grad_norm_(model, 1, 0, group=rank.group)
-        model.alias = nn.ModuleList(model.blocks[0].layer.experts)
-        with raises("invalid_argument", rank.index, "also registered as alias.0"):
+
+
+@on_ranks(2)
+def test_ddp_leaves_experts_alone_under_a_second_name(rank, tmp_path):
+    with rank.communicator() as comm:
+        model = Model(rank.device, comm)
+        model.listed = nn.ModuleList(model.blocks[0].layer.experts)
+        model.stacked = model.blocks[1].layer.experts
+        shuttle_ep.prepare_data_parallel(model, group=rank.group)
+        backward(rank, wrapped := wrap(rank, "DistributedDataParallel", model))
+        dcp.save({"model": wrapped}, checkpoint_id=tmp_path, process_group=rank.group)
+        dcp.load({"model": wrapped}, checkpoint_id=tmp_path, process_group=rank.group)
+        assert_untouched(model, local_ids(comm))
+        assert_expert_gradients(model, reference(rank), local_ids(comm))
+
+
+@pytest.mark.parametrize("block", [0, 1], ids=["list", "stacked"])
+@on_ranks(2)
+def test_a_second_name_for_part_of_an_expert_is_refused(rank, block):
+    with rank.communicator() as comm:
+        model = Model(rank.device, comm)
+        model.part = next(model.blocks[block].layer.parameters())
+        with raises("invalid_argument", rank.index, "also registered as part", "the whole module"):
             shuttle_ep.prepare_data_parallel(model, group=rank.group)
+
+
+@on_ranks(2)
+def test_a_model_without_a_layer_is_warned_of(rank):
+    with pytest.warns(UserWarning, match=f"rank {dist.get_rank()}: .* no ExpertParallel") as caught:
+        assert shuttle_ep.prepare_data_parallel(nn.Linear(1, 1), group=rank.group) == set()
+    assert caught[0].filename == __file__
