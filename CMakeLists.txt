@@ -53,6 +53,7 @@ add_library(shuttle STATIC
   src/transport/courier.cpp
   src/transport/domain.cpp
   src/transport/host_memory.cpp
+  src/transport/host_pages.cpp
   src/transport/hotline.cpp
   src/transport/network/backlog.cpp
   src/transport/network/proxy.cpp

@@ -262,11 +262,12 @@ class Communicator {
   /// refused for a captured call, and for a combine with eager delivery.
   void discard(Ticket ticket, const Launch& launch = {});
 
-  /// These three need `Options::masks`. They are local, and run in order with the other calls.
+  /// These four need `Options::masks`. They are local, and run in order with the other calls.
   void set_mask(int rank, bool masked, const Launch& launch = {});
-  /// If every rank calls it and they then meet, their next dispatches belong together, even if some
-  /// have made fewer calls.
   void clear_masks(const Launch& launch = {});
+  /// Clears the masks too. Every rank calls it at the same place in the program, waits for it, and
+  /// meets the others. Their next dispatches then belong together, even if some have made fewer.
+  void rejoin(const Launch& launch = {});
   /// Fills `masked`, [ranks], with 1 for each rank that is masked and 0 for the others.
   void read_masks(std::int32_t* masked, const Launch& launch = {});
 

@@ -38,14 +38,22 @@ bool is_autograd_worker() {
   return kIsWorker;
 }
 
-/// A thread that waited in a call has had the failure made pending meanwhile. It is getting it from
-/// the call now, and a second one would strike in its handler.
+/// In one of autograd's workers: the thread that its last call counted for.
+unsigned long& acted_for() {
+  static thread_local unsigned long thread = 0;
+  return thread;
+}
+
+/// A thread that waited in a call, or for a backward pass, has had the failure made pending
+/// meanwhile. It is getting it from the call now, and a second one would strike in its handler.
 void withdraw_pending_error() {
-  PyObject* pending = std::exchange(PyThreadState_Get()->async_exc, nullptr);
-  if (pending == nullptr) return;
-  if (PyErr_GivenExceptionMatches(pending, error_type().ptr()) == 0)
-    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), pending);
-  Py_DECREF(pending);
+  const nb::object type = error_type();
+  for (PyThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+       state != nullptr; state = PyThreadState_Next(state)) {
+    const bool gets_it = state == PyThreadState_Get() || state->thread_id == acted_for();
+    if (gets_it && PyErr_GivenExceptionMatches(state->async_exc, type.ptr()) != 0)
+      PyThreadState_SetAsyncExc(state->thread_id, nullptr);
+  }
 }
 
 }  // namespace
@@ -60,6 +68,15 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+void raise_again_if_ignored(const nb::callable& otherwise, nb::handle ignored) {
+  const nb::object raiser = nb::getattr(ignored.attr("exc_value"), "_raiser", nb::none());
+  if (raiser.is_none()) {
+    otherwise(ignored);
+  } else {
+    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), raiser.ptr());
+  }
+}
+
 void flush_python_files() {
   const WithGil gil;
   async_errors().attr("flush_files")();
@@ -67,17 +84,19 @@ void flush_python_files() {
 
 void Callers::note_told() {
   const std::scoped_lock lock(mutex_);
-  current().told = true;
+  any_told_ = current().told = true;
 }
 
 bool Callers::any_told() {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::any_of(callers_, &Caller::told);
+  return any_told_;
 }
 
 void Callers::deliver(const Error& error, std::uint64_t launch) {
   const auto needs_it = [&](const Caller& one) { return one.launches >= launch && !one.told; };
-  if (const std::scoped_lock lock(mutex_); std::ranges::none_of(callers_, needs_it)) return;
+  if (const std::scoped_lock lock(mutex_);
+      launches_of_ended_ < launch && std::ranges::none_of(callers_, needs_it))
+    return;
 
   const WithGil gil;
   const nb::object raiser = async_errors().attr("raiser_of")(to_python(error));
@@ -87,9 +106,12 @@ void Callers::deliver(const Error& error, std::uint64_t launch) {
     return std::exchange(one.told, true) || PyThreadState_SetAsyncExc(one.thread, raiser.ptr()) > 0;
   };
   const std::scoped_lock lock(mutex_);
-  bool handed_on = false;  // A thread that has ended, or has no work, has passed its results on.
+  any_told_ = true;
+  // A thread that has ended, or has no work, has passed its results on.
+  bool handed_on = launches_of_ended_ >= launch;
   for (Caller& one : callers_) {
-    if (needs_it(one)) handed_on |= std::ranges::count(idle, one.thread) > 0 || !raise_in(one);
+    if (!needs_it(one)) continue;
+    handed_on |= one.alive.expired() || std::ranges::count(idle, one.thread) > 0 || !raise_in(one);
   }
   if (handed_on && !raise_in(find(main))) throw std::runtime_error("its threads have ended");
 }
@@ -102,7 +124,12 @@ void Callers::note_launches(std::uint64_t launches) {
 }
 
 Callers::Caller& Callers::current() {
-  return find(is_autograd_worker() && latest_ != 0 ? latest_ : PyThread_get_thread_ident());
+  if (is_autograd_worker() && latest_ != 0) return find(acted_for() = latest_);
+  static thread_local const auto kAlive = std::make_shared<char>();
+  Caller& caller = find(PyThread_get_thread_ident());
+  if (!caller.alive.expired()) return caller;
+  if (!caller.told) launches_of_ended_ = std::max(launches_of_ended_, caller.launches);
+  return caller = {caller.thread, kAlive};
 }
 
 Callers::Caller& Callers::find(unsigned long thread) {

@@ -2,8 +2,11 @@
 // failed after it had returned.
 #pragma once
 
+#include <nanobind/nanobind.h>
+
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -13,6 +16,9 @@ namespace shuttle::binding {
 
 /// For `nanobind::register_exception_translator`.
 void translate(const std::exception_ptr& thrown, void* payload);
+
+/// For `sys.unraisablehook`: makes an error from `Callers::deliver` pending again.
+void raise_again_if_ignored(const nanobind::callable& otherwise, nanobind::handle ignored);
 
 /// For `Options::before_exit`.
 void flush_python_files();
@@ -26,7 +32,7 @@ class Callers {
   void enter() { note_launches(UINT64_MAX); }
   void leave(std::uint64_t launches) { note_launches(launches); }
 
-  /// The current thread is getting the failure, or has caused it.
+  /// The current thread is getting the failure, or another exception.
   void note_told();
   [[nodiscard]] bool any_told();
 
@@ -36,7 +42,8 @@ class Callers {
 
  private:
   struct Caller {
-    unsigned long thread;  // As Python names it.
+    unsigned long thread;  // As Python names it. A later thread may get the same name.
+    std::weak_ptr<void> alive{};
     std::uint64_t launches = 0;
     bool told = false;
   };
@@ -48,6 +55,8 @@ class Callers {
   std::mutex mutex_;  // No Python code runs under it, so whoever holds it needs no GIL to go on.
   std::vector<Caller> callers_;
   unsigned long latest_ = 0;
+  std::uint64_t launches_of_ended_ = 0;  // Of those that have left `callers_` untold.
+  bool any_told_ = false;
 };
 
 }  // namespace shuttle::binding

@@ -101,6 +101,7 @@ NB_MODULE(_native, module) {
     return outside_a_group(
         [&] { return std::bit_cast<Address>(shuttle::gpu::create_stream(priority)); });
   });
+  module.def("raise_again_if_ignored", raise_again_if_ignored);
   module.def("pool_holds_closed_heaps", pool_holds_closed_heaps);
 
   module.def("staging_bytes", [](int ranks, int max_tokens, std::int64_t hidden, int topk,
@@ -145,6 +146,12 @@ NB_MODULE(_native, module) {
           "clear_masks",
           [](const Native& self, const LaunchTuple& launch) {
             self.use([&](Communicator& open) { open.clear_masks(launch_of(launch)); });
+          },
+          no_gil)
+      .def(
+          "rejoin",
+          [](const Native& self, const LaunchTuple& launch) {
+            self.use([&](Communicator& open) { open.rejoin(launch_of(launch)); });
           },
           no_gil)
       .def(

@@ -95,11 +95,12 @@ class Native {
     });
   }
 
-  /// It also reaches a call that another thread was making when this was closed.
-  void abort() const {
+  /// It also reaches a call that another thread was making when this was closed. Unless the failure
+  /// is `known`, this thread gets it too: the abort may come from a signal handler.
+  void abort(bool known) const {
     const auto open = in_use_.lock();
     if (!open || open->inherited()) return;
-    callers_->note_told();
+    if (known) callers_->note_told();
     open->abort();
   }
   [[nodiscard]] bool failure_known() const { return callers_->any_told(); }

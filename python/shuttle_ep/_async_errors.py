@@ -2,18 +2,29 @@
 
 import concurrent.futures.thread
 import contextlib
+import functools
 import gc
 import io
 import sys
 import threading
 
+from shuttle_ep import _native
 from shuttle_ep._error import Error
 
 
 def raiser_of(error: Error) -> type[Error]:
     """A class that makes copies of `error`. Python can make only a class pending in a thread."""
-    members = {"__new__": lambda _: Error(str(error), error.code, error.culprit)}
-    return type("Error", (Error,), members)
+
+    def copy(raiser: type[Error], *_: object) -> Error:
+        made = Error(str(error), error.code, error.culprit)
+        made._raiser = raiser
+        return made
+
+    # Python ignores an exception that strikes in a finalizer, and the results would flow on. The
+    # hook has no Python frame, or the second attempt would strike in it.
+    if getattr(sys.unraisablehook, "func", None) is not _native.raise_again_if_ignored:
+        sys.unraisablehook = functools.partial(_native.raise_again_if_ignored, sys.unraisablehook)
+    return type("Error", (Error,), {"__new__": copy})
 
 
 def main_and_idle_threads() -> tuple[int | None, list[int]]:

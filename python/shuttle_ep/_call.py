@@ -13,8 +13,10 @@ from shuttle_ep._heap import SMALL_BYTES, Heap
 
 ALIGNMENT = 16
 
-# A call whose hook was dropped before it ran: its ticket, its launch, and what it will touch.
-Dropped = tuple[int, tuple[int, int, bool, int], tuple[Tensor | None, ...]]
+# What a receive will touch, each with its address at the send.
+Touched = list[tuple[Tensor, int]]
+# A call whose hook was dropped before it ran: its ticket, its launch, and that.
+Dropped = tuple[int, tuple[int, int, bool, int], Touched]
 
 _native.describe_tensors_by(_dlpack.describe)
 
@@ -181,7 +183,10 @@ class OverlappedCall(Call):
             stream.wait_event(after)
         else:
             stream.wait_stream(self.caller)
-        torch.cuda.set_stream(stream)
+
+    def open(self) -> None:
+        if self._switched:
+            torch.cuda.set_stream(self._stream)
 
     def keep(self, *tensors: Tensor | None) -> None:
         # A call that is waited for may run on the caller's stream, which in any case follows it.

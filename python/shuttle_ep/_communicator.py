@@ -108,7 +108,7 @@ class Communicator:
         """After an exception, a call that still waits for peers is given up, and they are told."""
         orderly = isinstance(error, SystemExit) and not error.code
         if not (error is None or orderly or isinstance(error, GeneratorExit)):
-            self.abort()
+            self._engine.abort(known=True)
         self.close()
 
     def __deepcopy__(self, _memo: object) -> "Communicator":
@@ -347,17 +347,21 @@ class Communicator:
     def set_mask(self, rank: int, masked: bool = True) -> None:
         """Leaves a rank out of this rank's low-latency calls, or takes it back in.
 
-        Like the next two, it needs `masks`, is local, and runs in the order of the current stream.
+        Like the next three, it needs `masks`, is local, and runs in order on the current stream.
         """
         self._engine.run_alone("masks", _masks.set_mask, rank, masked)
 
     def clear_masks(self) -> None:
-        """Takes every rank back in.
-
-        If every rank does so and they then meet, their next dispatches belong together, even if
-        some have made fewer calls.
-        """
+        """Takes every rank back in."""
         self._engine.run_alone("masks", _masks.clear)
+
+    def rejoin(self) -> None:
+        """Takes every rank back in, even one that has made fewer calls.
+
+        Every rank calls it at the same place in the program, waits for its stream, and meets the
+        others at a barrier. Their next dispatches then belong together.
+        """
+        self._engine.run_alone("masks", _masks.rejoin)
 
     def masks(self) -> Tensor:
         """int32 [ranks]: 1 for each rank that is masked."""

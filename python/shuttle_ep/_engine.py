@@ -48,7 +48,7 @@ def _abort_after_an_uncaught_exception() -> None:
     """The process would otherwise stay for as long as a call on the GPU waits for its peers."""
     if hasattr(sys, "last_value"):
         for engine in list(_by_key.values()):
-            engine.abort()
+            engine.abort(known=True)
 
 
 def uses_cuda(backend: str | None = None) -> bool:
@@ -170,8 +170,9 @@ class Engine:
             if self.stream is not None:
                 self._give_back_stream()
 
-    def abort(self) -> None:
-        self._native.abort()
+    def abort(self, known: bool = False) -> None:
+        """`known` says that an exception already keeps this thread from the results."""
+        self._native.abort(known)
 
     def synchronize(self) -> None:
         self.native.synchronize()
@@ -206,6 +207,7 @@ class Engine:
                 return operation(call, *arguments)
             overlapped = OverlappedCall(call, self.stream, after, bool(wait), allocate_on_stream)
             try:
+                overlapped.open()
                 return operation(overlapped, *arguments)
             except BaseException:
                 overlapped.join()

@@ -10,6 +10,10 @@ class Error(RuntimeError):
         culprit: The rank at fault, which need not be the one that raises; -1 if there is none.
     """
 
+    # The class that was made pending, if it came that way. A slot is left out of a pickle.
+    __slots__ = ("_raiser",)
+    _raiser: type["Error"]
+
     def __init__(self, message: str, code: str = "system", culprit: int = -1) -> None:
         super().__init__(message)
         self.code = code

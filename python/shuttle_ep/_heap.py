@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _native, _streams, _torch
+from shuttle_ep._error import Error
 
 _MIB = 1 << 20
 SMALL_BYTES = _MIB  # PyTorch serves requests up to this size from segments of their own.
@@ -154,6 +155,8 @@ class CudaHeap:
         assert self._pool is not None
         try:
             return _torch.pooled_matrix(self._pool, self._owner, dtype, rows, columns)
+        except Error:  # That of an earlier call, which can surface at any line.
+            raise
         except (RuntimeError, MemoryError):
             return None
 

@@ -1,14 +1,12 @@
 """Each low-latency call's own work: check the inputs, allocate the results, and launch."""
 
-import contextlib
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import _native, _torch
+from shuttle_ep import _native
 from shuttle_ep._call import ALIGNMENT, Call
 from shuttle_ep._checks import (
     ANY,
@@ -20,15 +18,13 @@ from shuttle_ep._checks import (
 )
 from shuttle_ep._error import BadArgumentError, Error
 from shuttle_ep._group import local_experts
+from shuttle_ep._hooks import Hook, Receive, discard_dropped
 from shuttle_ep._network import NetworkOptions, Topology
 from shuttle_ep._results import LowLatencyCombined, LowLatencyDispatched, LowLatencyHandle
 
 _QUANTIZATIONS = (None, "plain", "power_of_two", "ue8m0")  # In the order of the C++ API's.
 _MOST_PLANS = 1024
 _GROUP = 128  # Channels that share a scale.
-
-# `Engine.receive`, which a call gets as its `hook` if it is only to send.
-Receive = Callable[[int, Call], None]
 
 
 def staging_bytes(
@@ -65,36 +61,6 @@ def staging_bytes(
         )
     except BadArgumentError as error:
         raise Error(f"shuttle: staging size: {error}", "invalid_argument", -1) from None
-
-
-class _Hook:
-    """The receive of a call that has only sent. Until then it keeps what the receive touches."""
-
-    __slots__ = ("_call", "_receive", "_tensors", "_ticket")
-
-    def __init__(self, receive: Receive, ticket: int, call: Call, *tensors: Tensor | None) -> None:
-        self._receive = receive
-        self._ticket = ticket
-        self._call = call
-        self._tensors = tensors
-
-    def __call__(self) -> None:
-        self._receive(self._ticket, self._call)
-        self._tensors = ()
-
-    def __del__(self) -> None:
-        if self._tensors:  # The collector does not choose its moment, so the next call launches.
-            self._call.dropped.append((self._ticket, self._call.launch, self._tensors))
-
-
-def _discard_dropped(call: Call) -> None:
-    """Completes the calls whose results were dropped unreceived, which would block the next."""
-    if call.caller is not None and _torch.is_capturing():
-        return
-    while call.dropped:
-        ticket, launch, _tensors = call.dropped.pop(0)
-        with contextlib.suppress(Error):  # If it matters, this call's own error says what helps.
-            call.native.receive(ticket, False, launch)
 
 
 def dispatch(
@@ -137,7 +103,7 @@ def dispatch(
     )
     handle = LowLatencyHandle(memory, shape, rows)
     done = call.done(memory, x, ids, *outputs)
-    receive = _Hook(hook, ticket, call, memory, *outputs) if hook else None
+    receive = Hook(hook, ticket, call, memory, *outputs) if hook else None
     return LowLatencyDispatched(x_out, scales, counts, sources, runs, handle, done, receive)
 
 
@@ -209,7 +175,7 @@ def combine(
     ticket = call.native.low_latency_combine(
         members, x, bool(logfmt), *later, call.launch, hook is not None
     )
-    receive = _Hook(hook, ticket, call, memory, *later) if hook else None
+    receive = Hook(hook, ticket, call, memory, *later) if hook else None
     return LowLatencyCombined(out, call.done(memory, x, *later), receive, incomplete)
 
 
@@ -228,7 +194,7 @@ def _prepare(call: Call, hook: Receive | None, waits: Tensor | None) -> None:
             " and do not make it asynchronous"
         )
     if call.dropped:
-        _discard_dropped(call)
+        discard_dropped(call)
     if waits is not None:
         call.in_place("the wait statistics", waits, (call.ranks,), (torch.int64,))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shuttle_ep._call import Call
 from shuttle_ep._checks import check_number
+from shuttle_ep._hooks import discard_dropped
 
 
 def set_mask(call: Call, rank: Any, masked: Any) -> None:
@@ -16,7 +17,13 @@ def set_mask(call: Call, rank: Any, masked: Any) -> None:
 
 
 def clear(call: Call) -> None:
+    discard_dropped(call)  # Or they would mask their absent ranks again, later.
     call.native.clear_masks(call.launch)
+
+
+def rejoin(call: Call) -> None:
+    discard_dropped(call)
+    call.native.rejoin(call.launch)
 
 
 def read(call: Call, out: Tensor | None) -> Tensor:

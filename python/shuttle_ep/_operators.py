@@ -92,11 +92,13 @@ def dispatch(
     _clear_spare_rows(terms, handle, got.x, got.weights)
     targets = handle._token_rows if terms.alignment else got.expert_ids
     assert targets is not None
+    # A result on the CPU, even an empty one, would split a compiled CUDA graph.
+    counted = torch.tensor(handle.host_counts, device="cpu") if handle.host_counts else _nothing(x)
     return (
         got.x,
         _nothing(x) if got.weights is None else got.weights,
         handle.counts,
-        torch.tensor(handle.host_counts or [], dtype=torch.int64, device="cpu"),
+        counted,
         handle._memory,
         targets,
         handle.source_tokens,
@@ -112,7 +114,7 @@ def _(x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]) ->
         x.new_empty(rows, x.shape[1]),
         _nothing(x) if weights is None else weights.new_empty(slots[: 1 if terms.alignment else 2]),
         x.new_empty(terms.local_experts, dtype=torch.int32),
-        torch.empty(0, dtype=torch.int64, device="cpu"),
+        _nothing(x),
         x.new_empty(_handle_words(terms), dtype=torch.int32),
         x.new_empty(slots, dtype=torch.int32 if terms.alignment else ids.dtype),
         x.new_empty(rows, dtype=torch.int32),

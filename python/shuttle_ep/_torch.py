@@ -87,8 +87,8 @@ def pooled_matrix(
     """`cuda_matrix` under `torch.cuda.use_mem_pool` and `torch.cuda.stream`."""
     device, pool_id = stream[1], pool.id
     previous = _C._cuda_getCurrentStream(device)
-    _C._cuda_beginAllocateCurrentThreadToPool(device, pool_id)
     try:
+        _C._cuda_beginAllocateCurrentThreadToPool(device, pool_id)
         _C._cuda_setStream(*stream)
         return cuda_matrix(dtype, rows, columns)
     finally:

@@ -127,8 +127,8 @@ struct alignas(128) State {
   // Only with masks.
   PerRank<Counter<std::uint32_t>> masked;
   PerRank<std::uint64_t> told;  // The epoch of the last low-latency call sent to the peer.
-  std::uint16_t clears;         // How often the caller has cleared them all. It may wrap.
-  bool just_cleared;            // Whether no call has been sent since.
+  std::uint16_t rejoins;        // How often the caller has rejoined. It may wrap.
+  bool just_rejoined;           // Whether no call has been sent since.
 
   std::array<Counter<std::uint32_t>, 2> hold_over;  // For eager calls, and for captured ones.
   Counter<std::uint64_t> journal_copied;            // The position of the call that last did so.

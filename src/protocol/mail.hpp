@@ -35,9 +35,9 @@ struct alignas(16) Alarm {
   SharedReason reason;  // If the cause is a refusal.
 };
 
-/// How far a rank had come when it last cleared its masks; see `rejoin.hpp`.
+/// How far a rank had come when it last rejoined; see `rejoin.hpp`.
 struct alignas(16) RejoinPoint {
-  Signal sent_and_clears;
+  Signal sent_and_rejoins;
   Notice refusals;
 };
 

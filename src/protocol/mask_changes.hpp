@@ -9,7 +9,7 @@
 namespace shuttle::protocol {
 
 struct MaskArgs {
-  enum Action : std::uint8_t { kRead, kMask, kUnmask, kClear, kLose };
+  enum Action : std::uint8_t { kRead, kMask, kUnmask, kClear, kRejoin, kLose };
 
   Action action;
   int peer = 0;
@@ -43,7 +43,9 @@ SHUTTLE_HD void run_masks(const C& crew, const Context& context, const MaskArgs&
   if (!leads(crew)) return;
   if (args.action == MaskArgs::kMask) set_mask(context, args.peer, Mask::kByCaller);
   if (args.action == MaskArgs::kUnmask) set_mask(context, args.peer, Mask::kNone);
-  if (args.action == MaskArgs::kClear) clear_masks(context);
+  for (const int peer : below(args.action == MaskArgs::kClear ? context.ranks : 0))
+    set_mask(context, peer, Mask::kNone);
+  if (args.action == MaskArgs::kRejoin) announce_rejoin(context);
   if (args.action == MaskArgs::kLose) detail::lose_or_fail(context, args);
 }
 

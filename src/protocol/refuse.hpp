@@ -3,6 +3,7 @@
 
 #include "protocol/catch_up.hpp"
 #include "protocol/patience.hpp"
+#include "protocol/rejoin.hpp"
 
 namespace shuttle::protocol {
 
@@ -70,6 +71,8 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
 template <Team T>
 SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseArgs& args) {
   State& state = context.state();
+  if (leads(team)) skip_missed_calls(context, args.operation);
+  team.sync();  // Every member must read the numbers that this leaves.
   const std::uint64_t sequence = state.epoch + state.sent + call_number(state.refusals) + 1;
   for (const int i : share(team, kReasonWords)) state.reason[i].write(args.reason[i]);
   detail::catch_up_unmasked(team, context);

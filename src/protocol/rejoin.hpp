@@ -1,9 +1,9 @@
 // How a rank that has made fewer low-latency calls than its peers gets back in step with them.
 //
-// A rank that clears its masks tells each peer that it went on without how many calls it has made.
-// A peer that has cleared its own equally often is at the same place in the program, so its next
-// dispatch skips to that number. That leaves it as if it had made the missing calls with every rank
-// masked, which the roll call knows how to go on from.
+// Only the callers know that they are at the same place in the program, and they say so by all
+// calling `rejoin`. A rank then tells each peer that it went on without how many calls it has made,
+// and that peer's next dispatch skips to that number. That leaves it as if it had made the missing
+// calls with every rank masked, which the roll call knows how to go on from.
 #pragma once
 
 #include <cstdint>
@@ -14,11 +14,11 @@
 namespace shuttle::protocol {
 namespace detail {
 
-inline constexpr unsigned kClearBits = 16;
+inline constexpr unsigned kRejoinBits = 16;
 
 SHUTTLE_HD void write_rejoin_point(const State& state, RejoinPoint& point) {
   point.refusals.write(state.refusals);
-  point.sent_and_clears.post(state.sent << kClearBits | state.clears);
+  point.sent_and_rejoins.post(state.sent << kRejoinBits | state.rejoins);
 }
 
 /// What `peer` last told this rank, or null.
@@ -32,12 +32,12 @@ SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context& context, int peer) {
 }  // namespace detail
 
 /// For one thread. Unmasks every rank, and tells those that this one went on without.
-SHUTTLE_HD void clear_masks(const Context& context) {
+SHUTTLE_HD void announce_rejoin(const Context& context) {
   constexpr std::uint64_t kLongestDeliveryNanos = 500'000'000;
   State& state = context.state();
   const Call call(context, Operation::kLowLatencyDispatch);
-  ++state.clears;
-  state.just_cleared = true;
+  ++state.rejoins;
+  state.just_rejoined = true;
   bool crossed = false;
   for (const int peer : below(context.ranks)) {
     const bool left_out = context.masked(peer) || state.told[peer] < state.sent;
@@ -65,17 +65,17 @@ SHUTTLE_HD void clear_masks(const Context& context) {
   });
 }
 
-/// For one thread, before a low-latency send reads its epoch. A combine belongs to a dispatch from
-/// before the clearing, as does any call that is in flight, so with either nothing is skipped.
-SHUTTLE_HD void rejoin(const Context& context, Operation operation) {
+/// For one thread, before a low-latency send or a refusal takes its number. A combine belongs to a
+/// dispatch from before the rejoin, as does any call in flight, so with either nothing is skipped.
+SHUTTLE_HD void skip_missed_calls(const Context& context, Operation operation) {
   State& state = context.state();
-  if (!std::exchange(state.just_cleared, false)) return;
-  if (operation != Operation::kLowLatencyDispatch || state.in_flight.read() != 0) return;
+  if (!std::exchange(state.just_rejoined, false)) return;
+  if (operation == Operation::kLowLatencyCombine || state.in_flight.read() != 0) return;
   for (const int peer : below(context.ranks)) {
     RejoinPoint* point = detail::rejoin_point_of(context, peer);
-    const std::uint64_t word = point == nullptr ? 0 : point->sent_and_clears.read();
-    const std::uint64_t sent = word >> detail::kClearBits;
-    if (static_cast<std::uint16_t>(word) != state.clears || sent <= state.sent) continue;
+    const std::uint64_t word = point == nullptr ? 0 : point->sent_and_rejoins.read();
+    const std::uint64_t sent = word >> detail::kRejoinBits;
+    if (static_cast<std::uint16_t>(word) != state.rejoins || sent <= state.sent) continue;
     // The marks of this rank's own refusals must stay behind its sequence number.
     const std::uint64_t refusals = point->refusals.read();
     if (sent + call_number(refusals) < state.sent + call_number(state.refusals)) continue;

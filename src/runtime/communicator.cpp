@@ -179,6 +179,10 @@ void Communicator::clear_masks(const Launch& launch) {
   own().change_masks({MaskArgs::kClear}, launch, [] {});
 }
 
+void Communicator::rejoin(const Launch& launch) {
+  own().change_masks({MaskArgs::kRejoin}, launch, [] {});
+}
+
 void Communicator::read_masks(std::int32_t* masked, const Launch& launch) {
   own().change_masks({MaskArgs::kRead, 0, masked}, launch,
                      [&] { runtime::expect_array("the output", masked, ranks(), 4); });

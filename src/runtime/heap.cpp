@@ -13,6 +13,16 @@ constexpr std::size_t kGrain = 256;  // The alignment that cudaMalloc promises.
 
 Heap::Heap(transport::Region region) : region_(std::move(region)) {
   if (bytes() >= kGrain) free_[0] = bytes() / kGrain * kGrain;
+  if (!region_.on_host) return;
+  for_children_.emplace(transport::Bytes(region_.data(), bytes()), [this](const auto& copy) {
+    const std::scoped_lock lock(mutex_);
+    std::size_t start = 0;
+    for (const auto& [offset, size] : free_) {
+      copy({region_.data() + start, offset - start});
+      start = offset + size;
+    }
+    copy({region_.data() + start, bytes() / kGrain * kGrain - start});
+  });
 }
 
 std::int64_t Heap::offset_of(const void* data, std::size_t bytes) const {
@@ -51,7 +61,8 @@ void Heap::close() {
 
 /// A rank in this process uses the same mapping, and one that is late may still write to it.
 void Heap::discard(std::size_t offset, std::size_t bytes) const {
-  if (region_.discard) region_.discard(offset, bytes, region_.memory.use_count() == 1);
+  if (!region_.on_host) return;
+  transport::discard_pages({region_.data() + offset, bytes}, region_.memory.use_count() == 1);
 }
 
 void Heap::release(std::size_t offset, std::size_t bytes) {

@@ -6,7 +6,9 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
+#include "transport/host_pages.hpp"
 #include "transport/memory.hpp"
 #include "transport/process.hpp"
 
@@ -35,6 +37,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> free_;  // Offset to size. No two are adjacent.
   bool closed_ = false;
+  std::optional<transport::CopyOnFork> for_children_;  // Last, since a fork reads the others.
 };
 
 }  // namespace shuttle::runtime

@@ -127,8 +127,7 @@ class Connector {
     Region& heap = domain_.heaps[me_];
     segment =
         memory_.create(request_.segment_bytes, request_.cleared_bytes, sharing_, own_.segment);
-    if (request_.heap_bytes > 0)
-      heap = memory_.create_heap(request_.heap_bytes, sharing_, own_.heap);
+    if (request_.heap_bytes > 0) heap = memory_.create(request_.heap_bytes, 0, sharing_, own_.heap);
     Offer offer{segment.bytes, heap.bytes, own_.segment.fabric, own_.heap.fabric, {}};
     if (one_process_) {
       listing_.emplace(hellos_[me_].nonce, SegmentAndHeap<Region>{segment, heap});

@@ -1,12 +1,8 @@
 #include "transport/host_memory.hpp"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
-
-#include <mutex>
-#include <set>
 
 #include "transport/failure.hpp"
 #include "transport/process.hpp"
@@ -21,75 +17,6 @@ std::size_t installed_bytes() {
   if (::sysinfo(&info) != 0) return SIZE_MAX;
   return (info.totalram + info.totalswap) * info.mem_unit;
 }
-
-Region map(const Grant& grant, std::size_t bytes, int flags) {
-  void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, grant.descriptor.get(), 0);
-  if (address == MAP_FAILED) {
-    throw Failure::from_errno(concat("map ", bytes, " bytes").c_str(), kAskForLess);
-  }
-  const auto unmap = [bytes, maker = Process()](std::byte* start) {
-    if (maker.is_current()) ::munmap(start, bytes);  // A child may have put others there.
-  };
-  return {{static_cast<std::byte*>(address), unmap}, bytes};
-}
-
-/// A heap's shared mapping, and a private one of the same memory that this process never touches.
-/// A forked child puts the second in the place of the first. So it can read the results that it
-/// inherits, and what it writes to them is its own.
-class HeapMappings {
- public:
-  HeapMappings(Region shared, Region spare) : shared_(std::move(shared)), spare_(std::move(spare)) {
-    const std::scoped_lock lock(all().mutex);
-    all().heaps.insert(this);
-  }
-  HeapMappings(const HeapMappings&) = delete;
-  HeapMappings& operator=(const HeapMappings&) = delete;
-  ~HeapMappings() {
-    const std::scoped_lock lock(all().mutex);
-    all().heaps.erase(this);
-  }
-
-  void discard(std::size_t offset, std::size_t bytes, bool unused) const {
-    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-    const std::size_t first = (offset + page - 1) / page * page;
-    const std::size_t last = (offset + bytes) / page * page;
-    if (first >= last) return;
-    ::madvise(shared_.data() + first, last - first, MADV_REMOVE);
-    if (!unused) return;
-    // The addresses stay taken, since the whole range is unmapped in the end.
-    for (const Region* region : {&shared_, &spare_}) {
-      std::ignore = ::mmap(region->data() + first, last - first, PROT_NONE,
-                           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    }
-  }
-
- private:
-  struct All {
-    std::mutex mutex;
-    std::set<HeapMappings*> heaps;
-  };
-
-  static All& all() {
-    static All* const kAll = [] {  // It is never freed: a fork can come at any time.
-      ::pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
-                       [] {
-                         for (const HeapMappings* heap : all().heaps) heap->make_private();
-                         all().heaps.clear();
-                         all().mutex.unlock();
-                       });
-      return new All;
-    }();
-    return *kAll;
-  }
-
-  void make_private() const {
-    ::mremap(spare_.data(), spare_.bytes, spare_.bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
-             shared_.data());
-  }
-
-  Region shared_;
-  Region spare_;
-};
 
 }  // namespace
 
@@ -116,19 +43,16 @@ Region HostMemory::attach(const Grant& grant, std::size_t bytes, Sharing /*shari
     throw Failure(concat("cannot map ", bytes, " bytes of memory that has ", file.st_size),
                   "check the all-gather");
   }
-  Region region = map(grant, bytes, MAP_SHARED);
-  ::madvise(region.data(), bytes, MADV_DONTFORK);  // A child would keep the memory alive.
-  return region;
-}
-
-Region HostMemory::create_heap(std::size_t bytes, Sharing sharing, Grant& grant) {
-  const Region shared = create(bytes, 0, sharing, grant);
-  const auto mappings =
-      std::make_shared<HeapMappings>(shared, map(grant, bytes, MAP_PRIVATE | MAP_NORESERVE));
-  const auto discard = [heap = mappings.get()](std::size_t offset, std::size_t size, bool unused) {
-    heap->discard(offset, size, unused);
+  void* address =
+      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, grant.descriptor.get(), 0);
+  if (address == MAP_FAILED) {
+    throw Failure::from_errno(concat("map ", bytes, " bytes").c_str(), kAskForLess);
+  }
+  ::madvise(address, bytes, MADV_DONTFORK);  // A child would keep the memory alive.
+  const auto unmap = [bytes, maker = Process()](std::byte* start) {
+    if (maker.is_current()) ::munmap(start, bytes);  // A child may have put others there.
   };
-  return {{mappings, shared.data()}, bytes, discard};
+  return {{static_cast<std::byte*>(address), unmap}, bytes, /*on_host=*/true};
 }
 
 }  // namespace shuttle::transport

@@ -10,7 +10,6 @@ class HostMemory final : public MemorySystem {
   [[nodiscard]] DeviceId device() const override { return {}; }
   [[nodiscard]] bool has_fabric() const override { return false; }
   Region create(std::size_t bytes, std::size_t cleared, Sharing sharing, Grant& grant) override;
-  Region create_heap(std::size_t bytes, Sharing sharing, Grant& grant) override;
   Region attach(const Grant& grant, std::size_t bytes, Sharing sharing) override;
   void borrow(const Region& /*region*/) override {}
 };

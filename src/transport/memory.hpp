@@ -6,7 +6,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <utility>
 
@@ -40,9 +39,7 @@ class Descriptor {
 struct Region {
   std::shared_ptr<std::byte> memory;
   std::size_t bytes = 0;
-  /// If it is set, it gives a part back to the system, for good: by its offset and its size. The
-  /// third argument says that nothing else in this process uses the mapping.
-  std::function<void(std::size_t, std::size_t, bool)> discard{};
+  bool on_host = false;
 
   [[nodiscard]] std::byte* data() const { return memory.get(); }
 };
@@ -69,10 +66,6 @@ class MemorySystem {
 
   /// At least `bytes`, of which the first `cleared` are zeros.
   virtual Region create(std::size_t bytes, std::size_t cleared, Sharing sharing, Grant& grant) = 0;
-  /// The same for memory that holds the caller's results.
-  virtual Region create_heap(std::size_t bytes, Sharing sharing, Grant& grant) {
-    return create(bytes, 0, sharing, grant);
-  }
   /// Maps a region that a rank in another process created.
   virtual Region attach(const Grant& grant, std::size_t bytes, Sharing sharing) = 0;
   /// Makes a region that a rank in this process created usable from this one.

@@ -3,6 +3,8 @@
 import ctypes
 import gzip
 import os
+import pickle
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -141,13 +143,33 @@ def test_an_abort_from_another_thread_is_raised_in_the_one_that_waits_for_the_re
 
 
 @pytest.mark.gpu
+def test_an_abort_from_a_signal_handler_is_raised_in_the_code_that_it_interrupted(crew):
+    crew.run(crew.take(2), abort_on_a_signal)
+
+
+def abort_on_a_signal(rank):
+    with by_default(), connect_low_latency(rank, "shuttle_ep", timeout=5) as end:
+        if rank.index == 0:
+            before = signal.signal(signal.SIGUSR2, lambda *_: end.comm.abort())
+            with raises("aborted", 0):
+                counts = LowLatencyLayer(rank).dispatch(end).counts
+                signal.raise_signal(signal.SIGUSR2)
+                counts.tolist()
+            signal.signal(signal.SIGUSR2, before)
+        rank.gather()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True], ids=["queued", "waiting between calls"])
 @on_ranks(2)
-def test_a_failure_in_the_backward_pass_is_raised_in_the_thread_of_the_forward_pass(rank):
+def test_a_failure_in_the_backward_pass_is_raised_in_the_thread_of_the_forward_pass(rank, waits):
     layer = Layer(rank)
     x = layer.x.requires_grad_()
     with by_default(), rank.communicator(timeout=5) as comm:
         for last in (False, True):
             got = shuttle_ep.dispatch(comm, x, layer.ids, num_experts=4)
+            if waits:
+                got.x.register_hook(lambda _: torch.cuda.current_stream().synchronize())
             loss = shuttle_ep.combine(comm, got.x, got.handle).x.sum()
             if not last:
                 loss.backward()
@@ -174,15 +196,34 @@ def test_a_caller_who_polls_gets_poison_and_then_the_error(rank):
             comm.synchronize()
 
 
-def test_a_pending_error_is_an_ordinary_one():
+def make_pending():
     from shuttle_ep import _async_errors
 
     raiser = _async_errors.raiser_of(shuttle_ep.Error("the text", "timeout", 3))
     thread = ctypes.c_ulong(threading.get_ident())
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(raiser))
+
+
+def make_pending_in_a_handler():
+    try:
+        raise KeyError
+    except KeyError:
+        make_pending()
+
+
+def make_pending_in_a_finalizer():
+    type("Garbage", (), {"__del__": lambda _: make_pending()})()
+
+
+@pytest.mark.parametrize(
+    "strike", [make_pending, make_pending_in_a_handler, make_pending_in_a_finalizer]
+)
+def test_a_pending_error_is_an_ordinary_one_wherever_it_strikes(strike):
     with raises("timeout", 3, "the text") as caught:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(raiser))
-        time.sleep(1)
+        strike()
+        time.sleep(0.01)
     assert type(caught.value) is shuttle_ep.Error
+    assert pickle.loads(pickle.dumps(caught.value)).culprit == 3
 
 
 def test_a_process_that_must_end_first_writes_out_its_files(crew, tmp_path):

@@ -253,4 +253,4 @@ def test_the_timeout_is_the_gpus_unless_the_variable_is_set(rank, asked, variabl
                 Batch(rank).dispatch(buffer)
             assert time.monotonic() - start < 5
         rank.gather()
-        buffer._engine.native.abort()
+        buffer._engine.abort()

@@ -190,8 +190,9 @@ def test_a_buffers_handle_may_be_copied_and_its_documented_members_edited(
         routing |= {"topk_idx": layer.ids, "topk_weights": layer.weights, "num_worst_tokens": 60}
         rank.stall(0.01 * index)  # A copy that did not follow the call would miss the late ranks.
         *got, _, handle, event = buffer.dispatch(layer.x, **routing, async_finish=asynchronous)
-        with event:
-            return layer.run_experts(*got), handle
+        if asynchronous:
+            event.current_stream_wait()
+        return layer.run_experts(*got), handle
 
     with split_into_nodes(per_node, network="wire"), rank.buffer() as buffer:
         (output, handle), (_, other) = dispatch(), dispatch()

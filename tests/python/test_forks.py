@@ -15,8 +15,7 @@ from harness.pool import on_ranks
 from harness.rank import HEAP_BYTES
 
 
-def in_a_child(action):
-    """Returns its exit status."""
+def start_child(action):
     if (child := os.fork()) == 0:
         signal.alarm(10)
         status = 1
@@ -25,7 +24,15 @@ def in_a_child(action):
             status = 0
         finally:
             os._exit(status)
+    return child
+
+
+def status_of(child):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def in_a_child(action):
+    return status_of(start_child(action))
 
 
 @pytest.mark.parametrize("ranks_per_node", [2, 1])
@@ -82,3 +89,27 @@ def overwrite_in_a_child(rank):
         layer.check_dispatch(got)
     assert in_a_child(overwrite) == 0
     layer.check_dispatch(got)
+
+
+@pytest.mark.parametrize("then", ["dispatch", "close"])
+def test_a_childs_results_stay_as_they_were_at_the_fork(crew, then):
+    crew.run(crew.take(2), move_on_in_the_parent, then)
+
+
+def move_on_in_the_parent(rank, then):
+    def check_later():
+        os.read(reader, 1)
+        layer.check_dispatch(got)
+
+    layer = Layer(rank)
+    reader, writer = os.pipe()
+    with connect(rank, "shuttle_ep") as end:
+        got, _ = layer.round(end)
+        child = start_child(check_later)
+        got = None
+        if then == "dispatch":
+            Layer(rank, seed=1).round(end)
+    os.write(writer, b".")
+    assert status_of(child) == 0
+    os.close(reader)
+    os.close(writer)

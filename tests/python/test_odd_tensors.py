@@ -133,3 +133,24 @@ def test_a_tensor_that_has_no_plain_values_is_refused_by_name(rank):
             with raises("invalid_argument", rank.index, text):
                 call()
         layer.check(*layer.run(end))
+
+
+@both_apis
+@pytest.mark.parametrize("freed", ["rows", "out", "weights", "dropped"])
+@on_ranks(1)
+def test_a_storage_that_is_freed_between_a_send_and_its_receive_is_an_error(rank, api, freed):
+    layer = LowLatencyLayer(rank)
+    out = torch.empty_like(layer.x)
+    with connect_low_latency(rank, api) as end:
+        sent = layer.dispatch(end, hook=freed == "rows")
+        tensor = {"rows": sent.x, "weights": layer.weights}.get(freed, out)
+        if freed != "rows":
+            sent = layer.combine(end, sent, out=out, hook=True)
+        rank.synchronize()
+        tensor.untyped_storage().resize_(0)
+        with raises("invalid_argument", 0, "was freed or replaced after the send"):
+            if freed == "dropped":
+                del sent
+                layer.dispatch(end)
+            else:
+                sent.receive()

@@ -84,3 +84,47 @@ def test_ranks_that_stopped_at_different_layers_rejoin_by_vllms_retry(rank, rank
             rank.gather()
             for layer in layers:
                 layer.expect(end, [])
+
+
+def rank_0_runs_ahead(rank, end, layer):
+    layer.expect(end, [])
+    if rank.index == 0:
+        end.set_mask(1)
+        layer.expect(end, [1])
+    rank.synchronize()
+
+
+def meet(rank):
+    rank.synchronize()
+    rank.gather()
+
+
+@both_apis
+@on_ranks(2)
+def test_clearing_the_masks_never_pairs_different_calls(rank, api):
+    with connect_with_masks(rank, api, timeout=0.5) as end:
+        if api == "deep_ep":  # Calls have been made since, so it says nothing about the clearing.
+            end.buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+        rank_0_runs_ahead(rank, end, MaskedLayer(rank))
+        end.clear_masks()
+        meet(rank)
+        MaskedLayer(rank, seed=1 + rank.index).expect(end, [1 - rank.index])
+        rank.gather()
+
+
+@pytest.mark.parametrize("ranks_per_node", [2, 1])
+@pytest.mark.parametrize("twist", ["dropped hook", "refusal"])
+@on_ranks(2)
+def test_a_rejoin_holds_after(rank, twist, ranks_per_node):
+    layer = MaskedLayer(rank)
+    with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep", timeout=1) as end:
+        rank_0_runs_ahead(rank, end, layer)
+        if twist == "dropped hook" and rank.index == 0:
+            layer.dispatch(end, hook=True)
+        end.comm.rejoin()
+        meet(rank)
+        if twist == "refusal":
+            with raises("invalid_argument", rank.index, "fp8 is"):
+                end.low_latency_dispatch(layer.x, layer.ids, layer.experts, 8, fp8="fancy")
+        for _ in range(2):
+            layer.expect(end, [])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import shuttle_ep
 from deep_ep.buffers._base import BufferBase, Payload, event_of, payload_of
+from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
 from shuttle_ep import LowLatencyHandle, _low_latency, _masks, _native
 
@@ -55,6 +56,7 @@ class _Number(int):
 
 class LowLatencyCalls(BufferBase):
     low_latency_mode: bool
+    _rdma_scratch: Scratch
 
     def _reset_combine_inputs(self) -> None:
         # Memory for zero-copy inputs. The first is the next to be used.
@@ -102,7 +104,9 @@ class LowLatencyCalls(BufferBase):
         self._engine.run_alone("masks", _masks.read, mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._engine.run_alone("masks", _masks.clear)
+        """Zeroing the RDMA buffer first is how DeepEP's callers say that all start afresh."""
+        afresh, self._rdma_scratch.zeroed = self._rdma_scratch.zeroed, False
+        self._engine.run_alone("masks", _masks.rejoin if afresh else _masks.clear)
 
     def low_latency_dispatch(
         self,
@@ -120,6 +124,7 @@ class LowLatencyCalls(BufferBase):
         **unknown: Any,
     ) -> tuple[Payload, Tensor, HandleTuple, EventOverlap, Hook]:
         self._check_call(_DISPATCH, async_finish, return_recv_hook, unknown)
+        self._rdma_scratch.zeroed = False
         fp8 = None
         if use_fp8:
             if use_ue8m0 and not round_scale:

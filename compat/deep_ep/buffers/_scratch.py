@@ -24,6 +24,7 @@ class Scratch:
         self._size = size
         self._device = device
         self.memory: Tensor | None = None
+        self.zeroed = False  # Set by `zero_` on a lazy view, and cleared by the buffer.
 
     def view(self, dtype: torch.dtype, offset: int, count: int) -> Tensor:
         with torch.inference_mode(False):  # Or it could never be written outside that mode.
@@ -33,8 +34,6 @@ class Scratch:
 
     def lazy_view(self, dtype: torch.dtype, offset: int, count: int) -> Tensor:
         """The same, but zeroing it allocates nothing. vLLM does that while it recovers."""
-        if self.memory is not None:
-            return self.view(dtype, offset, count)
         zeros = torch.zeros(1, dtype=dtype, device=self._device).expand(count)
         view = zeros.as_subclass(_LazyView)
         view._scratch, view._part = self, (dtype, offset, count)
@@ -51,8 +50,10 @@ class _LazyView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.zero_ and args[0]._scratch.memory is None:
-            return args[0]
+        if func is Tensor.zero_:
+            args[0]._scratch.zeroed = True
+            if args[0]._scratch.memory is None:
+                return args[0]
         if func in _NEED_NO_MEMORY:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = tree_map_only(

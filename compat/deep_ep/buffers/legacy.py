@@ -64,7 +64,6 @@ class Buffer(LowLatencyCalls):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._scratch: dict[bool, Scratch] = {}
 
         staging_bytes = num_rdma_bytes if low_latency_mode else 0
         masks = bool(enable_shrink and low_latency_mode)
@@ -81,10 +80,12 @@ class Buffer(LowLatencyCalls):
             resizable_results=True,
             masks=masks,
         )
+        self._nvl_scratch = Scratch(num_nvl_bytes, self._engine.device)
+        self._rdma_scratch = Scratch(num_rdma_bytes, self._engine.device)
         self.runtime = Runtime(self._engine)
 
     def _drop_scratch(self) -> None:
-        self._scratch.clear()
+        self._nvl_scratch.memory = self._rdma_scratch.memory = None
         self._reset_combine_inputs()
 
     @staticmethod
@@ -131,7 +132,7 @@ class Buffer(LowLatencyCalls):
                 f"shuttle: rank {self.rank}: get_local_buffer_tensor: {count} of {dtype} at offset"
                 f" {offset} do not lie aligned within {total} bytes; ask for a part of the buffer"
             )
-        scratch = self._scratch.setdefault(use_rdma_buffer, Scratch(total, self._engine.device))
+        scratch = self._rdma_scratch if use_rdma_buffer else self._nvl_scratch
         if size is None:
             return scratch.lazy_view(dtype, offset, count)
         return scratch.view(dtype, offset, count).view(tuple(size))

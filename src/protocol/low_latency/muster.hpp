@@ -33,7 +33,7 @@ SHUTTLE_HD bool await_free_area(const Call& call, int peer) {
 
 template <Block B>
 SHUTTLE_HD void call_roll(const B& block, const Context& context, const Exchange& args) {
-  if (leads(block)) rejoin(context, args.outline.operation);
+  if (leads(block)) skip_missed_calls(context, args.outline.operation);
   block.sync();  // Every member must read the epoch that this leaves.
   const Send send(context, args.outline.operation, args.ticket);
   const Call& call = send.call();

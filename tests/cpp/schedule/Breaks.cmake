@@ -43,9 +43,9 @@ deliberate_break(outbox_reused_too_soon protocol/low_latency/combine_send.hpp
   "slot_ = first_;" "slot_ = first_; if (BROKEN) return true;")
 
 # A rank that has made fewer calls rejoins at the wrong one.
-deliberate_break(rejoin_point_of_another_clearing_used protocol/rejoin.hpp
-  "static_cast<std::uint16_t>(word) != state.clears"
-  "(!BROKEN && static_cast<std::uint16_t>(word) != state.clears)")
+deliberate_break(rejoin_point_of_another_rejoin_used protocol/rejoin.hpp
+  "static_cast<std::uint16_t>(word) != state.rejoins"
+  "(!BROKEN && static_cast<std::uint16_t>(word) != state.rejoins)")
 deliberate_break(rejoin_point_overtaken_by_the_barrier protocol/rejoin.hpp
   "|| !crossed) return;" "|| !crossed || BROKEN) return;")
 

@@ -283,8 +283,9 @@ class Host {
     meet();
     met_ = true;
     reunited_ = scheduler_.has_woken_a_rank();
-    unmask();
-    if (scenario_.quitter >= 0) meet();  // It must hear how far the others have come.
+    if (scenario_.quitter < 0) return unmask();
+    launch(protocol::MaskArgs{protocol::MaskArgs::kRejoin});
+    meet();  // The quitter must hear how far the others have come.
   }
 
   const Scenario& scenario_;
