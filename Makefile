@@ -109,7 +109,7 @@ test-quick: .venv/ready test-packages
 	SHUTTLE_BACKEND=cpu build/quick/tests/cpp/shuttle_tests --gtest_brief=1 \
 	  --gtest_filter='-*Failure.*:Ending.*:Nodes.*:*_seed2:*/8x*'
 	build/quick/tests/cpp/schedules 1 1000
-	pytest -q --quick --seeds 0:4
+	pytest -q tests/python --quick --seeds 0:4
 
 test-gpu: test-build
 	scripts/test-gpu build/main/tests/cpp/shuttle_tests

@@ -14,7 +14,7 @@ MOST_BREAKS = 3  # Each costs a deadline and a restart.
 LENGTHY = re.compile(
     r"test_(cli(_doctor|_low_latency|_nodes|_plot|_soak)?|checkpoints|dumps|endings|example|groups"
     r"|\w*life_cycle|low_latency_(errors|races)|megatron_core|network_(errors|hosts|partition)|ptx"
-    r"|slow_ranks|staying_in_step|waiting)\.py"
+    r"|expert_parallel|limits|masks|network|repeatability|slow_ranks|staying_in_step|waiting)\.py"
 )
 
 
