@@ -276,7 +276,12 @@ class Host {
     while (!sent_.empty()) receive(random_.bits() % sent_.size());
   }
 
-  void unmask() { launch(protocol::MaskArgs{protocol::MaskArgs::kClear}); }
+  /// A rejoin with no meeting must not pair different calls either, however far apart the ranks
+  /// are.
+  void unmask() {
+    using protocol::MaskArgs;
+    launch(MaskArgs{scenario_.seed % 2 == 0 ? MaskArgs::kClear : MaskArgs::kRejoin});
+  }
 
   void reunite() {
     receive_all();
