@@ -41,7 +41,7 @@ ACROSS_NODES = {
     "dispatch": ("bells filled freed source", "bells filled freed bell"),
     "greet": ("source", ""),
     "layout": ("", ""),
-    "masks": ("sent_and_clears source", "delivered"),
+    "masks": ("sent_and_rejoins source", "delivered"),
     "plan": ("bells source planned", "bells"),
     "refuse": ("refused source", "delivered"),
     "spread": ("", ""),
@@ -49,7 +49,7 @@ ACROSS_NODES = {
     "low_latency/combine_send": ("sent source", "delivered"),
     "low_latency/dispatch_receive": ("", "sent sent_bell skipped_bell tag"),
     "low_latency/dispatch_send": ("sent source", "taken"),
-    "low_latency/muster": ("sent source", "sent sent_bell skipped_bell sent_and_clears"),
+    "low_latency/muster": ("sent source", "sent sent_bell skipped_bell sent_and_rejoins"),
 }
 # Compiling is slow, and these have all that is not in the set above.
 ONE_NODE = {"plan": ("posted planned", "posted"), "low_latency/masking": ("", "")}
