@@ -13,10 +13,10 @@ import torch
 from harness.pool import on_ranks
 from harness.rank import environment
 from harness.reference import bits
-from shuttle_ep.cli.errors import WrongResultError
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.reference import Reference, expert_factor
+from shuttle_ep.cli.common.workload import Workload
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.reference import Reference, expert_factor
-from shuttle_ep.cli.workload import Workload
 
 TINY = "--tokens 12 --hidden 32 --experts 7 --topk 3"
 

@@ -15,13 +15,13 @@ from harness.pool import on_ranks
 from harness.rank import environment
 from shuttle_ep import _native
 from shuttle_ep._group import as_group
+from shuttle_ep.cli.common.ranks import Fleet
 from shuttle_ep.cli.doctor.command import Doctor
 from shuttle_ep.cli.doctor.findings import Examination, diagnose
 from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing, Nic, Offer, survey
 from shuttle_ep.cli.doctor.paths import Paths, Refusal, rehearse
 from shuttle_ep.cli.doctor.summary import print_summary
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.ranks import Fleet
 
 GPU = Gpu("NVIDIA H100", "0000:1A:00.0", 90, 132, 80 << 30, True, True, [])
 ABSENT = Missing("it is absent; install it")

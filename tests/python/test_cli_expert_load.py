@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from shuttle_ep import _native
-from shuttle_ep.cli import check, display, ranks
-from shuttle_ep.cli.errors import UsageError
-from shuttle_ep.cli.expert_load import ExpertLoad, read_expert_load
+from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
+from shuttle_ep.cli.check import command as check
+from shuttle_ep.cli.common import display, ranks
+from shuttle_ep.cli.common.errors import UsageError
+from shuttle_ep.cli.common.workload import ExpertLoad, Workload
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.workload import Workload
 
 HEADER = "layer,expert_0,expert_1,expert_2\n"
 BODY = "0,10,20,30\n7,1500,0,42\n"

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shuttle_ep import _native
-from shuttle_ep.cli.errors import UsageError
-from shuttle_ep.cli.expert_load import read_expert_load
+from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
+from shuttle_ep.cli.common.errors import UsageError
 
 EXAMPLES = os.environ.get("SHUTTLE_FUZZ_EXAMPLES")
 fuzz = settings(

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shuttle_ep.cli.dumps.command import inspect
-from shuttle_ep.cli.dumps.reader import read_dump
+from shuttle_ep.cli.inspect.command import inspect
+from shuttle_ep.cli.inspect.reader import read_dump
 from test_cli_expert_load_fuzz import fuzz, mutations, save
 from test_cli_inspect import call, dump, fault, wait
 

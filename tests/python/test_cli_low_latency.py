@@ -13,15 +13,15 @@ import torch.distributed as dist
 import shuttle_ep
 from harness.pool import on_ranks
 from harness.rank import environment
-from shuttle_ep.cli import ranks
-from shuttle_ep.cli.bench import Bench
-from shuttle_ep.cli.errors import WrongResultError
-from shuttle_ep.cli.low_latency.host_cost import measure_host_costs
-from shuttle_ep.cli.low_latency.operations import LowLatencyOperations
-from shuttle_ep.cli.low_latency.reference import LowLatencyReference
+from shuttle_ep.cli.bench.command import Bench
+from shuttle_ep.cli.bench.host_cost import measure_host_costs
+from shuttle_ep.cli.bench.low_latency import LowLatencyOperations
+from shuttle_ep.cli.common import ranks
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.low_latency_reference import LowLatencyReference
+from shuttle_ep.cli.common.reference import bits
+from shuttle_ep.cli.common.workload import Workload
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.reference import bits
-from shuttle_ep.cli.workload import Workload
 from test_cli_nodes import pretend_gpu
 
 OPERATIONS = ["FP8 dispatch", "BF16 dispatch", "combine"]

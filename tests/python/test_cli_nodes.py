@@ -12,14 +12,13 @@ import torch
 
 from harness.pool import on_ranks
 from harness.rank import environment
-from shuttle_ep.cli import bench
-from shuttle_ep.cli.errors import WrongResultError
-from shuttle_ep.cli.expert_load import ExpertLoad
-from shuttle_ep.cli.ranks import Fleet
-from shuttle_ep.cli.reference import Reference, expert_factor
-from shuttle_ep.cli.replay import replay
-from shuttle_ep.cli.timing import InStepTimer
-from shuttle_ep.cli.workload import Workload
+from shuttle_ep.cli.bench import command as bench
+from shuttle_ep.cli.bench.timing import InStepTimer
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.reference import Reference, expert_factor
+from shuttle_ep.cli.common.replay import replay
+from shuttle_ep.cli.common.workload import ExpertLoad, Workload
 
 TWO_NODES = {"SHUTTLE_RANKS_PER_NODE": 2, "SHUTTLE_NETWORK": "wire"}
 # Every token takes experts 4, 5 and 6: two on rank 2 and one on rank 3.

@@ -9,12 +9,13 @@ from unittest import mock
 import pytest
 
 from harness.pool import on_ranks
-from shuttle_ep.cli import bench, ranks
-from shuttle_ep.cli.errors import UsageError
+from shuttle_ep.cli.bench import command as bench
+from shuttle_ep.cli.bench.plot.chart import draw, save
+from shuttle_ep.cli.bench.plot.command import plotted
+from shuttle_ep.cli.common import ranks
+from shuttle_ep.cli.common.errors import UsageError
+from shuttle_ep.cli.common.workload import Workload
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.plot.chart import draw, save
-from shuttle_ep.cli.plot.command import plotted
-from shuttle_ep.cli.workload import Workload
 from test_cli_nodes import TO_THE_SECOND_NODE, pretend_gpu, report_of
 
 VERSION = b"chart version 1"

@@ -16,9 +16,9 @@ from harness.pool import on_ranks
 from harness.rank import environment
 from harness.reference import bits
 from shuttle_ep import Communicator, Error
-from shuttle_ep.cli.errors import WrongResultError
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.ranks import Fleet
 from shuttle_ep.cli.main import main
-from shuttle_ep.cli.ranks import Fleet
 from shuttle_ep.cli.soak import kills, resources
 from shuttle_ep.cli.soak.lap import Lap, staging_bytes
 from shuttle_ep.cli.soak.rounds import Rounds

@@ -12,15 +12,17 @@ import shuttle_ep
 from shuttle_ep import _native
 from shuttle_ep._engine import uses_cuda
 from shuttle_ep._error import BadArgumentError
-from shuttle_ep.cli import bench, check, ranks
+from shuttle_ep.cli.bench import command as bench
+from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
+from shuttle_ep.cli.bench.plot.command import plotted
+from shuttle_ep.cli.check import command as check
+from shuttle_ep.cli.common import ranks
+from shuttle_ep.cli.common.errors import UsageError, WrongResultError
+from shuttle_ep.cli.common.workload import DECODE_TOKENS, SCALE_GROUP, Workload
 from shuttle_ep.cli.doctor.command import doctor
-from shuttle_ep.cli.dumps.command import inspect
-from shuttle_ep.cli.errors import UsageError, WrongResultError
-from shuttle_ep.cli.expert_load import read_expert_load
-from shuttle_ep.cli.plot.command import plotted
+from shuttle_ep.cli.inspect.command import inspect
 from shuttle_ep.cli.soak.kills import Kills
 from shuttle_ep.cli.soak.rounds import Rounds
-from shuttle_ep.cli.workload import DECODE_TOKENS, SCALE_GROUP, Workload
 
 # Where a flag is not given: ranks, tokens, hidden size, experts and top-k.
 _DEFAULTS = {

@@ -9,7 +9,7 @@ from shuttle_ep import Error
 from shuttle_ep._engine import uses_cuda
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import as_group
-from shuttle_ep.cli import ranks
+from shuttle_ep.cli.common import ranks
 from shuttle_ep.cli.doctor.findings import Examination, diagnose
 from shuttle_ep.cli.doctor.host import survey
 from shuttle_ep.cli.doctor.paths import Refusal, rehearse

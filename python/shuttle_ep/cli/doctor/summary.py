@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shuttle_ep.cli.common.nodes import Nodes
 from shuttle_ep.cli.doctor.findings import Examination, Finding
 from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing
 from shuttle_ep.cli.doctor.paths import MEANINGS, Paths
-from shuttle_ep.cli.dumps.findings import _ranks
-from shuttle_ep.cli.nodes import Nodes
+from shuttle_ep.cli.inspect.findings import _ranks
 
 _MOST_DRAWN_RANKS = 32
 _MOST_NAMES = 8

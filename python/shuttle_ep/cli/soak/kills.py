@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from shuttle_ep.cli.errors import WrongResultError
+from shuttle_ep.cli.common.errors import WrongResultError
 from shuttle_ep.cli.soak import resources, worker
 from shuttle_ep.cli.soak.progress import Progress
 from shuttle_ep.cli.soak.worker import Gather, Membership, Outcome, Running

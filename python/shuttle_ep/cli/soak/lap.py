@@ -7,11 +7,11 @@ import torch
 
 import shuttle_ep
 from shuttle_ep import Communicator
+from shuttle_ep.cli.common.workload import SCALE_GROUP
 from shuttle_ep.cli.soak.low_latency import LowLatencySeries
 from shuttle_ep.cli.soak.series import Results, Series, Shape
 from shuttle_ep.cli.soak.tally import Tally
 from shuttle_ep.cli.soak.throughput import ThroughputSeries
-from shuttle_ep.cli.workload import SCALE_GROUP
 
 # A lap has a shape from each of these ranges of hidden sizes.
 _HIDDEN = ((8, 120), (128, 128), (128, 256), (256, 512), (512, 2048), (2048, 7168))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from random import Random
 
 from shuttle_ep import Communicator
-from shuttle_ep.cli import display
-from shuttle_ep.cli.errors import WrongResultError
-from shuttle_ep.cli.nodes import Nodes
-from shuttle_ep.cli.ranks import Fleet
-from shuttle_ep.cli.replay import replayable
+from shuttle_ep.cli.common import display
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.nodes import Nodes
+from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.replay import replayable
 from shuttle_ep.cli.soak.lap import Lap, draw_shapes, staging_bytes
 from shuttle_ep.cli.soak.progress import Progress
 from shuttle_ep.cli.soak.tally import Tally

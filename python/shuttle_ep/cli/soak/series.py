@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import Communicator
-from shuttle_ep.cli.low_latency.reference import quantize
-from shuttle_ep.cli.reference import bits
+from shuttle_ep.cli.common.low_latency_reference import quantize
+from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.tally import Tally
 
 Results = dict[str, Tensor]  # By name, each over all the rounds in which it was returned.

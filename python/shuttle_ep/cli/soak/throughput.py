@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import Combined, Communicator, Dispatched
-from shuttle_ep.cli.reference import bits
+from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.series import Results, Series, Shape
 from shuttle_ep.cli.soak.tally import Tally
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shuttle_ep import Communicator, Error
-from shuttle_ep.cli.ranks import end_with_parent
+from shuttle_ep.cli.common.ranks import end_with_parent
 from shuttle_ep.cli.soak.lap import Lap, draw_shapes, staging_bytes
 from shuttle_ep.cli.soak.resources import Resources
 from shuttle_ep.cli.soak.tally import Tally

@@ -1,0 +1,1 @@
+"""`shuttle-ep bench`: the time of each operation, against its floor."""

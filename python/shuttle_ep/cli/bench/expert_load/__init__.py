@@ -1,0 +1,1 @@
+"""`--expert-load`: reads the experts' loads from a CSV file."""

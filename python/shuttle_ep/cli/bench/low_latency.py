@@ -1,0 +1,117 @@
+"""The calls that `bench --low-latency` times, each with the check of its result."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+import shuttle_ep
+from shuttle_ep import Communicator
+from shuttle_ep.cli.bench.measurement import Operation
+from shuttle_ep.cli.bench.timing import Run
+from shuttle_ep.cli.common.low_latency_reference import Fp8, LowLatencyReference
+from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.workload import SCALE_GROUP, Workload
+
+DISPATCHES: dict[str, Fp8] = {"FP8 dispatch": "plain", "BF16 dispatch": None}
+COMBINE = "combine"
+
+
+class LowLatencyOperations:
+    """Builds each operation only when its turn comes, so that their tensors never add up."""
+
+    def __init__(
+        self, workload: Workload, fleet: Fleet, max_tokens: int, masks: bool = False
+    ) -> None:
+        self.workload = workload
+        self.max_tokens = max_tokens
+        self.masks = masks
+        self._fleet = fleet
+        batches = workload.inexact_batches(torch.bfloat16, fleet.device)
+        self.references = [
+            LowLatencyReference(batches, rank, workload.experts, max_tokens) for rank in fleet.ranks
+        ]
+        self._rows = fleet.total(one.rows() for one in self.references)
+        self._ranks_per_node = fleet.ranks_per_node()
+
+    def __len__(self) -> int:
+        return len(DISPATCHES) + 1
+
+    def heap_bytes(self) -> list[int]:
+        return [0] * len(self.references)
+
+    def staging_bytes(self) -> int:
+        work = self.workload
+        shape = (work.ranks, self.max_tokens, work.hidden, work.topk)
+        return shuttle_ep.staging_bytes(
+            *shape, ranks_per_node=self._ranks_per_node, masks=self.masks, num_experts=work.experts
+        )
+
+    def build(self, comms: list[Communicator]) -> Iterator[Operation]:
+        for name, fp8 in DISPATCHES.items():
+            yield self._dispatch(name, comms, fp8)
+        yield self._combine(comms)
+
+    def _dispatchers(self, comms: list[Communicator], fp8: Fp8) -> list[Run]:
+        return [
+            functools.partial(
+                comm.low_latency_dispatch,
+                reference.batch.x,
+                reference.batch.ids,
+                num_experts=self.workload.experts,
+                max_tokens=self.max_tokens,
+                fp8=fp8,
+            )
+            for comm, reference in zip(comms, self.references, strict=True)
+        ]
+
+    def _dispatch(self, name: str, comms: list[Communicator], fp8: Fp8) -> Operation:
+        hidden = self.workload.hidden
+        row_bytes = 2 * hidden if fp8 is None else hidden + 4 * hidden // SCALE_GROUP
+        return Operation(
+            name,
+            self._least_bytes(row_bytes),
+            *self._least_remote(LowLatencyReference.remote_tokens, row_bytes),
+            self._dispatchers(comms, fp8),
+            [functools.partial(one.check_dispatch, fp8=fp8) for one in self.references],
+        )
+
+    def _combine(self, comms: list[Communicator]) -> Operation:
+        # Every rank sends before any receives, since they may all be on one stream.
+        received = [dispatch(hook=True) for dispatch in self._dispatchers(comms, None)]
+        for got in received:
+            got.receive()
+        runs: list[Run] = [
+            functools.partial(
+                comm.low_latency_combine,
+                one.expert_output(),
+                got.handle,
+                one.batch.weights,
+                expert_ids=one.batch.ids,  # As frameworks do, so that checking them is timed too.
+            )
+            for comm, one, got in zip(comms, self.references, received, strict=True)
+        ]
+        row_bytes = 2 * self.workload.hidden
+        return Operation(
+            COMBINE,
+            self._least_bytes(row_bytes),
+            # Only a token's own rank knows the weights, so no rows are added on the way.
+            *self._least_remote(LowLatencyReference.remote_rows, row_bytes),
+            runs,
+            [one.check_combine for one in self.references],
+        )
+
+    def _least_remote(
+        self, rows: Callable[[LowLatencyReference, int], int], row_bytes: int
+    ) -> tuple[int, int]:
+        """The least bytes between ranks, and between nodes."""
+        between_ranks, between_nodes = (
+            self._fleet.total(rows(one, block) for one in self.references)
+            for block in (1, self._ranks_per_node)
+        )
+        return between_ranks * row_bytes, between_nodes * row_bytes
+
+    def _least_bytes(self, row_bytes: int) -> int:
+        """A token is BF16 on its own rank, whatever its rows are."""
+        work = self.workload
+        return work.ranks * work.tokens * 2 * work.hidden + self._rows * row_bytes

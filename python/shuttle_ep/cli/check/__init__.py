@@ -1,0 +1,1 @@
+"""`shuttle-ep check`: round trips, verified element by element."""

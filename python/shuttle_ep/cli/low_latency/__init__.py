@@ -1,1 +1,0 @@
-"""What the command needs for the low-latency mode."""
