@@ -1,21 +1,13 @@
 """The suite's options, and the pool of ranks that its tests share."""
 
 import os
-import re
 
 import pytest
 
-from harness.crew import Crew
-from harness.pool import Pool
+from tests.python.harness.crew import Crew
+from tests.python.harness.pool import Pool
 
 MOST_BREAKS = 3  # Each costs a deadline and a restart.
-
-# Most tests of these files wait for timeouts, start processes of their own, or compile.
-LENGTHY = re.compile(
-    r"test_(cli(_doctor|_low_latency|_nodes|_plot|_soak)?|checkpoints|dumps|endings|example|groups"
-    r"|\w*life_cycle|low_latency_(errors|races)|megatron_core|network_(errors|hosts|partition)|ptx"
-    r"|expert_parallel|limits|masks|network|repeatability|slow_ranks|staying_in_step|waiting)\.py"
-)
 
 
 def pytest_addoption(parser):
@@ -42,13 +34,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, end))
 
 
-def pytest_ignore_collect(collection_path, config):
-    return True if config.getoption("quick") and LENGTHY.fullmatch(collection_path.name) else None
+def is_quick(item):
+    """A lengthy file still runs if the command line names it. A crew is for killing ranks."""
+    lengthy = item.get_closest_marker("lengthy") and not item.session.isinitpath(item.path)
+    return not lengthy and "crew" not in item.fixturenames
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):  # A crew is for the tests that kill and stop ranks.
-        items[:] = [item for item in items if "crew" not in item.fixturenames]
+    if config.getoption("quick"):
+        items[:] = filter(is_quick, items)
     for item in items:
         if item.get_closest_marker("gpu") and config.getoption("backend") != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --backend cuda"))

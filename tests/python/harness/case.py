@@ -5,8 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from harness.draw import Draw
-from harness.reference import Routes, assert_same, bits, count, local_experts, tokens_per_node
+from tests.python.harness.draw import Draw
+from tests.python.harness.reference import (
+    Routes,
+    assert_same,
+    bits,
+    count,
+    local_experts,
+    tokens_per_node,
+)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import importlib.metadata
 import pytest
 import torch
 
-from harness.draw import Draw
-from harness.layer import Layer
-from harness.pool import Pool
-from harness.rank import closing
-from harness.reference import Routes, assert_same, local_experts
+from tests.python.harness.draw import Draw
+from tests.python.harness.layer import Layer
+from tests.python.harness.pool import Pool
+from tests.python.harness.rank import closing
+from tests.python.harness.reference import Routes, assert_same, local_experts
 
 
 def watched(buffer):

@@ -7,8 +7,8 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from harness import worker
-from harness.pool import JOB_SECONDS, START_SECONDS, Pool
+from tests.python.harness import worker
+from tests.python.harness.pool import JOB_SECONDS, START_SECONDS, Pool
 
 # Tests open many communicators, and libfabric's buffers would take 85 MB and 0.15 s for each.
 _VARIABLES = worker.LOOPBACK | {"FI_OFI_RXM_MSG_RX_SIZE": "64", "FI_OFI_RXM_BUFFER_SIZE": "1024"}
@@ -62,9 +62,9 @@ class Crew(Pool):
 
 def _fork_server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness.preload"])
+    context.set_forkserver_preload(["tests.python.harness.preload"])
     # Before Python 3.12.8 the server does not get this process's `sys.path`.
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
     with mock.patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1"):
         forkserver.ensure_running()
     return context

@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from harness.case import laid_out
-from harness.draw import Draw
-from harness.reference import Routes, assert_same, rounded_sum, take
+from tests.python.harness.case import laid_out
+from tests.python.harness.draw import Draw
+from tests.python.harness.reference import Routes, assert_same, rounded_sum, take
 
 MOST_TOKENS = 40
 

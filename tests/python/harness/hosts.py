@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import worker
-from harness.pool import START_SECONDS, Pool
+from tests.python.harness import worker
+from tests.python.harness.pool import START_SECONDS, Pool
 
 RANKS_PER_HOST = 2
 RANKS = 2 * RANKS_PER_HOST
@@ -111,7 +111,7 @@ class TorchrunPool(Pool):
         path = os.path.join(folder, "socket")
         variables = os.environ | {
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(Path(__file__).parents[3]),
         }
         with socket.create_server(path, family=socket.AF_UNIX) as server:
             program = ["-m", __name__, path, CONTROL if self.hosts else "lo"]

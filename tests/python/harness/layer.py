@@ -7,8 +7,8 @@ from functools import cached_property
 
 import torch
 
-from harness.draw import Draw
-from harness.reference import Routes, assert_same, local_experts
+from tests.python.harness.draw import Draw
+from tests.python.harness.reference import Routes, assert_same, local_experts
 
 
 class Layer:

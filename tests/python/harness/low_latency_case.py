@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 import shuttle_ep
-from harness.case import Payload, draw_ids
-from harness.draw import Draw
-from harness.formats import GROUP
-from harness.low_latency_reference import Arrival, LowLatencyRoutes
+from tests.python.harness.case import Payload, draw_ids
+from tests.python.harness.draw import Draw
+from tests.python.harness.formats import GROUP
+from tests.python.harness.low_latency_reference import Arrival, LowLatencyRoutes
 
 _SMALL = Payload()
 

@@ -4,11 +4,11 @@ from functools import cached_property
 
 import torch
 
-from harness.draw import Draw
-from harness.formats import GROUP, dequantize
-from harness.layer import Layer
-from harness.low_latency_reference import Arrival, LowLatencyRoutes
-from harness.reference import assert_same
+from tests.python.harness.draw import Draw
+from tests.python.harness.formats import GROUP, dequantize
+from tests.python.harness.layer import Layer
+from tests.python.harness.low_latency_reference import Arrival, LowLatencyRoutes
+from tests.python.harness.reference import assert_same
 
 
 class LowLatencyLayer(Layer):

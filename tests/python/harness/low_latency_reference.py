@@ -2,8 +2,8 @@
 
 import torch
 
-from harness.formats import logfmt_error, quantize
-from harness.reference import Routes, assert_same, bits, count, take
+from tests.python.harness.formats import logfmt_error, quantize
+from tests.python.harness.reference import Routes, assert_same, bits, count, take
 
 
 class LowLatencyRoutes(Routes):

@@ -6,11 +6,11 @@ import torch
 
 import deep_ep
 import shuttle_ep
-from harness.apis import Packed, Summed, connect_low_latency
-from harness.layer import scaled
-from harness.low_latency_layer import LowLatencyLayer
-from harness.low_latency_reference import Arrival, LowLatencyRoutes
-from harness.reference import assert_same, owners
+from tests.python.harness.apis import Packed, Summed, connect_low_latency
+from tests.python.harness.layer import scaled
+from tests.python.harness.low_latency_layer import LowLatencyLayer
+from tests.python.harness.low_latency_reference import Arrival, LowLatencyRoutes
+from tests.python.harness.reference import assert_same, owners
 
 
 def connect_with_masks(rank, api, max_tokens=8, hidden=2048, **options):

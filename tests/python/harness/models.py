@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import shuttle_ep
-from harness.draw import Draw
-from harness.training import HIDDEN, Expert, Grouped, dense_layer, equal_blocks
+from tests.python.harness.draw import Draw
+from tests.python.harness.training import HIDDEN, Expert, Grouped, dense_layer, equal_blocks
 
 EXPERTS, TOPK = 7, 2
 SCATTERED = [3, 0, 0, 3, 1, 0, 3]  # Rank 2 has none.

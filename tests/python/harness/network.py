@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from harness.apis import connect_low_latency
-from harness.case import Case, Payload, check_case
-from harness.graphs import load, replayable
-from harness.layer import Layer
-from harness.low_latency_case import Exchange, LowLatencyCase
-from harness.low_latency_layer import LowLatencyLayer
-from harness.rank import HEAP_BYTES, environment
-from harness.reference import Tally
+from tests.python.harness.apis import connect_low_latency
+from tests.python.harness.case import Case, Payload, check_case
+from tests.python.harness.graphs import load, replayable
+from tests.python.harness.layer import Layer
+from tests.python.harness.low_latency_case import Exchange, LowLatencyCase
+from tests.python.harness.low_latency_layer import LowLatencyLayer
+from tests.python.harness.rank import HEAP_BYTES, environment
+from tests.python.harness.reference import Tally
 
 both_topologies = pytest.mark.parametrize("topology", ["mesh", "rails"])
 both_networks = pytest.mark.parametrize("network", ["libfabric", "wire"])

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 
 import pytest
 
-from harness import worker
+from tests.python.harness import worker
 
 START_SECONDS = 180
 JOB_SECONDS = 60

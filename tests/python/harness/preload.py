@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from harness.worker import die_with_parent
+from tests.python.harness.worker import die_with_parent
 
 die_with_parent()  # Or else a stopped worker would keep the server, and both would stay for ever.
 for name in ("torch", "pytest", "unittest.mock"):

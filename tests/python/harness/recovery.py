@@ -2,11 +2,11 @@
 
 import torch
 
-from harness.apis import connect_low_latency
-from harness.layer import Layer
-from harness.low_latency_layer import LowLatencyLayer
-from harness.rank import HEAP_BYTES
-from harness.reference import assert_same
+from tests.python.harness.apis import connect_low_latency
+from tests.python.harness.layer import Layer
+from tests.python.harness.low_latency_layer import LowLatencyLayer
+from tests.python.harness.rank import HEAP_BYTES
+from tests.python.harness.reference import assert_same
 
 
 def work_on(rank):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from harness.rank import MIB
+from tests.python.harness.rank import MIB
 
 # Allocators keep a little. A leak in each of many cycles would be far more.
 _SLACK = {"mappings": 24, "device bytes": 64 * MIB}

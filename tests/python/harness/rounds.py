@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from harness.reference import assert_same
+from tests.python.harness.reference import assert_same
 
 BEFORE_DISPATCH = "before dispatch"
 AFTER_PLAN = "between the plan and the rows"

@@ -9,16 +9,16 @@ from sglang.srt.layers.dp_attention import set_is_extend_in_batch
 from sglang.srt.layers.moe.token_dispatcher import deepep, deepep_v2
 from sglang.srt.runtime_context import get_context
 
-from harness.clients import (
+from tests.python.harness.clients import (
     check_expanded,
     first_expert,
     routed_layer,
     run_expanded_experts,
 )
-from harness.formats import dequantize, quantize
-from harness.low_latency_layer import LowLatencyLayer
-from harness.rank import environment
-from harness.reference import assert_same
+from tests.python.harness.formats import dequantize, quantize
+from tests.python.harness.low_latency_layer import LowLatencyLayer
+from tests.python.harness.rank import environment
+from tests.python.harness.reference import assert_same
 
 SHAPE = {
     "router_topk": 3,

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from harness.draw import Draw
+from tests.python.harness.draw import Draw
 
 HIDDEN, INNER = 16, 8
 

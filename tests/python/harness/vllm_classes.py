@@ -13,11 +13,11 @@ from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reduc
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll, deepep_v2
 
-from harness.clients import first_expert, routed_layer
-from harness.layer import scaled
-from harness.low_latency_layer import LowLatencyLayer
-from harness.rank import environment
-from harness.reference import assert_same
+from tests.python.harness.clients import first_expert, routed_layer
+from tests.python.harness.layer import scaled
+from tests.python.harness.low_latency_layer import LowLatencyLayer
+from tests.python.harness.rank import environment
+from tests.python.harness.reference import assert_same
 
 PLAIN = FusedMoEQuantConfig.make()
 

@@ -43,7 +43,7 @@ def serve(pipe, parent, index, size, backend, subgroups, store, variables=LOOPBA
     )
     import torch
 
-    from harness.rank import Rank
+    from tests.python.harness.rank import Rank
 
     torch.set_num_threads(1)
     device = torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")

@@ -1,0 +1,214 @@
+"""`shuttle-ep soak` passes on the library as it is, and fails on each fault that is planted."""
+
+import contextlib
+import io
+import mmap
+import os
+import re
+import threading
+import time
+from random import Random
+from unittest import mock
+
+import pytest
+
+from shuttle_ep import Communicator, Error
+from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.main import main
+from shuttle_ep.cli.soak import kills, resources
+from shuttle_ep.cli.soak.lap import Lap, staging_bytes
+from shuttle_ep.cli.soak.rounds import Rounds
+from shuttle_ep.cli.soak.series import Shape
+from shuttle_ep.cli.soak.tally import Tally
+from tests.python.harness.pool import on_ranks
+from tests.python.harness.rank import environment
+from tests.python.harness.reference import bits
+
+pytestmark = pytest.mark.lengthy
+
+cpu_only = pytest.mark.skipif("config.getoption('backend') == 'cuda'", reason="kills CPU ranks")
+
+
+def after(method, action):
+    """Calls `action(comm, result)` whenever that method of a communicator has returned."""
+    real = getattr(Communicator, method)
+
+    def call(comm, *arguments, **keywords):
+        result = real(comm, *arguments, **keywords)
+        action(comm, result)
+        return result
+
+    return mock.patch.object(Communicator, method, call)
+
+
+def spoil_rank_1(comm, result):
+    if comm.rank == 1:
+        result.x[-1:, -1:] += 1
+
+
+@pytest.mark.parametrize("ranks_per_node", [4, 2])
+@on_ranks(4)
+def test_rounds_of_both_modes_are_exact_and_all_are_made(rank, ranks_per_node):
+    calls = []
+    with (
+        environment(SHUTTLE_RANKS_PER_NODE=ranks_per_node, SHUTTLE_NETWORK="wire"),
+        after("combine", lambda comm, _: calls.append(comm)),
+        after("low_latency_combine", lambda *_: calls.append(None)),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        assert Rounds(210, 60, 4, seed=ranks_per_node)(Fleet([rank.group], False))
+    if not rank.on_gpu:  # There a graph repeats them.
+        assert (calls.count(None), len(calls)) == (210, 270)
+    assert len(set(calls) - {None}) == 2
+    for rounds in ("210 of 210 low-latency", "60 of 60 throughput"):
+        line = rf"{rounds} rounds in .* a second\); [1-9][\d,]+ elements compared, none wrong"
+        assert bool(re.search(line, printed.getvalue())) == (rank.index == 0)
+
+
+@pytest.mark.parametrize("method", ["low_latency_combine", "combine"])
+@on_ranks(2)
+def test_a_wrong_element_on_one_rank_stops_all(rank, method):
+    job, fleet = Rounds(20, 20, 2, seed=0), Fleet([rank.group], False)
+    with after(method, spoil_rank_1), contextlib.redirect_stdout(io.StringIO()):
+        if rank.index == 0:
+            with pytest.raises(WrongResultError, match=r"rank 1: \S+ rounds 1 to 20 .*: combine"):
+                job(fleet)
+        else:
+            assert not job(fleet)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(True, 8, 256, 5, 3, "plain"),
+        Shape(True, 8, 24, 5, 3, None),
+        Shape(False, 8, 256, 5, 3, "plain"),
+        Shape(False, 8, 24, 5, 3, None, alignment=4),
+    ],
+    ids=["low-latency FP8", "low-latency BF16", "rank-major FP8", "expert-major BF16"],
+)
+@on_ranks(2)
+def test_one_flipped_bit_in_any_result_is_counted_once(rank, shape):
+    with rank.communicator(staging_bytes=staging_bytes(2, 2)) as comm:
+        lap = Lap(Random(0), [comm], [shape], 12)
+        lap.draw()
+        (results,) = lap.run()
+        comm.synchronize()
+
+    def faults():
+        tally = Tally(rank.device)
+        lap.compare([results], tally, "")
+        return [fault.rpartition("): ")[2] for fault in tally.settle()[1]]
+
+    assert {"x", "source_tokens", "counts", "combine"} <= set(results)
+    assert ("scales" in results) == (shape.fp8 is not None)
+    for name, tensor in results.items():
+        place = [size - 1 for size in tensor.shape]
+        if shape.low_latency and name in ("x", "scales", "source_tokens"):
+            place[:2] = results["counts"].nonzero()[-1].tolist()
+            place[2] = int(results["counts"][place[0], place[1]]) - 1
+        integers = bits(tensor) if tensor.is_floating_point() else tensor
+        assert faults() == []
+        integers[tuple(place)] ^= 1
+        assert faults() == [f"{name} is wrong in 1 of its elements"]
+        integers[tuple(place)] ^= 1
+
+
+@on_ranks(2)
+def test_each_draw_changes_the_values_and_the_routing(rank):
+    with rank.communicator(staging_bytes=staging_bytes(2, 2)) as comm:
+        lap = Lap(Random(0), [comm], [Shape(True, 8, 24, 5, 3, None)], 12)
+        lap.draw()
+        (stale,) = lap.run()
+        lap.draw()
+        tally = Tally(rank.device)
+        lap.compare([stale], tally, "")
+        faults = " ".join(tally.settle()[1])
+    assert all(f"{name} is wrong" in faults for name in stale)
+
+
+@cpu_only
+def test_the_command_runs_all_three_parts(capfd):
+    flags = "--ranks 2 --low-latency-rounds 30 --throughput-rounds 20 --kills 2"
+    status = main(["soak", *flags.split()])
+    printed = capfd.readouterr()
+    assert (status, printed.err) == (0, "")
+    for text in ("30 of 30 low-latency", "20 of 20 throughput", "2 of 2 kills", "Nothing was"):
+        assert text in printed.out
+
+
+@cpu_only
+def test_survivors_go_on_with_a_replacement_after_each_kill(capsys):
+    with mock.patch.object(kills, "_Worker", wraps=kills._Worker) as started:
+        assert main(["soak", "--kills", "4"]) == 0
+    assert started.call_count == 4 + 3
+    printed = capsys.readouterr().out
+    assert "4 of 4 kills among 4 CPU ranks" in printed
+    assert "rounds" not in printed
+
+
+def leak(make):
+    kept = []
+    return after("close", lambda *_: kept.append(make()))
+
+
+def on_error(action):
+    real = Lap.run
+
+    def run(lap):
+        try:
+            return real(lap)
+        except Error as error:
+            action(error)
+            raise
+
+    return mock.patch.object(Lap, "run", run)
+
+
+def sleeping_thread():
+    threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+
+
+@contextlib.contextmanager
+def shortened(limit, seconds, plant):
+    with mock.patch.object(kills, limit, seconds), plant:
+        yield
+
+
+PLANTED = {
+    "its descriptors grew": lambda _: leak(lambda: os.dup(0)),
+    "its threads grew": lambda _: leak(sleeping_thread),
+    "its bytes of shared memory grew": lambda _: leak(lambda: mmap.mmap(-1, 4096)),
+    "shuttle-0' behind": lambda folder: leak((folder / "shuttle-0").touch),
+    "blaming rank -1": lambda _: on_error(lambda error: setattr(error, "culprit", -1)),
+    "had 0 s to name": lambda _: shortened("_PROMISED_SECONDS", 0, contextlib.nullcontext()),
+    "hung for 1 s": lambda _: shortened("_HUNG_SECONDS", 1, on_error(lambda _: time.sleep(60))),
+    "ended by itself": lambda _: on_error(lambda _: os._exit(0)),
+    "combine is wrong": lambda _: after("combine", lambda _, result: result.x.add_(1)),
+}
+
+
+@cpu_only
+@pytest.mark.parametrize("message", PLANTED)
+def test_kills_notice_a_planted_fault(message, capsys, monkeypatch, tmp_path):
+    """Forked ranks inherit the plant."""
+    monkeypatch.setattr(resources, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(resources, "_SETTLING_SECONDS", 0.05)
+    count = "50" if "wrong" in message else "2"  # A kill may come before any call has returned.
+    with PLANTED[message](tmp_path):
+        assert main(["soak", "--ranks", "2", "--kills", count]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert "Nothing was" not in printed.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables"),
+    [("--ranks 1", {}), ("", {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"})],
+    ids=["one rank", "torchrun"],
+)
+def test_kills_need_ranks_of_their_own(arguments, variables, capsys):
+    with environment(**variables):
+        assert main(["soak", "--kills", "1", *arguments.split()]) == 2
+    assert "pass --ranks 2 or more, without torchrun" in capsys.readouterr().err
