@@ -1,10 +1,7 @@
 """Expert-parallel dispatch and combine for PyTorch."""
 
-from shuttle_ep._clipping import clip_grad_norm_
 from shuttle_ep._communicator import Communicator
-from shuttle_ep._data_parallel import prepare_data_parallel
 from shuttle_ep._error import Error
-from shuttle_ep._expert_parallel import ExpertParallel
 from shuttle_ep._low_latency import staging_bytes
 from shuttle_ep._results import (
     Combined,
@@ -15,7 +12,10 @@ from shuttle_ep._results import (
     LowLatencyDispatched,
     LowLatencyHandle,
 )
-from shuttle_ep._training import combine, dispatch
+from shuttle_ep._training.clipping import clip_grad_norm_
+from shuttle_ep._training.data_parallel import prepare_data_parallel
+from shuttle_ep._training.functions import combine, dispatch
+from shuttle_ep._training.layer import ExpertParallel
 
 __all__ = [
     "Combined",

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shuttle_ep import _low_latency, _masks, _operations, _training
+from shuttle_ep import _low_latency, _masks, _operations
 from shuttle_ep._engine import Engine
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import as_group, local_experts
@@ -21,6 +21,7 @@ from shuttle_ep._results import (
     LowLatencyDispatched,
     LowLatencyHandle,
 )
+from shuttle_ep._training import functions
 
 
 class Communicator:
@@ -201,16 +202,16 @@ class Communicator:
             problem = "there is no routing; pass expert_ids and num_experts, or a handle"
         elif alignment != 1 and not expert_major:
             problem = "rank-major rows have no alignment; pass expert_major=True with it"
-        records = _training.is_recording(x, weights, scales)
+        records = functions.is_recording(x, weights, scales)
         if records and problem is None:
             problem = _without_backward(after, wait, scales)
         if problem is not None:
             raise self._engine.failure("dispatch", BadArgumentError(problem))
         if records and handle is not None:
-            return _training.dispatch_again(self, x, handle, sms)
+            return functions.dispatch_again(self, x, handle, sms)
         if records:
             assert expert_ids is not None and num_experts is not None
-            return _training.dispatch(
+            return functions.dispatch(
                 self,
                 x,
                 expert_ids,
@@ -258,10 +259,10 @@ class Communicator:
             bias: One or two [tokens, hidden] tensors of x's dtype.
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
-        if _training.is_recording(x, weights, *biases):
+        if functions.is_recording(x, weights, *biases):
             if (problem := _without_backward(after, wait)) is not None:
                 raise self._engine.failure("combine", BadArgumentError(problem))
-            return _training.combine_all(self, x, handle, None, weights, biases, sms)
+            return functions.combine_all(self, x, handle, None, weights, biases, sms)
         schedule = (after, wait, False, sms)
         return self._engine.run("combine", schedule, _operations.combine, x, handle, weights, bias)
 

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from shuttle_ep import _operators
 from shuttle_ep._checks import ANY, MOST_INT, SUM_TYPES, check_handle, check_number, check_tensor
 from shuttle_ep._error import BadArgumentError
-from shuttle_ep._operators import NONE, Terms
 from shuttle_ep._results import Combined, Dispatched, Handle
+from shuttle_ep._training import operators
+from shuttle_ep._training.operators import NONE, Terms
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
@@ -75,7 +75,7 @@ def dispatch(
         raise comm._engine.failure("dispatch", error) from None
 
     run = _outside_graphs if max_rows is None else _once
-    results = run(_operators.dispatch, x, expert_ids, weights, list(terms))
+    results = run(operators.dispatch, x, expert_ids, weights, list(terms))
     rows, row_weights, counts, host_counts, memory, targets, sources = results
     handle = Handle(
         memory,
@@ -101,7 +101,7 @@ def dispatch_again(comm: "Communicator", x: Tensor, handle: Handle, sms: int | N
         routes, terms = _flatten(comm, handle, sms, backward=True)
     except BadArgumentError as error:
         raise comm._engine.failure("dispatch", error) from None
-    rows, _ = _once(_operators.dispatch_again, x, None, routes, terms)
+    rows, _ = _once(operators.dispatch_again, x, None, routes, terms)
     return Dispatched(rows, None, None, None, handle, None)
 
 
@@ -145,7 +145,7 @@ def combine_all(
             check_tensor("a bias", bias, comm.device, (ANY, ANY))
     except BadArgumentError as error:
         raise comm._engine.failure("combine", error) from None
-    sums, slots = _once(_operators.combine, x, factors, weights, given, routes, terms)
+    sums, slots = _once(operators.combine, x, factors, weights, given, routes, terms)
     return Combined(sums, None if weights is None else slots, None)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from shuttle_ep._expert_parallel import ExpertParallel
+    from shuttle_ep._training.layer import ExpertParallel
 
 # A dictionary keeps the order, which ranks must share where they compare their layers.
 _layers: "weakref.WeakKeyDictionary[ExpertParallel, None]" = weakref.WeakKeyDictionary()

@@ -15,7 +15,7 @@ from shuttle_ep import _native
 from shuttle_ep._checks import check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError, Error
-from shuttle_ep._plain_tensors import plain_tensors
+from shuttle_ep._training.plain_tensors import plain_tensors
 
 
 class Placement:

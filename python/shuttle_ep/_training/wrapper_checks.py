@@ -12,11 +12,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from shuttle_ep._layers import all_layers, layers_in, owners
-from shuttle_ep._plain_tensors import plain_tensors
+from shuttle_ep._training.plain_tensors import plain_tensors
+from shuttle_ep._training.registry import all_layers, layers_in, owners
 
 if TYPE_CHECKING:
-    from shuttle_ep._expert_parallel import ExpertParallel
+    from shuttle_ep._training.layer import ExpertParallel
 
 _PREPARE = "shuttle_ep.prepare_data_parallel(model)"
 _REMEDIES = {

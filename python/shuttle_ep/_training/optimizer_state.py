@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shuttle_ep._layers import owners
-from shuttle_ep._local_experts import LocalExperts, is_split
-from shuttle_ep._module_state import ExpertList
-from shuttle_ep._wrapper_checks import check_full_state_dict, check_optimizer
+from shuttle_ep._training.local_experts import LocalExperts, is_split
+from shuttle_ep._training.module_state import ExpertList
+from shuttle_ep._training.registry import owners
+from shuttle_ep._training.wrapper_checks import check_full_state_dict, check_optimizer
 
 _hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 

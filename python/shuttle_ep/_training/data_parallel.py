@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shuttle_ep._expert_parallel import ExpertParallel
-from shuttle_ep._gradient_average import GradientAverage
-from shuttle_ep._layers import layers_in
-from shuttle_ep._module_state import saves_ids
-from shuttle_ep._wrapper_checks import gather
+from shuttle_ep._training.gradient_average import GradientAverage
+from shuttle_ep._training.layer import ExpertParallel
+from shuttle_ep._training.module_state import saves_ids
+from shuttle_ep._training.registry import layers_in
+from shuttle_ep._training.wrapper_checks import gather
 
 _ACTIVITY = "prepare_data_parallel"
 

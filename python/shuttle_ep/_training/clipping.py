@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shuttle_ep._error import Error
-from shuttle_ep._layers import layers_in
+from shuttle_ep._training.registry import layers_in
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shuttle_ep._layers import all_layers
-from shuttle_ep._local_experts import LocalExperts, expert_name, is_split
+from shuttle_ep._training.local_experts import LocalExperts, expert_name, is_split
+from shuttle_ep._training.registry import all_layers
 
 # An object by which a list knows a module. A deep copy of both shares a new one, whereas a copy of
 # the module alone has one that no list knows, and is no expert.

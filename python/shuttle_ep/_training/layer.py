@@ -11,16 +11,20 @@ from shuttle_ep import _native
 from shuttle_ep._checks import ID_TYPES, MOST_INT, check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
-from shuttle_ep._gradient_average import GradientAverage
-from shuttle_ep._layers import add_layer
-from shuttle_ep._local_experts import LocalExperts
-from shuttle_ep._module_state import name_experts
 from shuttle_ep._numbers import round_up
-from shuttle_ep._optimizer_state import watch_optimizers
-from shuttle_ep._placement import Placement
 from shuttle_ep._results import Dispatched
-from shuttle_ep._training import combine, dispatch
-from shuttle_ep._wrapper_checks import check_full_state_dict, check_sharding, watch_wrappers
+from shuttle_ep._training.functions import combine, dispatch
+from shuttle_ep._training.gradient_average import GradientAverage
+from shuttle_ep._training.local_experts import LocalExperts
+from shuttle_ep._training.module_state import name_experts
+from shuttle_ep._training.optimizer_state import watch_optimizers
+from shuttle_ep._training.placement import Placement
+from shuttle_ep._training.registry import add_layer
+from shuttle_ep._training.wrapper_checks import (
+    check_full_state_dict,
+    check_sharding,
+    watch_wrappers,
+)
 
 
 class ExpertParallel(nn.Module):
