@@ -127,7 +127,7 @@ shuttle_compile_together(shuttle libfabric "src/transport/network/libfabric/")
 shuttle_compile_together(shuttle nvshmem "src/transport/network/nvshmem/")
 shuttle_compile_together(shuttle cuda "src/(cuda/[a-z_]+|transport/cuda_[a-z]+)[.]cpp$")
 shuttle_compile_together(shuttle runtime "src/runtime/")
-# Apart from the rest, since the scheduler's tests link patched copies in their place.
+# Apart from the rest, since messages.cpp hides the `name_of` that they call.
 shuttle_compile_together(shuttle tasks "src/runtime/(footprint|tasks|low_latency_tasks)[.]cpp$")
 # A kernel's neighbours can change its machine code, through macros, inlining and the alignment of
 # shared memory. These groups give the same code as their files alone do.

@@ -22,7 +22,7 @@ class LowLatencyMover {
 
   template <typename To>
   void scatter(int count, To to, int offset) const {
-    for (int i = 0; i < count; ++i) std::memcpy(to(i) + offset, fetched_, bytes_);
+    for (int i = 0; i < count; ++i) store(to(i) + offset, fetched_, bytes_);
   }
 
   template <typename To>
@@ -50,15 +50,26 @@ class LowLatencyMover {
                                  rows[count] = summands.row(k) + summands.tiling(offset);
                                  weights[count++] = summands.list[k].weight;
                                }
+                               before_sum();
                                sum_rows(type, std::span(rows).first(count), bytes, to + offset,
                                         weights.data());
                              });
   }
 
  private:
+#ifdef SHUTTLE_TEST_HOOKS
+  static void store(void* to, const void* from, std::size_t bytes) {
+    hooks::store(to, from, bytes);
+  }
+  static void before_sum() { hooks::step(); }
+#else
+  static void store(void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
+  static void before_sum() {}
+#endif
+
   static void write(std::byte* slot, Tiling tiling, int offset, std::span<const std::byte> bytes) {
     tiling.for_runs(offset, offset + static_cast<int>(bytes.size()), [&](int first, int count) {
-      std::memcpy(slot + tiling(first), &bytes[first - offset], count);
+      store(slot + tiling(first), &bytes[first - offset], count);
     });
   }
 

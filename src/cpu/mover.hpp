@@ -10,6 +10,9 @@
 
 namespace shuttle::cpu {
 
+#ifdef SHUTTLE_TEST_HOOKS
+using Mover = hooks::LateMover;
+#else
 /// Moves rows with the thread's own vector loads and stores, which its signals already order.
 class Mover {
  public:
@@ -44,6 +47,7 @@ class Mover {
   // Two biases, and a row from each neighbour or each node.
   std::array<const std::byte*, protocol::greater(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
 };
+#endif
 static_assert(protocol::Mover<Mover>);
 
 }  // namespace shuttle::cpu

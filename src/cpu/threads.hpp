@@ -38,6 +38,9 @@ static_assert(protocol::Block<Thread>);
 /// Runs `stage` on `count` threads, the caller among them, and returns when all have ended.
 template <typename Stage>
 void run_on_threads(int count, Stage stage) {
+#ifdef SHUTTLE_TEST_HOOKS
+  hooks::run_blocks(count, [&](int index) { stage(Thread(index, count)); });
+#else
   if (count == 1) return stage(Thread(0, 1));
   std::mutex mutex;
   std::condition_variable ended;
@@ -56,6 +59,7 @@ void run_on_threads(int count, Stage stage) {
   while (!ended.wait_for(lock, std::chrono::milliseconds(50), [&] { return running == 0; })) {
     protocol::Interruptible::look_up();
   }
+#endif
 }
 
 }  // namespace shuttle::cpu

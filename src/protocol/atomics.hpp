@@ -19,16 +19,24 @@ template <typename T>
 using BlockRef = ::cuda::atomic_ref<T, ::cuda::thread_scope_block>;
 template <typename T>
 using RankRef = ::cuda::atomic_ref<T, ::cuda::thread_scope_device>;
+inline constexpr auto kSystemScope = SHUTTLE_FAULT(device_scope_across_ranks)
+                                         ? ::cuda::thread_scope_device
+                                         : ::cuda::thread_scope_system;
 template <typename T>
-using SystemRef = ::cuda::atomic_ref<T, ::cuda::thread_scope_system>;
+using SystemRef = ::cuda::atomic_ref<T, kSystemScope>;
 #else
 namespace order = ::std;
+#ifdef SHUTTLE_TEST_HOOKS
 template <typename T>
-using BlockRef = std::atomic_ref<T>;
-template <typename T>
-using RankRef = std::atomic_ref<T>;
+using SystemRef = hooks::Ref<T>;
+#else
 template <typename T>
 using SystemRef = std::atomic_ref<T>;
+#endif
+template <typename T>
+using BlockRef = SystemRef<T>;
+template <typename T>
+using RankRef = SystemRef<T>;
 #endif
 
 /// Tells another rank, or the host, that all accesses before it are complete. Its value only grows,
@@ -37,6 +45,9 @@ struct Signal {
   std::uint64_t word;
 
   SHUTTLE_HD void post(std::uint64_t value) {
+    if (SHUTTLE_FAULT(signal_without_release)) {
+      return SystemRef<std::uint64_t>(word).store(value, order::memory_order_relaxed);
+    }
     SystemRef<std::uint64_t>(word).store(value, order::memory_order_release);
   }
   [[nodiscard]] SHUTTLE_HD std::uint64_t read() {
@@ -99,7 +110,9 @@ struct Counter {
 /// Orders all of this thread's accesses before it with all after it, as every rank sees them.
 SHUTTLE_HD void full_fence() {
 #ifdef __CUDA_ARCH__
-  ::cuda::atomic_thread_fence(order::memory_order_seq_cst, ::cuda::thread_scope_system);
+  ::cuda::atomic_thread_fence(order::memory_order_seq_cst, kSystemScope);
+#elif defined(SHUTTLE_TEST_HOOKS)
+  hooks::fence(order::memory_order_seq_cst);
 #else
   std::atomic_thread_fence(order::memory_order_seq_cst);
 #endif

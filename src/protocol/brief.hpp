@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "protocol/header.hpp"
+#include "protocol/limits.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::protocol {

@@ -103,8 +103,10 @@ class Call {
       const int bell = network().layout.letter_bell(epoch_, context.node_of(from));
       return network().bells[context.place_of(from)][bell].reached(letters_of_parity());
     }
-    if (context.is_neighbour(from))
-      return context.inbox().sent[context.place_of(from)].reached(epoch_);
+    if (context.is_neighbour(from)) {
+      const bool stale = SHUTTLE_FAULT(stale_send_accepted) && epoch_ > 1;
+      return context.inbox().sent[context.place_of(from)].reached(stale ? epoch_ - 1 : epoch_);
+    }
     if (context.eager()) return cover(from).tag.epoch.reached(epoch_);
     Signal* bells = network().bells[context.landing_of(from)];
     const std::uint64_t skipped =

@@ -38,9 +38,10 @@ SHUTTLE_HD bool await_done(const T& team, const Call& call) {
   const Context& context = call.context();
   Patience patience;
   bool healthy = !call.failed();
+  const int lag = SHUTTLE_FAULT(stale_done_accepted) ? 1 : 0;
   for (const int place : share(team, context.neighbours())) {
     while (healthy && place != context.place() &&
-           !context.inbox().done[place].reached(call.epoch())) {
+           !context.inbox().done[place].reached(call.epoch() - lag)) {
       healthy = patience.keep_waiting(call, context.neighbour(place), Phase::kDone);
     }
   }

@@ -8,6 +8,7 @@
 
 #include "protocol/geometry.hpp"
 #include "protocol/journal.hpp"
+#include "protocol/limits.hpp"
 #include "protocol/mail.hpp"
 #include "protocol/network/dock.hpp"
 #include "shuttle/types.hpp"
@@ -35,7 +36,6 @@ constexpr bool kMayMask = false;
 constexpr bool kMayMask = true;
 #endif
 
-inline constexpr int kMaxSlots = 1024;  // Of one ring in the window.
 inline constexpr int kWindowSlots = kMaxRanksPerNode * kMaxSlots;
 inline constexpr int kHeapPageBytes = 4096;
 inline constexpr int kTickets = 4;  // Two for eager low-latency calls, and two for captured ones.
@@ -233,6 +233,7 @@ struct Context : Geometry {
   }
   [[nodiscard]] SHUTTLE_HD std::byte* area(int owner, std::uint64_t epoch) const {
     if (spans_nodes()) return network().docks[owner] + network().layout.area(epoch);
+    if (SHUTTLE_FAULT(staging_reused_too_soon)) epoch %= kAreas - 1;
     return window(owner) + window_bytes + static_cast<std::int64_t>(epoch % kAreas) * area_bytes;
   }
 };

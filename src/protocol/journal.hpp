@@ -8,6 +8,7 @@
 
 #include "protocol/atomics.hpp"
 #include "protocol/header.hpp"
+#include "protocol/limits.hpp"
 #include "protocol/team.hpp"
 #include "shuttle/types.hpp"
 

@@ -4,13 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/limits.hpp"
 #include "protocol/platform.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::protocol {
-
-/// The most that a mover holds at once. Twelve warps' worth fits an SM's shared memory.
-inline constexpr int kPieceBytes = 14 * 1024;
 
 /// A warp's means to move bytes. All members call it together, with the same arguments. Addresses
 /// and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.

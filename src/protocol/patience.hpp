@@ -8,6 +8,7 @@
 
 #include "protocol/call.hpp"
 #include "protocol/interruption.hpp"
+#include "protocol/limits.hpp"
 
 namespace shuttle::protocol {
 
@@ -228,7 +229,7 @@ class Patience {
 #ifdef __CUDA_ARCH__
   static constexpr std::uint32_t kPollsPerCheck = 64;
 #else
-  static constexpr std::uint32_t kPollsPerCheck = 16;  // On a busy host each can take milliseconds.
+  static constexpr std::uint32_t kPollsPerCheck = kHostPollsPerCheck;
   static constexpr std::uint64_t kMostYieldingNanos = 5'000'000;
 #endif
   static constexpr std::uint32_t kMostPolls = 1U << 30U;  // So that the count never wraps.

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdint>
 #include <thread>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define SHUTTLE_HD __host__ __device__ __forceinline__
@@ -20,6 +21,20 @@
 #define SHUTTLE_UNROLL _Pragma("unroll")
 #else
 #define SHUTTLE_UNROLL
+#endif
+
+// A test may name a header that defines `shuttle::hooks`. The host's atomics, clock, threads and
+// copies then go through it.
+#ifdef SHUTTLE_TEST_HOOKS
+#include SHUTTLE_TEST_HOOKS
+#endif
+
+// SHUTTLE_FAULT(name) marks a mistake that the tests must catch. Only a test's header can make it
+// true, so read the code as if it were false.
+#ifdef SHUTTLE_TEST_FAULTS
+#include SHUTTLE_TEST_FAULTS
+#else
+#define SHUTTLE_FAULT(name) (::std::false_type::value)
 #endif
 
 namespace shuttle::protocol {
@@ -72,6 +87,8 @@ SHUTTLE_HD std::uint64_t now_ns() {
   std::uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+#elif defined(SHUTTLE_TEST_HOOKS)
+  return hooks::now_ns();
 #else
   const auto time = std::chrono::steady_clock::now().time_since_epoch();
   return std::chrono::duration_cast<std::chrono::nanoseconds>(time).count();
@@ -134,6 +151,8 @@ inline constexpr std::uint32_t kPollsBeforeSleep = 2048;  // On the CPU.
 SHUTTLE_HD void back_off(std::uint64_t polls) {
 #ifdef __CUDA_ARCH__
   if (polls > 16) __nanosleep(100);
+#elif defined(SHUTTLE_TEST_HOOKS)
+  hooks::back_off(polls);
 #else
   if (polls > kPollsBeforeSleep) {
     constexpr std::chrono::microseconds kUsualNap{200};  // With the system's own delay.

@@ -56,7 +56,7 @@ SHUTTLE_HD void announce_rejoin(const Context& context) {
         {peer, sizeof(RejoinPoint), at, at, Chime::of(network.layout.rejoin_bell(context.rank))});
   }
   // The callers' barrier must not overtake those writes. A peer that is gone never takes them.
-  if (!context.spans_nodes() || !crossed) return;
+  if (!context.spans_nodes() || !crossed || SHUTTLE_FAULT(barrier_overtakes_rejoin_point)) return;
   const std::uint64_t end = now_ns() + lesser(context.timeout_ns / 4, kLongestDeliveryNanos);
   std::uint64_t polls = 0;
   [[maybe_unused]] const bool landed = flush(context, [&](int /*peer*/) {
@@ -75,7 +75,10 @@ SHUTTLE_HD void skip_missed_calls(const Context& context, Operation operation) {
     RejoinPoint* point = detail::rejoin_point_of(context, peer);
     const std::uint64_t word = point == nullptr ? 0 : point->sent_and_rejoins.read();
     const std::uint64_t sent = word >> detail::kRejoinBits;
-    if (static_cast<std::uint16_t>(word) != state.rejoins || sent <= state.sent) continue;
+    const bool any_rejoin = SHUTTLE_FAULT(point_of_another_rejoin_used);
+    if ((static_cast<std::uint16_t>(word) != state.rejoins && !any_rejoin) || sent <= state.sent) {
+      continue;
+    }
     // The marks of this rank's own refusals must stay behind its sequence number.
     const std::uint64_t refusals = point->refusals.read();
     if (sent + call_number(refusals) < state.sent + call_number(state.refusals)) continue;

@@ -144,7 +144,9 @@ SHUTTLE_HD void retire(const T& team, const Call& call, const Transfer& transfer
   if (context.spans_nodes()) state.network.next_order.write(0);
   state.next_piece.write(0);
   // No ring in a window went round more often than this, on any rank.
-  state.stamp += static_cast<std::uint64_t>(routes.summary->most_tokens) * transfer.cut.pieces;
+  if (!SHUTTLE_FAULT(stale_slot_accepted)) {
+    state.stamp += static_cast<std::uint64_t>(routes.summary->most_tokens) * transfer.cut.pieces;
+  }
   state.epoch = call.epoch();
 }
 

@@ -55,7 +55,8 @@ class Ring {
 
   /// The first lap needs no credit: the reader's letter said that its last call had ended.
   [[nodiscard]] SHUTTLE_HD bool writable(int index) const {
-    return index < shape_.slots || freed(index).reached(lap_stamp(index) - 1);
+    const int laps = SHUTTLE_FAULT(slot_taken_a_lap_early) ? 2 : 1;
+    return index < shape_.slots || freed(index).reached(lap_stamp(index) - laps);
   }
   SHUTTLE_HD void publish(int index) const { filled(index).post(lap_stamp(index)); }
 

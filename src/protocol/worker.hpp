@@ -43,6 +43,7 @@ struct Turn {
   SHUTTLE_HD void include(Step step) {
     moved |= step.kind == Step::Kind::kMoved;
     if (step.kind == Step::Kind::kCorrupt) rejected = step.peer;
+    if (SHUTTLE_FAULT(only_one_roles_wait_named) && awaited.any()) return;
     if (step.kind == Step::Kind::kStarved) awaited.add(step.peer, Phase::kRows);
     if (step.kind == Step::Kind::kHeldUp) awaited.add(step.peer, Phase::kCredit);
   }

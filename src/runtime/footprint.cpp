@@ -18,7 +18,7 @@ std::int64_t room_for_counts(const protocol::Geometry& geometry) {
   if (!geometry.spans_nodes()) return 0;
   // A list may also grow by its alignment.
   const int each =
-      protocol::low_latency::DispatchArea::counts_bytes({kMaxExperts, geometry.ranks}) +
+      protocol::low_latency::DispatchArea::counts_bytes({protocol::kMaxExperts, geometry.ranks}) +
       protocol::kVectorBytes;
   return protocol::round_up(geometry.ranks * each, kSlotAlignment);
 }

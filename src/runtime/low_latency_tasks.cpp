@@ -25,7 +25,7 @@ int checked_row(std::int64_t hidden, Type type) {
 /// A call's writes to one dock must be fewer than its bell counts for a whole call.
 void expect_countable(const Context& context, const stages::Shape& shape) {
   constexpr int kMostRows = protocol::Chime::kAmounts - 129;
-  static_assert(kMostRows + kMaxRanksPerNode < protocol::kWholeCall);
+  static_assert(kMostRows + protocol::kMaxRanksPerNode < protocol::kWholeCall);
   const int most = kMostRows / stages::Carriage::of(context).origins;
   expect(!context.spans_nodes() || shape.max_tokens * shape.topk <= most, "max_tokens is ",
          shape.max_tokens, " and top-k is ", shape.topk,
@@ -35,7 +35,9 @@ void expect_countable(const Context& context, const stages::Shape& shape) {
 /// The least area that holds both calls.
 std::int64_t area_bytes_for(const StagingShape& shape, const stages::Carriage& carriage) {
   // Tiles hide the room that a dock has for the counts, so eager lists count their own.
-  const int experts = carriage.plots ? shape.experts : carriage.tiling.tagged ? kMaxExperts : 1;
+  const int experts = carriage.plots           ? shape.experts
+                      : carriage.tiling.tagged ? protocol::kMaxExperts
+                                               : 1;
   const stages::Shape largest = shape_of(
       shape.ranks, {.max_tokens = shape.max_tokens, .experts = experts, .topk = shape.topk});
   const int row_bytes = checked_row(shape.hidden, shape.type);
@@ -110,7 +112,7 @@ void expect_quantisable(const LowLatencyDispatchInput& input) {
 }  // namespace
 
 std::size_t staging_bytes_for(const StagingShape& shape) {
-  expect_range("the number of ranks", shape.ranks, 1, kMaxRanks);
+  expect_range("the number of ranks", shape.ranks, 1, protocol::kMaxRanks);
   constexpr int kUsualNodeSize = 8;
   const NetworkSettings network = resolve(shape.network);
   const int node_size = network.ranks_per_node == 0 ? kUsualNodeSize : network.ranks_per_node;
@@ -127,7 +129,7 @@ stages::Shape shape_of(int ranks, const LowLatencyHandle& handle) {
          handle.max_tokens,
          "; split the batch, or raise max_tokens (num_max_dispatch_tokens_per_rank) on every rank");
   expect_range("the number of tokens", handle.tokens, 0, handle.max_tokens);
-  expect_range("the number of experts", handle.experts, 1, kMaxExperts);
+  expect_range("the number of experts", handle.experts, 1, protocol::kMaxExperts);
   expect_range("top-k", handle.topk, 1, kMaxTopK);
   return {static_cast<int>(handle.tokens), handle.max_tokens, handle.topk, {handle.experts, ranks}};
 }

@@ -16,14 +16,15 @@ using protocol::kNotInHeap;
 using protocol::Term;
 
 constexpr std::int64_t kMostPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
-constexpr std::int64_t kMostMaskEntries = std::int64_t{kMaxTokens} * kMaxRanksPerNode;
+constexpr std::int64_t kMostMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
 
 protocol::Routes routes_of(const Context& context, const Handle& handle) {
   const bool expert_major = handle.order == Order::kExpertMajor;
   expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
   expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
   expect_range("the number of rows to receive", handle.rows, 0, protocol::kTooManyRows - 1);
-  expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0, kMaxExperts);
+  expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
+               protocol::kMaxExperts);
   if (expert_major) {
     expect_range("the handle's top-k", handle.topk, 1, kMaxTopK);
     expect_range("the handle's alignment", handle.alignment, 1, kMaxAlignment);
@@ -160,7 +161,7 @@ protocol::LayoutArgs layout_task(const Context& context, const ExpertIds& ids, s
 protocol::RouteShape route_shape(const Context& context, const Routing& routing) {
   const bool expert_major = routing.order == Order::kExpertMajor;
   expect_range("the number of tokens", routing.tokens, 0, kMaxTokens);
-  expect_range("the number of experts", routing.experts, 1, kMaxExperts);
+  expect_range("the number of experts", routing.experts, 1, protocol::kMaxExperts);
   expect_range("the alignment", routing.alignment, 1, kMaxAlignment);
   if (routing.ids) expect_ids(*routing.ids, routing.tokens);
   if (routing.max_rows) expect_range("max_rows", *routing.max_rows, 0, protocol::kTooManyRows - 1);

@@ -34,6 +34,7 @@ using CombineRole = Role<W, M, CombineArgs, CombineScratch>;
 /// rank is still reading. It sounds its alarm first, so one look after the last read tells.
 template <Team T>
 SHUTTLE_HD bool inputs_held(const T& team, const Call& call) {
+  if (SHUTTLE_FAULT(abandoned_input_summed)) return true;
   if (leads(team)) full_fence();
   return team.all(!leads(team) || !call.alarmed());
 }

@@ -46,7 +46,7 @@ class Gatherer : public Collector<W, M> {
   /// The send coordinator's part falls to whichever warp fills a chunk's last slot. An alarm could
   /// reach the origin after the chunk, so sums of inputs that were given up must not leave at all.
   SHUTTLE_HD void ship_if_full(const Link<Side::kOut>& link, int index) const {
-    mover_.flush();
+    if (!SHUTTLE_FAULT(chunk_sent_before_its_sums)) mover_.flush();
     if (!this->completes(link, index) || !inputs_held(warp_, call_)) return;
     call_.send_each(warp_, 1, [&](int /*only*/) { return link.shipment(link.chunk_of(index)); });
   }

@@ -43,7 +43,8 @@ class Receiver : DispatchRole<W, M> {
       return Step::rejects(batch.ring);
     }
 
-    mover_.flush();  // The credits say that the slots have been read.
+    // The credits say that the slots have been read.
+    if (!SHUTTLE_FAULT(slot_freed_before_it_is_read)) mover_.flush();
     for (const int i : share(warp_, batch.count)) {
       ring.release(batch.first + i, peers_.here[batch.ring].pieces);
     }

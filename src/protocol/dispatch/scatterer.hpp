@@ -111,7 +111,7 @@ class Scatterer : protected DispatchRole<W, M> {
     traffic_ += listed_bytes_;
 
     if (!any_ring_ && slots == 0) return;  // The call's `done` signal covers rows written in place.
-    mover_.flush();
+    if (!SHUTTLE_FAULT(slot_published_before_its_row)) mover_.flush();
     for (const int i : share(warp_, stops_)) {
       if (stop(i).index >= 0) ring_to(cargo.node, stop(i).place).publish(stop(i).index);
     }

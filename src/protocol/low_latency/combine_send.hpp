@@ -29,6 +29,7 @@ class OutboxShare {
     spilled_ = false;
     if (slot_ < args_.outbox_slots) return true;
     slot_ = first_;
+    if (SHUTTLE_FAULT(send_buffer_reused_too_soon)) return true;
     return warp_.all(!leads(warp_) || await_delivery(call));
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot(const Call& call) const {

@@ -22,7 +22,7 @@ namespace detail {
 
 /// Only a peer that has just been unmasked can keep this waiting.
 SHUTTLE_HD bool await_free_area(const Call& call, int peer) {
-  if (call.epoch() <= 2) return true;
+  if (call.epoch() <= 2 || SHUTTLE_FAULT(staging_reused_after_unmasking)) return true;
   const Call earlier(call.context(), call.operation(), call.epoch() - 2);
   Patience patience;
   while (!call.ignores(peer) && !earlier.opened(peer)) {
@@ -64,6 +64,7 @@ SHUTTLE_HD void muster(const B& block, const Context& context, const Exchange& a
   if (!receive.await_sends(block)) return;
   for (const int peer : share(block, context.ranks)) {
     if (peer == context.rank || context.masked(peer)) continue;
+    if (SHUTTLE_FAULT(stale_packed_header_accepted)) continue;
     if (call.brief(peer).epoch != call.epoch()) lose(context, peer, Mask::kOutOfStep);
   }
 }

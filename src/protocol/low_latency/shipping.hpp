@@ -29,7 +29,7 @@ template <Warp W, typename ParcelAt>
 SHUTTLE_HD void ship(const W& warp, const Call& call, int count, ParcelAt parcel_at) {
   const Context& context = call.context();
   const DockLayout& layout = context.network().layout;
-  const bool signalled = !context.eager();
+  const bool signalled = !context.eager() && !SHUTTLE_FAULT(signal_counts_only_the_header);
   call.send_each(warp, count, [&](int i) -> Write {
     const Parcel parcel = parcel_at(i);
     return {parcel.lander, parcel.bytes, layout.outbox(call.epoch()) + parcel.from,
@@ -42,7 +42,7 @@ SHUTTLE_HD void ship(const W& warp, const Call& call, int count, ParcelAt parcel
 }
 
 SHUTTLE_HD void withdraw_cover(const Call& call, int target) {
-  call.cover_for(target).brief.epoch = 0;
+  if (!SHUTTLE_FAULT(net_header_not_withdrawn)) call.cover_for(target).brief.epoch = 0;
 }
 
 /// Sends this rank's cover to every rank of the other nodes. Unless eager, it must come after all
@@ -72,7 +72,7 @@ SHUTTLE_HD void ship_covers(const C& crew, const Call& call) {
     }
     call.send({lander, sizeof(Cover), layout.cover(Side::kOut, call.epoch(), target),
                layout.cover(Side::kIn, call.epoch(), context.berth(context.rank, target)), chime,
-               /*fenced=*/context.masking()});
+               /*fenced=*/context.masking() && !SHUTTLE_FAULT(net_header_not_fenced)});
   }
 }
 

@@ -9,15 +9,13 @@
 #include <cstdint>
 
 #include "protocol/geometry.hpp"
+#include "protocol/limits.hpp"
 #include "protocol/mail.hpp"
 #include "protocol/network/write.hpp"
 
 namespace shuttle::protocol {
 
-inline constexpr int kMaxChunks = 1024;            // Of all of a rank's links, in one direction.
-inline constexpr int kLeastChunkBytes = 32 << 10;  // It holds the largest slot.
 inline constexpr int kMostChunkBytes = 256 << 10;
-inline constexpr int kOrderBytes = 4096;  // For one chunk of a combine.
 
 enum class Side : std::uint8_t { kOut, kIn };
 
@@ -93,6 +91,7 @@ class DockLayout {
     return covers_ + number * std::int64_t{sizeof(Cover)};
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t area(std::uint64_t epoch) const {
+    if (SHUTTLE_FAULT(rdma_staging_reused_too_soon)) epoch %= kAreas - 1;
     return areas_ + turn(epoch) * area_bytes_;
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t outbox(std::uint64_t epoch) const {

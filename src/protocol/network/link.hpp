@@ -86,9 +86,11 @@ class Link {
   [[nodiscard]] SHUTTLE_HD bool completes(int index) const {
     const int chunk = chunk_of(index);
     auto& done = context_.state().network.slots_done[kIndex][numbered(chunk)];
-    if (done.arrive() + 1 < slots_in(chunk)) return false;
+    const bool early = SHUTTLE_FAULT(chunk_credited_by_its_first_reader) && kSide == Side::kIn;
+    const int arrived = done.arrive() + 1;
+    if (arrived < slots_in(chunk)) return early && arrived == 1;
     done.write(0);  // The next lap cannot start before the caller's write.
-    return true;
+    return !early || arrived == 1;
   }
 
   [[nodiscard]] SHUTTLE_HD Write shipment(int chunk) const

@@ -70,7 +70,9 @@ SHUTTLE_HD bool enqueue(const Context& context, const Write& write) {
   NetworkState& state = context.state().network;
   const std::uint64_t number = state.commands.add(1);
   const std::uint64_t count = greater<std::uint64_t>(number + 1, Queue::kDepth) - Queue::kDepth;
-  if (!state.taken.reached(count) && !await_room(context, count)) return false;
+  if (!SHUTTLE_FAULT(command_posted_without_room)) {
+    if (!state.taken.reached(count) && !await_room(context, count)) return false;
+  }
   context.network().queue->post(number, write);
   return true;
 }

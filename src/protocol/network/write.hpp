@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "protocol/atomics.hpp"
+#include "protocol/limits.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::protocol {
@@ -56,7 +57,7 @@ struct Write {
 /// fence comes before both, and never waits for a store to cross to the host.
 class Queue {
  public:
-  static constexpr int kDepth = 1 << 14;
+  static constexpr int kDepth = kProxyFifoDepth;
   static constexpr std::int64_t kMostDockBytes = std::int64_t{1} << 35;
 
   /// Writes the command that has `number` before it. That covers the bytes that it names.

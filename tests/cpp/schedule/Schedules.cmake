@@ -1,78 +1,76 @@
-# The seeded scheduler. It runs the library's own stages and tasks, built against one patched copy
-# of their headers.
-set(patched_folder ${CMAKE_CURRENT_BINARY_DIR}/patched)
-set(patched_headers "")
+# The seeded scheduler. It runs the library's own stages and tasks.
 
-# Replaces every `text` in the copy of a header. It reads `replacement` literally.
-function(patch header text replacement)
-  string(MAKE_C_IDENTIFIER "copy_of_${header}" copy)
-  if(NOT header IN_LIST patched_headers)
-    set(original ${PROJECT_SOURCE_DIR}/src/${header})
-    if(header MATCHES "^shuttle/")
-      set(original ${PROJECT_SOURCE_DIR}/include/${header})
-    endif()
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
-    file(READ ${original} ${copy})
-    set(patched_headers ${patched_headers} ${header} PARENT_SCOPE)
-  endif()
-  string(FIND "${${copy}}" "${text}" found)
-  if(found EQUAL -1)
-    message(FATAL_ERROR "${header} no longer has `${text}`; update ${CMAKE_CURRENT_LIST_FILE}")
-  endif()
-  string(REPLACE "${text}" "${replacement}" patched "${${copy}}")
-  set(${copy} "${patched}" PARENT_SCOPE)
-endfunction()
+# Mistakes that the schedules must catch, or their passing would mean nothing. Each has a
+# SHUTTLE_FAULT marker in src/.
+set(faults
+  # A signal before its data.
+  slot_published_before_its_row
+  chunk_sent_before_its_sums
+  signal_without_release
+  signal_counts_only_the_header
+  # A credit too early.
+  slot_freed_before_it_is_read
+  slot_taken_a_lap_early
+  chunk_credited_by_its_first_reader
+  command_posted_without_room
+  # A stale epoch accepted.
+  stale_send_accepted
+  stale_done_accepted
+  stale_slot_accepted
+  # A buffer reused too soon. The first two take three staging buffers in turn, and not four.
+  staging_reused_too_soon
+  rdma_staging_reused_too_soon
+  send_buffer_reused_too_soon
+  # A rank that has made fewer calls rejoins at the wrong one.
+  point_of_another_rejoin_used
+  barrier_overtakes_rejoin_point
+  # Only a stopped rank shows these.
+  abandoned_input_summed
+  stale_packed_header_accepted
+  staging_reused_after_unmasking
+  net_header_not_withdrawn
+  net_header_not_fenced
+  only_one_roles_wait_named)
+list(JOIN faults "\",\"" fault_names)
 
-# The same, for a change that is made only when its name is on the command line. In `replacement`,
-# BROKEN says whether it is.
-set(breaks "")
-macro(deliberate_break name header text replacement)
-  list(LENGTH breaks number)
-  list(APPEND breaks ${name})
-  string(REPLACE BROKEN "(test::schedule::broken == ${number})" switched "${replacement}")
-  patch(${header} "${text}" "${switched}")
-endmacro()
-
-include(${CMAKE_CURRENT_LIST_DIR}/Seams.cmake)
-include(${CMAKE_CURRENT_LIST_DIR}/Breaks.cmake)
-
-file(GLOB_RECURSE outdated RELATIVE ${patched_folder} ${patched_folder}/*)
-list(REMOVE_ITEM outdated ${patched_headers})
-foreach(header ${outdated})
-  file(REMOVE ${patched_folder}/${header})
-endforeach()
-foreach(header ${patched_headers})
-  string(MAKE_C_IDENTIFIER "copy_of_${header}" copy)
-  string(REPLACE "#pragma once" "#pragma once\n#include \"schedule/hooks.hpp\""
-    content "${${copy}}")
-  file(CONFIGURE OUTPUT ${patched_folder}/${header} CONTENT "@content@" @ONLY)
-endforeach()
-
-# These take the place of the library's objects. What else is linked from it uses nothing patched.
-add_library(patched_stages OBJECT
+# The definitions change types and inline functions, so nothing may be linked from the library.
+add_library(scheduled_library OBJECT
   ${PROJECT_SOURCE_DIR}/src/cpu/executor.cpp
+  ${PROJECT_SOURCE_DIR}/src/cpu/quantise.cpp
+  ${PROJECT_SOURCE_DIR}/src/cpu/sum.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/environment.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/footprint.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/heap.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/low_latency_tasks.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/tasks.cpp)
-set_target_properties(patched_stages PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted already.
-target_include_directories(patched_stages PUBLIC ${patched_folder} . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(patched_stages PUBLIC shuttle::shuttle)
+  ${PROJECT_SOURCE_DIR}/src/runtime/messages.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/network_settings.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/tasks.cpp
+  ${PROJECT_SOURCE_DIR}/src/transport/host_memory.cpp
+  ${PROJECT_SOURCE_DIR}/src/transport/host_pages.cpp)
+shuttle_compile_together(scheduled_library runtime "src/(runtime|transport)/")
+shuttle_compile_together(scheduled_library tasks "tasks[.]cpp$")
+set_target_properties(scheduled_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted already.
+target_include_directories(scheduled_library PUBLIC
+  . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(scheduled_library PUBLIC
+  SHUTTLE_TEST_FAULTS="schedule/faults.hpp"
+  SHUTTLE_TEST_HOOKS="schedule/seams.hpp"
+  SHUTTLE_TEST_LIMITS="schedule/limits.hpp"
+  "SHUTTLE_FAULT_NAMES=\"${fault_names}\"")
+target_link_libraries(scheduled_library PUBLIC Threads::Threads)
 # More optimisation would take longer than it saves. A fortified longjmp cannot change stacks.
-target_compile_options(patched_stages PUBLIC -O1 -U_FORTIFY_SOURCE)
+target_compile_options(scheduled_library PUBLIC -O1 -U_FORTIFY_SOURCE -ffp-contract=off)
 
 add_executable(schedules schedule/blocks.cpp schedule/main.cpp schedule/scheduler.cpp)
-target_link_libraries(schedules PRIVATE patched_stages)
-list(JOIN breaks "\",\"" names)
-set_source_files_properties(schedule/main.cpp PROPERTIES
-  COMPILE_DEFINITIONS "SHUTTLE_BREAKS=\"${names}\"")
+target_link_libraries(schedules PRIVATE scheduled_library)
 set_source_files_properties(schedule/blocks.cpp schedule/scheduler.cpp PROPERTIES
   COMPILE_OPTIONS -O2)
 shuttle_warnings(schedules)
 
-# A seed gives two schedules. The search for a break ends at its first failure.
+# A seed gives two schedules. The search for a fault ends at its first failure.
 add_test(NAME schedules COMMAND schedules 1 5000)
 set_tests_properties(schedules PROPERTIES TIMEOUT 300)
-foreach(name ${breaks})
+foreach(name ${faults})
   add_test(NAME ${name}_is_caught COMMAND schedules 1 30000 ${name})
   set_tests_properties(${name}_is_caught PROPERTIES
     PASS_REGULAR_EXPRESSION "seed [0-9]+ failed"

@@ -88,7 +88,8 @@ class Group {
          .network = {.ranks_per_node = scenario.node_size,
                      .topology = scenario.rails ? Topology::kRails : Topology::kMesh,
                      .eager = scenario.eager},
-         .masks = scenario.masks});
+         .masks = scenario.masks,
+         .experts = protocol::kMaxExperts});
   }
 
   template <typename T>

@@ -1,4 +1,4 @@
-// What the patched headers call in place of atomics, clocks, threads and copies. Each hook is a
+// What the library calls in place of atomics, clocks, threads and copies. Each hook is a
 // point at which the scheduler may switch to another block.
 #pragma once
 
@@ -9,9 +9,6 @@
 #include <utility>
 
 namespace shuttle::test::schedule {
-
-/// The deliberate break that is switched on, by its place in Breaks.cmake; or -1.
-inline int broken = -1;
 
 void step();
 std::uint64_t now_ns();

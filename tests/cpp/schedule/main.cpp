@@ -1,7 +1,7 @@
 // Runs the protocol's stages under seeded schedules. Each seed gives a scenario, which runs once
 // undisturbed, and once more with a rank stopped at any of the steps that it took the first time.
 //
-// Usage: schedules FIRST_SEED SEEDS [BREAK]
+// Usage: schedules FIRST_SEED SEEDS [FAULT]
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,13 +16,11 @@
 #include <string_view>
 #include <vector>
 
-#include "schedule/hooks.hpp"
+#include "schedule/faults.hpp"
 #include "schedule/host.hpp"
 
 namespace shuttle::test::schedule {
 namespace {
-
-constexpr std::array kBreaks{SHUTTLE_BREAKS};
 
 std::string heading;  // Of a failure. It is ready beforehand, for the signal handler.
 
@@ -75,7 +73,7 @@ std::vector<std::int64_t> run_schedule(const Scenario& scenario, const Stop& sto
              scenario.describe(),
              stop.rank < 0 ? "" : concat(", rank ", stop.rank, " stopped at step ", stop.step),
              "); rerun it with `schedules ", scenario.seed, " 1",
-             broken < 0 ? "" : concat(" ", kBreaks[broken]), "`\n");
+             planted < 0 ? "" : concat(" ", kFaults[planted]), "`\n");
   constexpr int kLongestSeconds = 60;
   ::alarm(kLongestSeconds);
 
@@ -126,14 +124,14 @@ void run_seed(std::uint64_t seed, Tally& tally) {
 
 int run(const std::vector<std::string>& arguments) {
   if (arguments.size() == 3) {
-    broken = static_cast<int>(std::ranges::find(kBreaks, arguments[2]) - kBreaks.begin());
+    planted = static_cast<int>(std::ranges::find(kFaults, arguments[2]) - kFaults.begin());
   }
   const auto is_number = [](const std::string& text) {
     return !text.empty() && text.size() < 10 && text.find_first_not_of("0123456789") == text.npos;
   };
   if (arguments.size() < 2 || arguments.size() > 3 || !is_number(arguments[0]) ||
-      !is_number(arguments[1]) || broken == std::ssize(kBreaks)) {
-    report("usage: schedules FIRST_SEED SEEDS [BREAK], with a break from Breaks.cmake");
+      !is_number(arguments[1]) || planted == std::ssize(kFaults)) {
+    report("usage: schedules FIRST_SEED SEEDS [FAULT], with a fault from Schedules.cmake");
   }
   report_signals();
   Tally tally;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/sum.hpp"
-#include "protocol/mover.hpp"
+#include "protocol/limits.hpp"
 #include "schedule/hooks.hpp"
 
 namespace shuttle::test::schedule {
@@ -46,6 +46,5 @@ class LateMover {
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;
 };
-static_assert(protocol::Mover<LateMover>);
 
 }  // namespace shuttle::test::schedule

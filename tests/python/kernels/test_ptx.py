@@ -200,21 +200,18 @@ def path_of(source):
 
 def compile_kernels(build, folder):
     """The accesses by source and kernel, and the PTX."""
-    includes = [ROOT / "src", ROOT / "include"]
-    if build.planted:
-        includes.insert(0, folder)
-        (folder / ATOMICS).parent.mkdir()
-        sound = (ROOT / "src" / ATOMICS).read_text()
-        (folder / ATOMICS).write_text(sound.replace("thread_scope_system", "thread_scope_device"))
     unit, output = folder / "kernels.cu", folder / "kernels.ptx"
     unit.write_text("".join(f'#include "{path_of(source)}"\n' for source in build.sources))
     command = [NVCC, "-ptx", "-lineinfo", "-arch=sm_90", "-std=c++20", "--expt-relaxed-constexpr"]
     command += ["-DSHUTTLE_ACROSS_NODES"] if build.across_nodes else []
-    command += [f"-I{path}" for path in includes]
+    command += [f"-I{ROOT / path}" for path in ("src", "include")]
+    if build.planted:
+        command += [f"-I{ROOT / 'tests/cpp'}", '-DSHUTTLE_TEST_FAULTS="support/one_fault.hpp"']
+        command += ['-DSHUTTLE_PLANTED_FAULT="device_scope_across_ranks"']
     command += [unit, "-o", output]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    kernels = accesses_by_kernel(output.read_text(), includes[0] / ATOMICS)
+    kernels = accesses_by_kernel(output.read_text(), ROOT / "src" / ATOMICS)
     by_source = {
         source: {name: kernels[name] for name in KERNEL.findall(code_of(path_of(source)))}
         for source in build.sources
