@@ -245,7 +245,7 @@ def _environment(options: argparse.Namespace) -> Iterator[None]:
         # Each rank's stream needs a hardware queue to itself, or a kernel that waits can hold up
         # the one that it waits for. CUDA reads this only when it starts, so a run in turn must
         # also set it, for a folded one that may follow.
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = str(ranks.MOST_QUEUES)
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = str(ranks.MAX_QUEUES)
         # Ranks that never run at the same time may each take every SM.
         variables["SHUTTLE_IN_TURN"] = "1" if options.in_turn else "0"
     before = {name: os.environ[name] for name in variables if name in os.environ}

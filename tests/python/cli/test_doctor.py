@@ -12,11 +12,11 @@ import pytest
 
 from shuttle_ep import _native
 from shuttle_ep._group import as_group
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.doctor.command import Doctor
-from shuttle_ep.cli.doctor.findings import Examination, diagnose
+from shuttle_ep.cli.doctor.findings import RankReport, diagnose
 from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing, Nic, Offer, survey
-from shuttle_ep.cli.doctor.paths import Paths, Refusal, rehearse
+from shuttle_ep.cli.doctor.paths import Paths, Refusal, probe_paths
 from shuttle_ep.cli.doctor.summary import print_summary
 from shuttle_ep.cli.main import main
 from tests.python.harness.network import split_into_nodes
@@ -47,14 +47,14 @@ IBGDA = Paths(2, False, "NVSHMEM 3.4.5 (IBGDA on mlx5_0)", "", ".PNX")
 MANY_PEERS = Paths(1, False, "libfabric (efa on rdmap0)", "", "." + "N" * 299)
 
 
-def exam(gpu=0, mates=0, paths=IBGDA, **host):
-    return Examination(replace(HEALTHY, **host), gpu, mates, paths)
+def report(gpu=0, sharers=0, paths=IBGDA, **host):
+    return RankReport(replace(HEALTHY, **host), gpu, sharers, paths)
 
 
 def visit(rank):
     """Whether all is well, and what rank 0 printed."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        well = Doctor()(Fleet([rank.group], False))
+        well = Doctor()(LocalRanks([rank.group], False))
     return well, rank.gather(printed.getvalue())[0]
 
 
@@ -107,7 +107,7 @@ def test_one_ranks_mistake_fails_all_and_names_that_rank(rank, variables, words)
 def test_ranks_on_one_gpu_are_told_from_peers(rank):
     real = _native.rehearse
     with mock.patch.object(_native, "rehearse", lambda *given: real(*given[:3], False)):
-        paths = rehearse(as_group(rank.group), ["first", "first", "second"])
+        paths = probe_paths(as_group(rank.group), ["first", "first", "second"])
     assert paths.letters == [".GP", "G.P", "PP."][rank.index]
 
 
@@ -185,13 +185,15 @@ def test_cap_ipc_lock_lifts_the_limit_on_locked_memory(tmp_path, survey_of, capa
 @pytest.mark.parametrize(
     "healthy",
     [
-        exam(),
-        exam(peermem=False),
-        exam(libfabric=ABSENT),
-        exam(nics=[], nvshmem=ABSENT, libfabric=TCP, peermem=False, locked_bytes=65536),
-        exam(nics=[Nic("rdmap0", "EFA", True)], gpus=[GPU._replace(dma_buf=False)], peermem=False),
-        exam(gpu=None, gpus=ABSENT, variables={"SHUTTLE_BACKEND": "cpu"}),
-        exam(paths=MANY_PEERS, variables={"FI_UNIVERSE_SIZE": "300"}),
+        report(),
+        report(peermem=False),
+        report(libfabric=ABSENT),
+        report(nics=[], nvshmem=ABSENT, libfabric=TCP, peermem=False, locked_bytes=65536),
+        report(
+            nics=[Nic("rdmap0", "EFA", True)], gpus=[GPU._replace(dma_buf=False)], peermem=False
+        ),
+        report(gpu=None, gpus=ABSENT, variables={"SHUTTLE_BACKEND": "cpu"}),
+        report(paths=MANY_PEERS, variables={"FI_UNIVERSE_SIZE": "300"}),
     ],
 )
 def test_what_does_no_harm_is_no_finding(healthy):
@@ -199,31 +201,31 @@ def test_what_does_no_harm_is_no_finding(healthy):
 
 
 @pytest.mark.parametrize(
-    ("ailing", "remedy", "fatal"),
+    ("faulty", "remedy", "fatal"),
     [
-        (exam(gpu=None, gpus=ABSENT, torch_finds_gpu=False), "install it", False),
-        (exam(gpu=None, gpus=ABSENT), "install it", True),
-        (exam(gpu=None, torch_finds_gpu=False), "install a PyTorch", True),
-        (exam(paths=Refusal(-1, "it broke; mend it")), "mend it", True),
-        (exam(mates=1), "nvidia-cuda-mps-control", False),
-        (exam(gpus=[GPU._replace(unreachable=[1]), GPU]), "nvidia-smi topo", False),
-        (exam(nics=[Nic("mlx5_0", "other", False)]), "ibstat", False),
-        (exam(closed_devices=["/dev/infiniband/uverbs0"]), "--device /dev/infiniband", False),
-        (exam(nvshmem=ABSENT), "install it", False),
-        (exam(nics=[], libfabric=ABSENT), "install it", False),
-        (exam(nics=[Nic("rdmap0", "EFA", True)], libfabric=TCP), "efa provider", False),
-        (exam(gpus=[GPU._replace(rdma=False)]), "SHUTTLE_HOST_STAGING=1", False),
-        (exam(gpus=[GPU._replace(dma_buf=False)], peermem=False), "modprobe", False),
-        (exam(paths=replace(IBGDA, aside="not NVSHMEM: it runs; end it")), "end it", False),
-        (exam(paths=replace(IBGDA, port="(its host proxy, without IBGDA,")), "DEBUG=INFO", False),
-        (exam(paths=replace(IBGDA, port="staged through host memory")), "an RDMA NIC", False),
-        (exam(paths=MANY_PEERS), "FI_UNIVERSE_SIZE=300", False),
-        (exam(locked_bytes=65536), "ulimit -l unlimited", False),
-        (exam(open_files=200), "ulimit -n to 260", False),
+        (report(gpu=None, gpus=ABSENT, torch_finds_gpu=False), "install it", False),
+        (report(gpu=None, gpus=ABSENT), "install it", True),
+        (report(gpu=None, torch_finds_gpu=False), "install a PyTorch", True),
+        (report(paths=Refusal(-1, "it broke; mend it")), "mend it", True),
+        (report(sharers=1), "nvidia-cuda-mps-control", False),
+        (report(gpus=[GPU._replace(unreachable=[1]), GPU]), "nvidia-smi topo", False),
+        (report(nics=[Nic("mlx5_0", "other", False)]), "ibstat", False),
+        (report(closed_devices=["/dev/infiniband/uverbs0"]), "--device /dev/infiniband", False),
+        (report(nvshmem=ABSENT), "install it", False),
+        (report(nics=[], libfabric=ABSENT), "install it", False),
+        (report(nics=[Nic("rdmap0", "EFA", True)], libfabric=TCP), "efa provider", False),
+        (report(gpus=[GPU._replace(rdma=False)]), "SHUTTLE_HOST_STAGING=1", False),
+        (report(gpus=[GPU._replace(dma_buf=False)], peermem=False), "modprobe", False),
+        (report(paths=replace(IBGDA, aside="not NVSHMEM: it runs; end it")), "end it", False),
+        (report(paths=replace(IBGDA, port="(its host proxy, without IBGDA,")), "DEBUG=INFO", False),
+        (report(paths=replace(IBGDA, port="staged through host memory")), "an RDMA NIC", False),
+        (report(paths=MANY_PEERS), "FI_UNIVERSE_SIZE=300", False),
+        (report(locked_bytes=65536), "ulimit -l unlimited", False),
+        (report(open_files=200), "ulimit -n to 260", False),
     ],
 )
-def test_each_ailment_is_one_finding_with_a_remedy(ailing, remedy, fatal):
-    ((finding, ranks),) = diagnose([ailing]).items()
+def test_each_problem_is_one_finding_with_a_remedy(faulty, remedy, fatal):
+    ((finding, ranks),) = diagnose([faulty]).items()
     assert remedy in finding.text.partition("; ")[2]
     assert (finding.fatal, ranks) == (fatal, [0])
 
@@ -234,10 +236,10 @@ def test_a_thousand_ranks_fit_a_screen_and_the_odd_host_stands_out(capsys):
         inside = rail.replace("R", "P").replace("N", ".")
         letters = rail * node + inside + rail * (127 - node)
         paths = Paths(8, True, f"NVSHMEM 3.4.5 (IBGDA on mlx5_{rank % 8})", "", letters)
-        return exam(paths=paths, name=f"host{node}", locked_bytes=65536 if node == 5 else None)
+        return report(paths=paths, name=f"host{node}", locked_bytes=65536 if node == 5 else None)
 
-    exams = [on_rails(rank) for rank in range(1024)]
-    print_summary(exams, diagnose(exams))
+    reports = [on_rails(rank) for rank in range(1024)]
+    print_summary(reports, diagnose(reports))
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) < 45, printed
     assert "128 nodes of 8 ranks on rails" in printed
@@ -249,6 +251,6 @@ def test_a_thousand_ranks_fit_a_screen_and_the_odd_host_stands_out(capsys):
 
 def test_text_from_the_system_stays_text(capsys):
     name = "[/red]:smile:\x1b[2J"
-    odd = exam(name=name, nics=[Nic(name, "other", False)], paths=Refusal(0, f"{name}; mend it"))
+    odd = report(name=name, nics=[Nic(name, "other", False)], paths=Refusal(0, f"{name}; mend it"))
     print_summary([odd], diagnose([odd]))
     assert capsys.readouterr().out.count("[/red]:smile:\\x1b[2J") == 4

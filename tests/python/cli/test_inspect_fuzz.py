@@ -67,12 +67,12 @@ def status_of(folder, *files):
     return status
 
 
-def places(value):
+def locations(value):
     """Each container in `value`, with each of its keys."""
     if isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             yield value, key
-            yield from places(value[key])
+            yield from locations(value[key])
 
 
 @fuzz
@@ -92,7 +92,7 @@ def test_a_damaged_file_gives_findings_or_a_clear_error(folder, encoding, data):
 @given(value=VALUES, remove=st.booleans(), data=st.data())
 def test_any_value_in_any_field_gives_findings_or_a_clear_error(folder, value, remove, data):
     document = json.loads(json.dumps(FULL))
-    container, key = data.draw(st.sampled_from(list(places(document))))
+    container, key = data.draw(st.sampled_from(list(locations(document))))
     container[key] = value
     if remove:
         del container[key]

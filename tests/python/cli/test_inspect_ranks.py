@@ -51,27 +51,27 @@ def save(comm, folder, waiting):
     (folder / f"{comm.rank}.json").write_text(comm.dump())
 
 
-def place():
+def location():
     return f"(on {socket.gethostname()}, pid {os.getpid()})"
 
 
 def straggle(rank, folder):
     with connect(rank) as comm:
-        for step in range(10):  # The journal forgets the first, which load kernels.
+        for step in range(10):  # The flight recorder forgets the first, which load kernels.
             rank.lag(2, LATE_SECONDS * (step >= 8))
             round_trip(comm)
         save(comm, folder, waiting=False)
         rank.gather()
-    return place()
+    return location()
 
 
 def test_a_straggler(pool, tmp_path):
-    places = pool.run(3, straggle, tmp_path)
+    locations = pool.run(3, straggle, tmp_path)
     heading, finding, advice = inspect(tmp_path)
     assert re.fullmatch("Group [0-9a-f]{16}: dumps from 3 of 3 ranks", heading)
     waited = re.match(r"Straggler: rank 2 kept peers waiting for ([\d.]+) (m?s)", finding)
     assert float(waited[1]) / (1000 if waited[2] == "ms" else 1) > LATE_SECONDS
-    assert advice.startswith(f"Start with rank 2 {places[2]}")
+    assert advice.startswith(f"Start with rank 2 {locations[2]}")
 
 
 def diverge(rank, folder):
@@ -80,18 +80,18 @@ def diverge(rank, folder):
         with pytest.raises(shuttle_ep.Error):
             round_trip(comm, hidden=128 if rank.index == 1 else 64)
         rank.gather()
-    return place()
+    return location()
 
 
 def test_a_mismatch(pool, tmp_path):
-    places = pool.run(3, diverge, tmp_path)
+    locations = pool.run(3, diverge, tmp_path)
     _, diverged, blamed, *_, advice = inspect(tmp_path)
     assert diverged == (
         "Diverged: at call 6, rank 1 made a low-latency dispatch with hidden 128;"
         " ranks 0, 2 made a low-latency dispatch with hidden 64"
     )
     assert blamed.startswith("Blamed: rank 1, by ranks 0-2 (mismatch)")
-    assert advice.startswith(f"Start with rank 1 {places[1]}")
+    assert advice.startswith(f"Start with rank 1 {locations[1]}")
 
 
 def hang(rank, folder):

@@ -60,15 +60,17 @@ def test_bench_reports_the_bytes_of_a_known_routing(tmp_path, capfd):
 
 @pytest.mark.parametrize(("nodes", "masks"), [(1, False), (1, True), (3, False)])
 def test_ranks_in_turn_share_one_thread_and_report_times_per_rank(nodes, masks, capsys):
-    board, barrier = [None] * 3, threading.Barrier(3, timeout=60)
-    fleet = ranks.Fleet([ranks._ThreadGroup(rank, board, barrier) for rank in range(3)], True)
+    slots, barrier = [None] * 3, threading.Barrier(3, timeout=60)
+    local_ranks = ranks.LocalRanks(
+        [ranks._ThreadGroup(rank, slots, barrier) for rank in range(3)], True
+    )
     work = Workload(3, 5, 256, 7, 3, 0, None)
 
     variables = {"SHUTTLE_RANKS_PER_NODE": 3 // nodes, "SHUTTLE_NETWORK": "wire"}
     with pretend_gpu(), environment(SHUTTLE_TIMEOUT=10, **variables):
-        assert Bench(work, None, 3, False, 8, as_json=True, masks=masks)(fleet)
+        assert Bench(work, None, 3, False, 8, as_json=True, masks=masks)(local_ranks)
         report = json.loads(capsys.readouterr().out)
-        assert Bench(work, None, 3, False, 8, as_json=False)(fleet)
+        assert Bench(work, None, 3, False, 8, as_json=False)(local_ranks)
 
     assert re.search(r"per rank.*Send, us.*Receive, us.*combine", capsys.readouterr().out, re.S)
     assert (report["method"], report["nodes"], report["masks"]) == ("in_turn", nodes, masks)
@@ -85,10 +87,10 @@ def test_host_costs_say_which_api_they_went_through(api, masks, monkeypatch):
         monkeypatch.setitem(sys.modules, "deep_ep", None)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        fleet = ranks.Fleet([None], False)
-        operations = LowLatencyOperations(Workload(1, 5, 128, 4, 2, 0, None), fleet, 8, masks)
-        with fleet.connect([0], operations.staging_bytes(), masks) as (comm,):
-            costs = measure_host_costs(fleet, comm, operations)
+        local_ranks = ranks.LocalRanks([None], False)
+        operations = LowLatencyOperations(Workload(1, 5, 128, 4, 2, 0, None), local_ranks, 8, masks)
+        with local_ranks.connect([0], operations.staging_bytes(), masks) as (comm,):
+            costs = measure_host_costs(local_ranks, comm, operations)
     finally:
         dist.destroy_process_group()
     assert [(cost.operation, cost.api) for cost in costs] == [(name, api) for name in OPERATIONS]
@@ -123,7 +125,7 @@ def test_the_reference_notices_one_flipped_bit_in_any_result(rank, fp8):
         reference.check_combine(combined)
 
     row = int(got.counts[2]) - 1
-    places = [
+    cases = [
         ("x", bits(got.x), [2, row, 639]),
         ("a count", got.counts, [2]),
         ("a run", got.runs, [2, 1]),
@@ -131,10 +133,10 @@ def test_the_reference_notices_one_flipped_bit_in_any_result(rank, fp8):
         ("combine", bits(combined.x), [11, 639]),
     ]
     if fp8 is not None:
-        places.append(("a scale", bits(got.scales), [2, row, 0]))
-    for name, tensor, place in places:
+        cases.append(("a scale", bits(got.scales), [2, row, 0]))
+    for name, tensor, index in cases:
         check()
-        tensor[tuple(place)] ^= 1
-        with pytest.raises(WrongResultError, match=re.escape(f"{name} at {place} is")):
+        tensor[tuple(index)] ^= 1
+        with pytest.raises(WrongResultError, match=re.escape(f"{name} at {index} is")):
             check()
-        tensor[tuple(place)] ^= 1
+        tensor[tuple(index)] ^= 1

@@ -169,7 +169,7 @@ def test_the_reference_notices_one_flipped_bit_in_any_result(rank, alignment):
         reference.same("combine", combined, reference.combined(2))
 
     row = int((got.handle.source_tokens >= 0).nonzero()[-1])
-    places = [
+    cases = [
         ("x", got.x, [row, 31]),
         ("a scale", got.scales, [row, 0]),
         ("a source token", got.handle.source_tokens, [row]),
@@ -177,10 +177,10 @@ def test_the_reference_notices_one_flipped_bit_in_any_result(rank, alignment):
         ("combine", combined, [11, 31]),
     ]
     if alignment is None:
-        places.append(("an expert id", got.expert_ids, [row, 2]))
-    for name, tensor, place in places:
+        cases.append(("an expert id", got.expert_ids, [row, 2]))
+    for name, tensor, index in cases:
         check()
-        bits(tensor)[tuple(place)] ^= 1
-        with pytest.raises(WrongResultError, match=re.escape(f"{name} at {place} is")):
+        bits(tensor)[tuple(index)] ^= 1
+        with pytest.raises(WrongResultError, match=re.escape(f"{name} at {index} is")):
             check()
-        bits(tensor)[tuple(place)] ^= 1
+        bits(tensor)[tuple(index)] ^= 1

@@ -13,7 +13,7 @@ import torch
 from shuttle_ep.cli.bench import command as bench
 from shuttle_ep.cli.bench.timing import InStepTimer
 from shuttle_ep.cli.common.errors import WrongResultError
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference, expert_factor
 from shuttle_ep.cli.common.replay import replay
 from shuttle_ep.cli.common.workload import ExpertLoad, Workload
@@ -66,7 +66,7 @@ def report_of(job, rank, **variables):
         environment(**TWO_NODES, **variables),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
-        assert job(Fleet([rank.group], False))
+        assert job(LocalRanks([rank.group], False))
     return json.loads(rank.gather(printed.getvalue())[0])
 
 
@@ -110,7 +110,9 @@ def test_ranks_in_step_all_repeat_a_sample_that_one_queued_late_and_report_the_s
         mock.patch.object(HostEvent, "query", side_effect=opened_early),
         rank.communicator() as comm,
     ):
-        (seconds,), _ = InStepTimer(Fleet([rank.group], False), 1, comm).time([run], lambda: None)
+        (seconds,), _ = InStepTimer(LocalRanks([rank.group], False), 1, comm).time(
+            [run], lambda: None
+        )
     first, *later = (call.args[0] for call in gate.call_args_list)
     assert later == [2 * first] * 3
     assert seconds >= 0.05

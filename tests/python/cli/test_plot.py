@@ -63,7 +63,7 @@ def run_command(rank, arguments):
     with (
         pretend_gpu(),
         mock.patch.object(
-            ranks, "run", lambda job, _: int(not job(ranks.Fleet([rank.group], False)))
+            ranks, "run", lambda job, _: int(not job(ranks.LocalRanks([rank.group], False)))
         ),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
@@ -196,4 +196,4 @@ def test_under_torchrun_all_ranks_stop_if_the_first_cannot_write(rank):
     with mock.patch.object(ranks, "under_torchrun", lambda: True):
         job = plotted([], f"/dev/null/rank{rank.index}.png")
         with pytest.raises(UsageError, match=r"rank0\.png': Not a directory"):
-            job(ranks.Fleet([rank.group], False))
+            job(ranks.LocalRanks([rank.group], False))

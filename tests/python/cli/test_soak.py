@@ -14,13 +14,13 @@ import pytest
 
 from shuttle_ep import Communicator, Error
 from shuttle_ep.cli.common.errors import WrongResultError
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.main import main
 from shuttle_ep.cli.soak import kills, resources
-from shuttle_ep.cli.soak.lap import Lap, staging_bytes
 from shuttle_ep.cli.soak.rounds import Rounds
+from shuttle_ep.cli.soak.sequence import RoundSequence, staging_bytes
 from shuttle_ep.cli.soak.series import Shape
-from shuttle_ep.cli.soak.tally import Tally
+from shuttle_ep.cli.soak.verifier import Verifier
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import environment
 from tests.python.harness.reference import bits
@@ -57,7 +57,7 @@ def test_rounds_of_both_modes_are_exact_and_all_are_made(rank, ranks_per_node):
         after("low_latency_combine", lambda *_: calls.append(None)),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
-        assert Rounds(210, 60, 4, seed=ranks_per_node)(Fleet([rank.group], False))
+        assert Rounds(210, 60, 4, seed=ranks_per_node)(LocalRanks([rank.group], False))
     if not rank.on_gpu:  # There a graph repeats them.
         assert (calls.count(None), len(calls)) == (210, 270)
     assert len(set(calls) - {None}) == 2
@@ -69,13 +69,13 @@ def test_rounds_of_both_modes_are_exact_and_all_are_made(rank, ranks_per_node):
 @pytest.mark.parametrize("method", ["low_latency_combine", "combine"])
 @on_ranks(2)
 def test_a_wrong_element_on_one_rank_stops_all(rank, method):
-    job, fleet = Rounds(20, 20, 2, seed=0), Fleet([rank.group], False)
+    job, local_ranks = Rounds(20, 20, 2, seed=0), LocalRanks([rank.group], False)
     with after(method, spoil_rank_1), contextlib.redirect_stdout(io.StringIO()):
         if rank.index == 0:
             with pytest.raises(WrongResultError, match=r"rank 1: \S+ rounds 1 to 20 .*: combine"):
-                job(fleet)
+                job(local_ranks)
         else:
-            assert not job(fleet)
+            assert not job(local_ranks)
 
 
 @pytest.mark.parametrize(
@@ -91,40 +91,40 @@ def test_a_wrong_element_on_one_rank_stops_all(rank, method):
 @on_ranks(2)
 def test_one_flipped_bit_in_any_result_is_counted_once(rank, shape):
     with rank.communicator(staging_bytes=staging_bytes(2, 2)) as comm:
-        lap = Lap(Random(0), [comm], [shape], 12)
-        lap.draw()
-        (results,) = lap.run()
+        sequence = RoundSequence(Random(0), [comm], [shape], 12)
+        sequence.draw()
+        (results,) = sequence.run()
         comm.synchronize()
 
     def faults():
-        tally = Tally(rank.device)
-        lap.compare([results], tally, "")
-        return [fault.rpartition("): ")[2] for fault in tally.settle()[1]]
+        verifier = Verifier(rank.device)
+        sequence.compare([results], verifier, "")
+        return [fault.rpartition("): ")[2] for fault in verifier.collect()[1]]
 
     assert {"x", "source_tokens", "counts", "combine"} <= set(results)
     assert ("scales" in results) == (shape.fp8 is not None)
     for name, tensor in results.items():
-        place = [size - 1 for size in tensor.shape]
+        index = [size - 1 for size in tensor.shape]
         if shape.low_latency and name in ("x", "scales", "source_tokens"):
-            place[:2] = results["counts"].nonzero()[-1].tolist()
-            place[2] = int(results["counts"][place[0], place[1]]) - 1
+            index[:2] = results["counts"].nonzero()[-1].tolist()
+            index[2] = int(results["counts"][index[0], index[1]]) - 1
         integers = bits(tensor) if tensor.is_floating_point() else tensor
         assert faults() == []
-        integers[tuple(place)] ^= 1
+        integers[tuple(index)] ^= 1
         assert faults() == [f"{name} is wrong in 1 of its elements"]
-        integers[tuple(place)] ^= 1
+        integers[tuple(index)] ^= 1
 
 
 @on_ranks(2)
 def test_each_draw_changes_the_values_and_the_routing(rank):
     with rank.communicator(staging_bytes=staging_bytes(2, 2)) as comm:
-        lap = Lap(Random(0), [comm], [Shape(True, 8, 24, 5, 3, None)], 12)
-        lap.draw()
-        (stale,) = lap.run()
-        lap.draw()
-        tally = Tally(rank.device)
-        lap.compare([stale], tally, "")
-        faults = " ".join(tally.settle()[1])
+        sequence = RoundSequence(Random(0), [comm], [Shape(True, 8, 24, 5, 3, None)], 12)
+        sequence.draw()
+        (stale,) = sequence.run()
+        sequence.draw()
+        verifier = Verifier(rank.device)
+        sequence.compare([stale], verifier, "")
+        faults = " ".join(verifier.collect()[1])
     assert all(f"{name} is wrong" in faults for name in stale)
 
 
@@ -154,16 +154,16 @@ def leak(make):
 
 
 def on_error(action):
-    real = Lap.run
+    real = RoundSequence.run
 
-    def run(lap):
+    def run(sequence):
         try:
-            return real(lap)
+            return real(sequence)
         except Error as error:
             action(error)
             raise
 
-    return mock.patch.object(Lap, "run", run)
+    return mock.patch.object(RoundSequence, "run", run)
 
 
 def sleeping_thread():

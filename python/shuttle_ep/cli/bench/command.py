@@ -22,7 +22,7 @@ from shuttle_ep.cli.bench.timing import (
 )
 from shuttle_ep.cli.common import display
 from shuttle_ep.cli.common.nodes import Nodes
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference
 from shuttle_ep.cli.common.workload import Workload
 
@@ -40,32 +40,35 @@ class Bench:
     in_step: bool = False
     masks: bool = False
 
-    def __call__(self, fleet: Fleet) -> bool:
-        self.run(fleet)
+    def __call__(self, local_ranks: LocalRanks) -> bool:
+        self.run(local_ranks)
         return True
 
-    def run(self, fleet: Fleet) -> Report:
+    def run(self, local_ranks: LocalRanks) -> Report:
         """The leading process also prints the report."""
-        hardware = display.describe_hardware(fleet, self.workload.ranks)
-        operations, choices = self._operations(fleet), self._sms(fleet)
-        rate = copy_rate(fleet)
+        hardware = display.describe_hardware(local_ranks, self.workload.ranks)
+        operations, choices = self._operations(local_ranks), self._sms(local_ranks)
+        rate = copy_rate(local_ranks)
         results: list[Measurement] = []
         host_costs = []
         sizes = operations.heap_bytes(), operations.staging_bytes()
-        with fleet.connect(*sizes, self.masks) as comms:
-            nodes, timer = Nodes.of(comms[0]), self._timer(fleet, comms[0])
-            memory = max(fleet.gather(max(comm._engine.native.segment_bytes() for comm in comms)))
+        with local_ranks.connect(*sizes, self.masks) as comms:
+            nodes, timer = Nodes.of(comms[0]), self._timer(local_ranks, comms[0])
+            memory = max(
+                local_ranks.gather(max(comm._engine.native.segment_bytes() for comm in comms))
+            )
             steps = len(operations) * len(choices) * timer.steps()
-            with display.progress(steps, fleet.leads) as advance:
+            with display.progress(steps, local_ranks.is_leader) as advance:
                 for operation in operations.build(comms):
                     step = functools.partial(advance, operation.name)
                     results += [
-                        measure(fleet, timer, comms, operation, sms, rate, step) for sms in choices
+                        measure(local_ranks, timer, comms, operation, sms, rate, step)
+                        for sms in choices
                     ]
                     operation.runs.clear()  # They hold its tensors, whose memory the next needs.
             # A replay runs no host code, so that is timed apart.
             if isinstance(timer, GraphTimer) and isinstance(operations, LowLatencyOperations):
-                host_costs = measure_host_costs(fleet, comms[0], operations)
+                host_costs = measure_host_costs(local_ranks, comms[0], operations)
         report = Report(
             hardware,
             nodes,
@@ -78,41 +81,47 @@ class Bench:
             memory,
             results,
             host_costs,
-            self._routed_tokens(fleet),
+            self._routed_tokens(local_ranks),
         )
-        if fleet.leads:
+        if local_ranks.is_leader:
             (report.print_json if self.as_json else report.print_tables)()
         return report
 
-    def _routed_tokens(self, fleet: Fleet) -> list[list[int]]:
+    def _routed_tokens(self, local_ranks: LocalRanks) -> list[list[int]]:
         """[source][target]: the tokens that chose an expert of that rank."""
         work = replace(self.workload, hidden=16)  # The routing is the same whatever the rows.
-        batches = work.batches(torch.bfloat16, fleet.device)
-        sources = (Reference(batches, rank, work.experts).origins()[0] for rank in fleet.ranks)
+        batches = work.batches(torch.bfloat16, local_ranks.device)
+        sources = (
+            Reference(batches, rank, work.experts).origins()[0] for rank in local_ranks.ranks
+        )
         mine = [torch.bincount(one, minlength=work.ranks).tolist() for one in sources]
-        columns = [column for process in fleet.gather(mine) for column in process]
+        columns = [column for process in local_ranks.gather(mine) for column in process]
         return [list(row) for row in zip(*columns, strict=True)]
 
-    def _operations(self, fleet: Fleet) -> Operations | LowLatencyOperations:
+    def _operations(self, local_ranks: LocalRanks) -> Operations | LowLatencyOperations:
         if self.max_tokens is not None:
-            return LowLatencyOperations(self.workload, fleet, self.max_tokens, self.masks)
+            return LowLatencyOperations(self.workload, local_ranks, self.max_tokens, self.masks)
         alignment = _ALIGNMENT if self.expert_major else None
-        return Operations(self.workload, fleet, alignment, not (fleet.folded or self.in_step))
+        return Operations(
+            self.workload, local_ranks, alignment, not (local_ranks.folded or self.in_step)
+        )
 
-    def _timer(self, fleet: Fleet, comm: Communicator) -> Timer:
-        low_latency, on_gpu = self.max_tokens is not None, fleet.device.type == "cuda"
-        if fleet.folded:
-            return (InTurnTimer if low_latency else FoldedTimer)(fleet, self.repeats)
+    def _timer(self, local_ranks: LocalRanks, comm: Communicator) -> Timer:
+        low_latency, on_gpu = self.max_tokens is not None, local_ranks.device.type == "cuda"
+        if local_ranks.folded:
+            return (InTurnTimer if low_latency else FoldedTimer)(local_ranks, self.repeats)
         if self.in_step:
-            return InStepTimer(fleet, self.repeats, comm)
+            return InStepTimer(local_ranks, self.repeats, comm)
         if low_latency and on_gpu:
-            return GraphTimer(fleet, self.repeats)
+            return GraphTimer(local_ranks, self.repeats)
         # A loop spreads the ranks' uneven start over calls that are too short to hide it.
-        return Timer(fleet, self.repeats, calls_per_loop=10 if on_gpu else 3 if low_latency else 1)
+        return Timer(
+            local_ranks, self.repeats, calls_per_loop=10 if on_gpu else 3 if low_latency else 1
+        )
 
-    def _sms(self, fleet: Fleet) -> Sequence[int | None]:
+    def _sms(self, local_ranks: LocalRanks) -> Sequence[int | None]:
         if self.sms:
             return self.sms
-        if fleet.device.type == "cpu":
+        if local_ranks.device.type == "cpu":
             return [1]
         return [16 if self.max_tokens is None else None]

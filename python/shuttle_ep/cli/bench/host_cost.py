@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shuttle_ep import Communicator, LowLatencyCombined, LowLatencyDispatched
 from shuttle_ep.cli.bench.low_latency import COMBINE, DISPATCHES, LowLatencyOperations
 from shuttle_ep.cli.common.low_latency_reference import Fp8
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 
 # A burst must stay far below the thousand or so launches after which CUDA makes the host wait.
 _CALLS_PER_BURST = 25
@@ -39,31 +39,31 @@ class _Eager:
 
 
 def measure_host_costs(
-    fleet: Fleet, comm: Communicator, operations: LowLatencyOperations
+    local_ranks: LocalRanks, comm: Communicator, operations: LowLatencyOperations
 ) -> list[HostCost]:
     """Through Shuttle's `deep_ep` if every rank has it, and otherwise through `comm`."""
     deep_ep = _shuttles_deep_ep()
     api, calls = "shuttle_ep", _through_shuttle_ep(comm, operations)
-    if all(fleet.gather(deep_ep is not None)):
+    if all(local_ranks.gather(deep_ep is not None)):
         api, calls = "deep_ep", _through_deep_ep(deep_ep, operations)
     return [
-        HostCost(eager.name, api, _time(fleet, eager, False), _time(fleet, eager, True))
+        HostCost(eager.name, api, _time(local_ranks, eager, False), _time(local_ranks, eager, True))
         for eager in calls
     ]
 
 
-def _time(fleet: Fleet, eager: _Eager, hook: bool) -> float:
+def _time(local_ranks: LocalRanks, eager: _Eager, hook: bool) -> float:
     samples = []
     for _ in range(_BURSTS):
-        fleet.barrier()
+        local_ranks.barrier()
         for _ in range(_CALLS_PER_BURST):
             start = time.perf_counter()
             result = None  # Freeing the last result is part of the cost.
             result = eager.call(hook)
             samples.append(time.perf_counter() - start)
-    fleet.barrier()
+    local_ranks.barrier()
     eager.check(result)
-    seconds: float = max(fleet.gather(statistics.median(samples[_CALLS_PER_BURST:])))
+    seconds: float = max(local_ranks.gather(statistics.median(samples[_CALLS_PER_BURST:])))
     return round(seconds * 1e6, 1)
 
 

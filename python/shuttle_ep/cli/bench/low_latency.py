@@ -10,7 +10,7 @@ from shuttle_ep import Communicator
 from shuttle_ep.cli.bench.measurement import Operation
 from shuttle_ep.cli.bench.timing import Run
 from shuttle_ep.cli.common.low_latency_reference import Fp8, LowLatencyReference
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.workload import SCALE_GROUP, Workload
 
 DISPATCHES: dict[str, Fp8] = {"FP8 dispatch": "plain", "BF16 dispatch": None}
@@ -21,18 +21,19 @@ class LowLatencyOperations:
     """Builds each operation only when its turn comes, so that their tensors never add up."""
 
     def __init__(
-        self, workload: Workload, fleet: Fleet, max_tokens: int, masks: bool = False
+        self, workload: Workload, local_ranks: LocalRanks, max_tokens: int, masks: bool = False
     ) -> None:
         self.workload = workload
         self.max_tokens = max_tokens
         self.masks = masks
-        self._fleet = fleet
-        batches = workload.inexact_batches(torch.bfloat16, fleet.device)
+        self._local_ranks = local_ranks
+        batches = workload.inexact_batches(torch.bfloat16, local_ranks.device)
         self.references = [
-            LowLatencyReference(batches, rank, workload.experts, max_tokens) for rank in fleet.ranks
+            LowLatencyReference(batches, rank, workload.experts, max_tokens)
+            for rank in local_ranks.ranks
         ]
-        self._rows = fleet.total(one.rows() for one in self.references)
-        self._ranks_per_node = fleet.ranks_per_node()
+        self._rows = local_ranks.total(one.rows() for one in self.references)
+        self._ranks_per_node = local_ranks.ranks_per_node()
 
     def __len__(self) -> int:
         return len(DISPATCHES) + 1
@@ -106,7 +107,7 @@ class LowLatencyOperations:
     ) -> tuple[int, int]:
         """The least bytes between ranks, and between nodes."""
         between_ranks, between_nodes = (
-            self._fleet.total(rows(one, block) for one in self.references)
+            self._local_ranks.total(rows(one, block) for one in self.references)
             for block in (1, self._ranks_per_node)
         )
         return between_ranks * row_bytes, between_nodes * row_bytes

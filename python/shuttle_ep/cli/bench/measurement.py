@@ -8,7 +8,7 @@ from typing import Any
 
 from shuttle_ep import Communicator
 from shuttle_ep.cli.bench.timing import Run, Timer
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Measurement:
 
 
 def measure(
-    fleet: Fleet,
+    local_ranks: LocalRanks,
     timer: Timer,
     comms: list[Communicator],
     operation: Operation,
@@ -58,9 +58,9 @@ def measure(
     _verify(comms, operation, results)
     results.clear()
 
-    before = fleet.traffic(comms)
+    before = local_ranks.traffic(comms)
     timer.call_once(runs)
-    between_ranks, between_nodes = map(operator.sub, fleet.traffic(comms), before)
+    between_ranks, between_nodes = map(operator.sub, local_ranks.traffic(comms), before)
 
     def microseconds(seconds: float) -> float:
         return round(seconds * 1e6 / timer.turns, 2)

@@ -10,7 +10,7 @@ from shuttle_ep import Combined, Communicator, Dispatched
 from shuttle_ep.cli.bench.baseline import all_to_all_round_trip
 from shuttle_ep.cli.bench.measurement import Operation
 from shuttle_ep.cli.bench.timing import Run
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference, expert_factor
 from shuttle_ep.cli.common.workload import Workload
 
@@ -19,18 +19,18 @@ class Operations:
     """Builds each operation only when its turn comes, so that their tensors never add up."""
 
     def __init__(
-        self, workload: Workload, fleet: Fleet, alignment: int | None, host_waits: bool
+        self, workload: Workload, local_ranks: LocalRanks, alignment: int | None, host_waits: bool
     ) -> None:
         """Unless the host waits for a dispatch's counts, it is given the exact number of rows."""
         self._workload = workload
-        self._fleet = fleet
+        self._local_ranks = local_ranks
         self._alignment = alignment
         self._host_waits = host_waits
         self.references = self._references(torch.bfloat16)
         self.rows = [reference.rows() for reference in self.references]
-        self._round_trips = fleet.device.type == "cpu" and alignment is None
+        self._round_trips = local_ranks.device.type == "cpu" and alignment is None
         delivered = (int((one.origins()[0] >= 0).sum()) for one in self.references)  # No padding.
-        self._least_rows = workload.ranks * workload.tokens + fleet.total(delivered)
+        self._least_rows = workload.ranks * workload.tokens + local_ranks.total(delivered)
 
     def __len__(self) -> int:
         return 6 if self._round_trips else 4
@@ -54,16 +54,17 @@ class Operations:
     def _least(self, comm: Communicator, row_bytes: int) -> tuple[int, int, int]:
         """The least bytes in all, and with one row per token and other rank, or other node."""
         between_ranks, between_nodes = (
-            self._fleet.total(one.remote_rows(block) for one in self.references)
+            self._local_ranks.total(one.remote_rows(block) for one in self.references)
             for block in (1, comm.ranks_per_node)
         )
         return self._least_rows * row_bytes, between_ranks * row_bytes, between_nodes * row_bytes
 
     def _references(self, dtype: torch.dtype) -> list[Reference]:
         work = self._workload
-        batches = work.batches(dtype, self._fleet.device)
+        batches = work.batches(dtype, self._local_ranks.device)
         return [
-            Reference(batches, rank, work.experts, self._alignment) for rank in self._fleet.ranks
+            Reference(batches, rank, work.experts, self._alignment)
+            for rank in self._local_ranks.ranks
         ]
 
     def _dispatcher(self, comm: Communicator, reference: Reference, rows: int) -> Run:
@@ -90,7 +91,7 @@ class Operations:
         return Operation(name, *self._least(comms[0], row_bytes), runs, checks)
 
     def _combine(self, name: str, comms: list[Communicator], in_heap: bool) -> Operation:
-        self._fleet.synchronize()  # The last operation's blocks are then free again.
+        self._local_ranks.synchronize()  # The last operation's blocks are then free again.
         dispatchers = map(self._dispatcher, comms, self.references, self.rows)
         received: list[Dispatched] = [dispatch(wait=False) for dispatch in dispatchers]
         for comm in comms:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shuttle_ep import Communicator, LowLatencyDispatched
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 
 Run = Callable[..., Any]  # One rank's call. It takes the call's keywords, and returns the result.
 Parts = list[float]  # The seconds that each part of a call took. Most timers know of one.
@@ -22,8 +22,8 @@ class Timer:
 
     method = "eager"
 
-    def __init__(self, fleet: Fleet, repeats: int, calls_per_loop: int = 1) -> None:
-        self._fleet = fleet
+    def __init__(self, local_ranks: LocalRanks, repeats: int, calls_per_loop: int = 1) -> None:
+        self._local_ranks = local_ranks
         self._repeats = repeats
         self._calls_per_loop = calls_per_loop
         self.turns = 1  # The ranks that run one after another within a time.
@@ -37,7 +37,7 @@ class Timer:
             samples.append(self._sample(runs, results))
             advance()
         medians = [statistics.median(part) for part in zip(*samples[_WARM_UPS:], strict=True)]
-        return max(self._fleet.gather(medians), key=sum), results
+        return max(self._local_ranks.gather(medians), key=sum), results
 
     def call_once(self, runs: Sequence[Run]) -> None:
         """Untimed, and with no other call that moves bytes."""
@@ -48,7 +48,7 @@ class Timer:
         return _WARM_UPS + self._repeats
 
     def _sample(self, runs: Sequence[Run], results: list[Any]) -> Parts:
-        return [_loop(self._fleet, lambda: _call(runs[0], results), self._calls_per_loop)]
+        return [_loop(self._local_ranks, lambda: _call(runs[0], results), self._calls_per_loop)]
 
 
 class GraphTimer(Timer):
@@ -56,8 +56,8 @@ class GraphTimer(Timer):
 
     method = "graph"
 
-    def __init__(self, fleet: Fleet, repeats: int) -> None:
-        super().__init__(fleet, repeats, calls_per_loop=50)
+    def __init__(self, local_ranks: LocalRanks, repeats: int) -> None:
+        super().__init__(local_ranks, repeats, calls_per_loop=50)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def time(self, runs: Sequence[Run], advance: Callable[[], None]) -> tuple[Parts, list[Any]]:
@@ -69,7 +69,7 @@ class GraphTimer(Timer):
     def _sample(self, runs: Sequence[Run], results: list[Any]) -> Parts:
         if self._graph is None:
             self._graph = self._capture(runs[0], results)
-        self._fleet.barrier()
+        self._local_ranks.barrier()
         self._graph.replay()  # Ranks leave a barrier many calls apart; this brings them in step.
         start = _mark()
         self._graph.replay()
@@ -80,7 +80,7 @@ class GraphTimer(Timer):
     def _capture(self, run: Run, results: list[Any]) -> torch.cuda.CUDAGraph:
         """Every replay writes to the tensors that this leaves in `results`."""
         run()  # Whatever a first call sets up must not be captured.
-        self._fleet.barrier()
+        self._local_ranks.barrier()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(self._calls_per_loop):
@@ -91,10 +91,10 @@ class GraphTimer(Timer):
 class _GatedTimer(Timer):
     """Device time. L2 is flushed, and a gate kernel holds back all queued calls."""
 
-    def __init__(self, fleet: Fleet, repeats: int) -> None:
-        super().__init__(fleet, repeats)
-        cache_bytes = torch.cuda.get_device_properties(fleet.device).L2_cache_size
-        self._flush = torch.empty(4 * cache_bytes, dtype=torch.uint8, device=fleet.device)
+    def __init__(self, local_ranks: LocalRanks, repeats: int) -> None:
+        super().__init__(local_ranks, repeats)
+        cache_bytes = torch.cuda.get_device_properties(local_ranks.device).L2_cache_size
+        self._flush = torch.empty(4 * cache_bytes, dtype=torch.uint8, device=local_ranks.device)
         self._gate_cycles = 4_000_000
 
     def _queue(
@@ -112,7 +112,7 @@ class _GatedTimer(Timer):
     def _sample(self, runs: Sequence[Run], results: list[Any]) -> Parts:
         while self._gate_cycles < 1 << 33:
             results.clear()
-            self._fleet.barrier()
+            self._local_ranks.barrier()
             self._flush.zero_()
             torch.cuda._sleep(self._gate_cycles)
             start = self._start()
@@ -120,7 +120,7 @@ class _GatedTimer(Timer):
             held = not start.query()
             ends[-1].synchronize()
             parts = list(itertools.starmap(_seconds, itertools.pairwise([start, *ends])))
-            everyone = self._fleet.gather(parts if held else None)
+            everyone = self._local_ranks.gather(parts if held else None)
             if None not in everyone:
                 slowest: Parts = max(everyone, key=sum)
                 return slowest
@@ -151,11 +151,11 @@ class InStepTimer(_GatedTimer):
 
     method = "in_step"
 
-    def __init__(self, fleet: Fleet, repeats: int, comm: Communicator) -> None:
-        super().__init__(fleet, repeats)
+    def __init__(self, local_ranks: LocalRanks, repeats: int, comm: Communicator) -> None:
+        super().__init__(local_ranks, repeats)
         self._comm = comm
-        self._token = torch.zeros(1, 8, dtype=torch.bfloat16, device=fleet.device)
-        self._nowhere = torch.full((1, 1), -1, device=fleet.device)
+        self._token = torch.zeros(1, 8, dtype=torch.bfloat16, device=local_ranks.device)
+        self._nowhere = torch.full((1, 1), -1, device=local_ranks.device)
 
     def _start(self) -> torch.cuda.Event:
         comm = self._comm
@@ -174,9 +174,9 @@ class InTurnTimer(_GatedTimer):
 
     method = "in_turn"
 
-    def __init__(self, fleet: Fleet, repeats: int) -> None:
-        super().__init__(fleet, repeats)
-        self.turns = len(fleet.ranks)
+    def __init__(self, local_ranks: LocalRanks, repeats: int) -> None:
+        super().__init__(local_ranks, repeats)
+        self.turns = len(local_ranks.ranks)
 
     def _queue(
         self, runs: Sequence[Run], results: list[Any], start: torch.cuda.Event
@@ -188,26 +188,26 @@ class InTurnTimer(_GatedTimer):
         return [sent, _mark()]
 
 
-def copy_rate(fleet: Fleet) -> float:
+def copy_rate(local_ranks: LocalRanks) -> float:
     """Bytes read plus bytes written per second: of all GPUs, or all CPU processes at once."""
-    if fleet.device.type == "cuda":
-        cards, rank = fleet.cards(), fleet.ranks[0]
+    if local_ranks.device.type == "cuda":
+        cards, rank = local_ranks.cards(), local_ranks.ranks[0]
         size = 1536 << 20 if cards.index(cards[rank]) == rank else 0  # One process per card.
     else:
-        size = max((256 << 20) // len(fleet.gather(None)), 32 << 20)
-    source = torch.randint(0, 256, (size,), dtype=torch.uint8, device=fleet.device)
+        size = max((256 << 20) // len(local_ranks.gather(None)), 32 << 20)
+    source = torch.randint(0, 256, (size,), dtype=torch.uint8, device=local_ranks.device)
     target = torch.empty_like(source)
-    samples = [_loop(fleet, lambda: target.copy_(source), 10) for _ in range(5)]
-    seconds: float = max(fleet.gather(statistics.median(samples[1:])))
-    return 2 * fleet.total([size]) / seconds
+    samples = [_loop(local_ranks, lambda: target.copy_(source), 10) for _ in range(5)]
+    seconds: float = max(local_ranks.gather(statistics.median(samples[1:])))
+    return 2 * local_ranks.total([size]) / seconds
 
 
-def _loop(fleet: Fleet, call: Callable[[], object], calls: int) -> float:
-    fleet.barrier()
+def _loop(local_ranks: LocalRanks, call: Callable[[], object], calls: int) -> float:
+    local_ranks.barrier()
     start = time.perf_counter()
     for _ in range(calls):
         call()
-    fleet.synchronize()
+    local_ranks.synchronize()
     return (time.perf_counter() - start) / calls
 
 

@@ -14,7 +14,7 @@ from shuttle_ep.cli.check.low_latency import LowLatencyCheck
 from shuttle_ep.cli.common import display
 from shuttle_ep.cli.common.errors import WrongResultError
 from shuttle_ep.cli.common.nodes import Nodes
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference, expert_factor, summed_type
 from shuttle_ep.cli.common.replay import describe_rounds, replay
 from shuttle_ep.cli.common.workload import Batch, Workload, make_ragged
@@ -60,28 +60,28 @@ _CASES_ACROSS_NODES = (
 class Check:
     workload: Workload
 
-    def __call__(self, fleet: Fleet) -> bool:
+    def __call__(self, local_ranks: LocalRanks) -> bool:
         work = self.workload
-        hardware = display.describe_hardware(fleet, work.ranks)
+        hardware = display.describe_hardware(local_ranks, work.ranks)
         low_latency = LowLatencyCheck(work)
         rows, faults = [], []
         with contextlib.ExitStack() as stack:
-            (without_heap,) = stack.enter_context(fleet.connect([0]))
+            (without_heap,) = stack.enter_context(local_ranks.connect([0]))
             nodes = Nodes.of(without_heap)
             sizes = [self._heap_bytes(nodes)], low_latency.staging_bytes(nodes.size)
-            (with_heap,) = stack.enter_context(fleet.connect(*sizes))
+            (with_heap,) = stack.enter_context(local_ranks.connect(*sizes))
             round_trips = self._round_trips(nodes, with_heap, without_heap)
             round_trips |= low_latency.round_trips(with_heap)
-            with display.progress(len(round_trips), fleet.leads) as advance:
+            with display.progress(len(round_trips), local_ranks.is_leader) as advance:
                 for name, round_trip in round_trips.items():
-                    outcomes = fleet.gather(_outcome(round_trip))
+                    outcomes = local_ranks.gather(_outcome(round_trip))
                     wrong = [f"{name}: {text}" for text in outcomes if isinstance(text, str)]
                     compared = sum(count for count in outcomes if isinstance(count, int))
                     rows.append((name, f"{compared:,}", "WRONG" if wrong else "exact"))
                     faults += wrong
                     advance(name)
-            crossed = fleet.traffic([with_heap, without_heap]).between_nodes
-        if fleet.leads:
+            crossed = local_ranks.traffic([with_heap, without_heap]).between_nodes
+        if local_ranks.is_leader:
             verdict = "\n".join(faults) or f"All {len(rows)} round trips are exact."
             if nodes.count > 1:
                 verdict += f"\n{crossed / 1e6:,.1f} MB crossed the network."

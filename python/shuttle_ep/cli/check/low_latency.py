@@ -14,7 +14,7 @@ from shuttle_ep.cli.common.low_latency_reference import Fp8, LowLatencyReference
 from shuttle_ep.cli.common.replay import describe_rounds, replay
 from shuttle_ep.cli.common.workload import DECODE_TOKENS, SCALE_GROUP, Batch, Workload, make_ragged
 
-_ROUNDS = 8  # Of two calls each, so that every staging area serves four times.
+_ROUNDS = 8  # Of two calls each, so that every staging buffer serves four times.
 
 _Results = list[tuple[LowLatencyDispatched, LowLatencyCombined]]  # By micro-batch.
 

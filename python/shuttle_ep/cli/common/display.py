@@ -11,16 +11,16 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from shuttle_ep.cli.common.ranks import Fleet
+from shuttle_ep.cli.common.ranks import LocalRanks
 
 
-def describe_hardware(fleet: Fleet, ranks: int) -> str:
+def describe_hardware(local_ranks: LocalRanks, ranks: int) -> str:
     """Collective."""
-    if fleet.device.type == "cpu":
+    if local_ranks.device.type == "cpu":
         return f"CPU ({platform.machine()}, {len(os.sched_getaffinity(0))} cores)"
-    cards = len(set(fleet.cards()))
+    cards = len(set(local_ranks.cards()))
     shared = f", shared by {ranks} ranks" if cards < ranks else ""
-    return f"{cards} x {torch.cuda.get_device_name(fleet.device)}{shared}"
+    return f"{cards} x {torch.cuda.get_device_name(local_ranks.device)}{shared}"
 
 
 def print_table(

@@ -14,7 +14,7 @@ from shuttle_ep.cli.common.workload import SCALE_GROUP, Batch
 
 Fp8 = Literal["plain", "power_of_two", "ue8m0"] | None
 
-_MOST_E4M3 = 448.0
+_MAX_E4M3 = 448.0
 _MANTISSA_BITS = 23
 
 
@@ -34,7 +34,7 @@ class LowLatencyReference:
         chosen = [(batch.ids == self._mine[:, None, None]).any(2) for batch in batches]
         self._lengths = torch.stack([one.sum(1) for one in chosen], 1)
         joined = torch.cat(chosen, 1)
-        # For each delivered row: its expert, its token among those of all ranks, and its place.
+        # For each delivered row: its expert, its token among those of all ranks, and its position.
         self._expert, self._token = joined.nonzero().unbind(1)
         self._row = joined.cumsum(1)[self._expert, self._token] - 1
 
@@ -53,12 +53,12 @@ class LowLatencyReference:
     def check_dispatch(self, got: LowLatencyDispatched, fp8: Fp8) -> int:
         """Returns the number of elements compared."""
         rank, lengths, used = self._rank, self._lengths, (self._expert, self._row)
-        places = torch.stack(used, 1)
+        positions = torch.stack(used, 1)
         indices = [torch.arange(len(one.x), device=one.x.device) for one in self._batches]
         count = same(rank, "a count", got.counts, lengths.sum(1).int())
         count += same(rank, "a run", got.runs, (lengths.cumsum(1) - lengths) << 32 | lengths)
         sources = torch.cat(indices)[self._token].int()
-        count += same(rank, "a source token", got.source_tokens[used], sources, places)
+        count += same(rank, "a source token", got.source_tokens[used], sources, positions)
 
         rows = self._delivered()
         if fp8 is not None:
@@ -69,8 +69,8 @@ class LowLatencyReference:
                 scales = bits(scales) >> _MANTISSA_BITS
                 found = torch.stack([found >> shift & 0xFF for shift in (0, 8, 16, 24)], 2)
                 found = found.flatten(1)[:, : scales.shape[1]]
-            count += same(rank, "a scale", found, scales, places)
-        return count + same(rank, "x", bits(got.x)[used], bits(rows), places)
+            count += same(rank, "a scale", found, scales, positions)
+        return count + same(rank, "x", bits(got.x)[used], bits(rows), positions)
 
     def expert_output(self, output: Tensor | None = None) -> Tensor:
         """Combine's input. It owes nothing to dispatch, so two mistakes cannot cancel."""
@@ -106,12 +106,12 @@ def quantize(rows: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
     """The E4M3 values and their FP32 scales."""
     groups = rows.float().unflatten(1, (rows.shape[1] // SCALE_GROUP, SCALE_GROUP))
     largest = groups.abs().amax(2).clamp(min=1e-4)
-    scales = largest * (1 / _MOST_E4M3)
+    scales = largest * (1 / _MAX_E4M3)
     # A number over a tensor would be rounded twice: PyTorch multiplies by the reciprocal.
-    multipliers = torch.full_like(largest, _MOST_E4M3) / largest
+    multipliers = torch.full_like(largest, _MAX_E4M3) / largest
     if power_of_two:
         mantissa = (1 << _MANTISSA_BITS) - 1
         scales = ((bits(scales) + mantissa) & ~mantissa).view(torch.float32)
         multipliers = torch.ones_like(scales) / scales
-    values = (groups * multipliers[:, :, None]).clamp(-_MOST_E4M3, _MOST_E4M3)
+    values = (groups * multipliers[:, :, None]).clamp(-_MAX_E4M3, _MAX_E4M3)
     return values.flatten(1).to(torch.float8_e4m3fn), scales

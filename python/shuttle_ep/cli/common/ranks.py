@@ -22,7 +22,7 @@ from shuttle_ep._engine import uses_cuda
 from shuttle_ep._group import as_group
 from shuttle_ep.cli.common.errors import UsageError, WrongResultError
 
-MOST_QUEUES = 32
+MAX_QUEUES = 32
 
 
 class Traffic(NamedTuple):
@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
     between_nodes: int
 
 
-class Fleet:
+class LocalRanks:
     """The ranks that this process drives: one, or all of them when folded."""
 
     def __init__(self, groups: list[Any], folded: bool) -> None:
@@ -44,7 +44,7 @@ class Fleet:
             self.device = torch.device("cuda", torch.cuda.current_device())
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.ranks[0] == 0
 
     def gather(self, value: Any) -> list[Any]:
@@ -99,7 +99,7 @@ class Fleet:
             yield [stack.enter_context(communicator) for communicator in communicators]
 
 
-Job = Callable[[Fleet], bool]  # Returns whether all went well.
+Job = Callable[[LocalRanks], bool]  # Returns whether all went well.
 
 
 @dataclass(frozen=True)
@@ -108,29 +108,29 @@ class Series:
 
     jobs: list[Job]
 
-    def __call__(self, fleet: Fleet) -> bool:
-        outcomes = [job(fleet) for job in self.jobs]
+    def __call__(self, local_ranks: LocalRanks) -> bool:
+        outcomes = [job(local_ranks) for job in self.jobs]
         return all(outcomes)
 
 
 class _ThreadGroup:
     """What start-up uses of an mpi4py communicator, between threads."""
 
-    def __init__(self, rank: int, board: list[Any], barrier: threading.Barrier) -> None:
+    def __init__(self, rank: int, slots: list[Any], barrier: threading.Barrier) -> None:
         self._rank = rank
-        self._board = board
+        self._slots = slots
         self._barrier = barrier
 
     def Get_rank(self) -> int:
         return self._rank
 
     def Get_size(self) -> int:
-        return len(self._board)
+        return len(self._slots)
 
     def allgather(self, value: Any) -> list[Any]:
-        self._board[self._rank] = value
+        self._slots[self._rank] = value
         self._barrier.wait()
-        values = list(self._board)
+        values = list(self._slots)
         self._barrier.wait()
         return values
 
@@ -177,11 +177,13 @@ def run_folded(job: Job, ranks: int, in_turn: bool) -> int:
         raise UsageError(f"{flag} times kernels and needs a GPU; leave it out")
     if under_torchrun():
         raise UsageError(f"{flag} runs all ranks in one process; start it without torchrun")
-    if ranks > MOST_QUEUES // 2 and not in_turn:
-        raise UsageError(f"--folded has queues for {MOST_QUEUES // 2} ranks; leave it out for more")
-    board: list[Any] = [None] * ranks
+    if ranks > MAX_QUEUES // 2 and not in_turn:
+        raise UsageError(f"--folded has queues for {MAX_QUEUES // 2} ranks; leave it out for more")
+    slots: list[Any] = [None] * ranks
     barrier = threading.Barrier(ranks, timeout=120)
-    return _status(job, Fleet([_ThreadGroup(rank, board, barrier) for rank in range(ranks)], True))
+    return _status(
+        job, LocalRanks([_ThreadGroup(rank, slots, barrier) for rank in range(ranks)], True)
+    )
 
 
 def _await(processes: list[Any]) -> int:
@@ -221,20 +223,20 @@ def _join(job: Job, local_rank: int, rendezvous: dict[str, Any]) -> int:
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     dist.init_process_group("gloo", **rendezvous)
     try:
-        return _status(job, Fleet([None], False))
+        return _status(job, LocalRanks([None], False))
     finally:
         dist.destroy_process_group()
 
 
-def _status(job: Job, fleet: Fleet) -> int:
+def _status(job: Job, local_ranks: LocalRanks) -> int:
     try:
         with torch.no_grad():
-            return 0 if job(fleet) else 1
+            return 0 if job(local_ranks) else 1
     except (Error, WrongResultError) as error:
         print(f"shuttle-ep: {str(error).removeprefix('shuttle: ')}", file=sys.stderr)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
-        text = f"rank {fleet.ranks[0]}: out of memory; lower --tokens, --hidden or --ranks"
+        text = f"rank {local_ranks.ranks[0]}: out of memory; lower --tokens, --hidden or --ranks"
         print(f"shuttle-ep: {text}", file=sys.stderr)
     return 1

@@ -157,11 +157,11 @@ def same(rank: int, name: str, got: Tensor, wanted: Tensor, rows: Tensor | None 
         shapes = f"{list(got.shape)} instead of {list(wanted.shape)}"
         raise WrongResultError(f"rank {rank}: {name} has shape {shapes}")
     if not torch.equal(got, wanted):
-        place = (got != wanted).nonzero()[0].tolist()
-        values = f"{got[tuple(place)].item()} instead of {wanted[tuple(place)].item()}"
+        index = (got != wanted).nonzero()[0].tolist()
+        values = f"{got[tuple(index)].item()} instead of {wanted[tuple(index)].item()}"
         if rows is not None:
-            place[:1] = rows[place[0]].reshape(-1).tolist()
-        raise WrongResultError(f"rank {rank}: {name} at {place} is {values}")
+            index[:1] = rows[index[0]].reshape(-1).tolist()
+        raise WrongResultError(f"rank {rank}: {name} at {index} is {values}")
     return got.numel()
 
 

@@ -10,9 +10,9 @@ from shuttle_ep._engine import uses_cuda
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import as_group
 from shuttle_ep.cli.common import ranks
-from shuttle_ep.cli.doctor.findings import Examination, diagnose
+from shuttle_ep.cli.doctor.findings import RankReport, diagnose
 from shuttle_ep.cli.doctor.host import survey
-from shuttle_ep.cli.doctor.paths import Refusal, rehearse
+from shuttle_ep.cli.doctor.paths import Refusal, probe_paths
 from shuttle_ep.cli.doctor.summary import print_summary
 
 _BACKEND = "SHUTTLE_BACKEND"
@@ -23,30 +23,34 @@ _CPU_RANKS = 2
 class Doctor:
     refused: tuple[str, str] | None = None  # A back end that was asked for, and why it is not had.
 
-    def __call__(self, fleet: ranks.Fleet) -> bool:
-        exams: list[Examination] = fleet.gather(self._examine(fleet))
-        findings = diagnose(exams)
-        if fleet.leads:
-            print_summary(exams, findings)
-        fleet.gather(None)  # torchrun ends all ranks once one has failed, even while it prints.
+    def __call__(self, local_ranks: ranks.LocalRanks) -> bool:
+        reports: list[RankReport] = local_ranks.gather(self._report(local_ranks))
+        findings = diagnose(reports)
+        if local_ranks.is_leader:
+            print_summary(reports, findings)
+        # torchrun ends all ranks once one has failed, even while it prints.
+        local_ranks.gather(None)
         return not any(finding.fatal for finding in findings)
 
-    def _examine(self, fleet: ranks.Fleet) -> Examination:
-        group, host = as_group(fleet._groups[0]), survey()
+    def _report(self, local_ranks: ranks.LocalRanks) -> RankReport:
+        group, host = as_group(local_ranks._groups[0]), survey()
         gpu = card = reason = None
-        if fleet.device.type == "cuda":
-            gpu, card = fleet.device.index, str(torch.cuda.get_device_properties(fleet.device).uuid)
+        if local_ranks.device.type == "cuda":
+            gpu, card = (
+                local_ranks.device.index,
+                str(torch.cuda.get_device_properties(local_ranks.device).uuid),
+            )
         if self.refused is not None:
             asked, reason = self.refused
             host = replace(host, variables=host.variables | {_BACKEND: asked})
-        cards, reasons = fleet.gather(card), fleet.gather(reason)
+        cards, reasons = local_ranks.gather(card), local_ranks.gather(reason)
         # Start-up is collective, so none tries it if any cannot.
         refusals = [Refusal(rank, text) for rank, text in enumerate(reasons) if text is not None]
         if refusals:
             paths = refusals[0] if reason is None else Refusal(group.rank, reason)
-            return Examination(host, gpu, 0, paths)
-        mates = 0 if card is None else cards.count(card) - 1
-        return Examination(host, gpu, mates, rehearse(group, cards))
+            return RankReport(host, gpu, 0, paths)
+        sharers = 0 if card is None else cards.count(card) - 1
+        return RankReport(host, gpu, sharers, probe_paths(group, cards))
 
 
 def doctor(requested_ranks: int | None) -> int:

@@ -12,19 +12,19 @@ from typing import NamedTuple
 from shuttle_ep.cli.doctor.host import Host, Missing
 from shuttle_ep.cli.doctor.paths import Paths, Refusal
 
-_LEAST_LOCKED_BYTES = 1 << 30
+_MIN_LOCKED_BYTES = 1 << 30
 _FILES_BESIDES_PEERS = 256  # For Python, PyTorch and CUDA.
 _DEFAULT_UNIVERSE = 256
 _FIRST_WITH_DMA_BUF = (1, 20)
 
 
 @dataclass(frozen=True)
-class Examination:
+class RankReport:
     """All that is known of one rank."""
 
     host: Host
     gpu: int | None  # The ordinal of its own.
-    card_mates: int  # The other ranks on that GPU.
+    gpu_sharers: int  # The other ranks on that GPU.
     paths: Paths | Refusal
 
 
@@ -33,23 +33,23 @@ class Finding(NamedTuple):
     fatal: bool = False
 
 
-def diagnose(exams: list[Examination]) -> dict[Finding, list[int]]:
+def diagnose(reports: list[RankReport]) -> dict[Finding, list[int]]:
     """The ranks that each finding concerns. Fatal ones come first."""
     found: dict[Finding, list[int]] = defaultdict(list)
-    for rank, exam in enumerate(exams):
+    for rank, report in enumerate(reports):
         # Every rank hears of a refusal, but it concerns only the one that is blamed.
-        if isinstance(exam.paths, Refusal) and exam.paths.culprit in (rank, -1):
-            found[Finding(f"start-up fails: {exam.paths.reason}", fatal=True)].append(rank)
+        if isinstance(report.paths, Refusal) and report.paths.culprit in (rank, -1):
+            found[Finding(f"start-up fails: {report.paths.reason}", fatal=True)].append(rank)
         for check in (_back_end, _gpu, _nics, _libraries, _gpudirect, _port, _limits):
-            for finding in check(exam):
+            for finding in check(report):
                 found[finding].append(rank)
     return dict(sorted(found.items(), key=lambda item: not item[0].fatal))
 
 
-def _back_end(exam: Examination) -> Iterator[Finding]:
+def _back_end(report: RankReport) -> Iterator[Finding]:
     """A program's GPU tensors are of no use to a communicator that fell back to the CPU."""
-    host = exam.host
-    if exam.gpu is not None or host.variables.get("SHUTTLE_BACKEND", "").strip() == "cpu":
+    host = report.host
+    if report.gpu is not None or host.variables.get("SHUTTLE_BACKEND", "").strip() == "cpu":
         return
     if isinstance(host.gpus, Missing):
         lead = "PyTorch finds a GPU, but" if host.torch_finds_gpu else "only the CPU can be used:"
@@ -62,13 +62,13 @@ def _back_end(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _gpu(exam: Examination) -> Iterator[Finding]:
-    if exam.card_mates:
+def _gpu(report: RankReport) -> Iterator[Finding]:
+    if report.gpu_sharers:
         yield Finding(
             "ranks share a GPU, and take turns unless they run under MPS; give each its own, or"
             " start nvidia-cuda-mps-control"
         )
-    if exam.gpu is not None and any(gpu.unreachable for gpu in exam.host.found_gpus):
+    if report.gpu is not None and any(gpu.unreachable for gpu in report.host.found_gpus):
         yield Finding(
             "some GPUs have no peer access, and so cannot be in one node; find sets that have with"
             " nvidia-smi topo -p2p r, and choose one in CUDA_VISIBLE_DEVICES or make each a node"
@@ -76,8 +76,8 @@ def _gpu(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _nics(exam: Examination) -> Iterator[Finding]:
-    host = exam.host
+def _nics(report: RankReport) -> Iterator[Finding]:
+    host = report.host
     if down := [nic.name for nic in host.nics if not nic.active]:
         yield Finding(
             f"no port is active on {', '.join(down)}; if it is meant to be used, check the cable"
@@ -91,9 +91,9 @@ def _nics(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _libraries(exam: Examination) -> Iterator[Finding]:
-    host = exam.host
-    if exam.gpu is not None and any(nic.uses_verbs for nic in host.active_nics):
+def _libraries(report: RankReport) -> Iterator[Finding]:
+    host = report.host
+    if report.gpu is not None and any(nic.uses_verbs for nic in host.active_nics):
         if not isinstance(host.nvshmem, Missing):
             return  # It is the default here, and needs no libfabric.
         yield Finding(f"kernels cannot drive the NIC themselves: {host.nvshmem.reason}")
@@ -106,11 +106,11 @@ def _libraries(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _gpudirect(exam: Examination) -> Iterator[Finding]:
-    host = exam.host
-    if exam.gpu is None or not host.found_gpus or not host.active_nics:
+def _gpudirect(report: RankReport) -> Iterator[Finding]:
+    host = report.host
+    if report.gpu is None or not host.found_gpus or not host.active_nics:
         return
-    gpu, or_stage = host.found_gpus[exam.gpu], ", or set SHUTTLE_HOST_STAGING=1"
+    gpu, or_stage = host.found_gpus[report.gpu], ", or set SHUTTLE_HOST_STAGING=1"
     takes_dma_buf = not isinstance(host.nvshmem, Missing) or (
         not isinstance(host.libfabric, Missing) and host.libfabric.release >= _FIRST_WITH_DMA_BUF
     )
@@ -126,12 +126,12 @@ def _gpudirect(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _port(exam: Examination) -> Iterator[Finding]:
-    paths = exam.paths
+def _port(report: RankReport) -> Iterator[Finding]:
+    paths = report.paths
     if isinstance(paths, Refusal):
         return
     # That NVSHMEM is missing altogether has been said.
-    if paths.aside and not isinstance(exam.host.nvshmem, Missing):
+    if paths.aside and not isinstance(report.host.nvshmem, Missing):
         yield Finding(f"start-up chose libfabric, {paths.aside}")
     if "without IBGDA" in paths.port:
         yield Finding(
@@ -143,7 +143,7 @@ def _port(exam: Examination) -> Iterator[Finding]:
             "rows between nodes pass through host memory, which is slow; use an RDMA NIC with"
             " GPUDirect, and leave SHUTTLE_HOST_STAGING unset"
         )
-    universe = exam.host.variables.get("FI_UNIVERSE_SIZE", "")
+    universe = report.host.variables.get("FI_UNIVERSE_SIZE", "")
     expected = int(universe) if universe.isdecimal() else _DEFAULT_UNIVERSE
     if paths.port.startswith("libfabric") and paths.network_peers > expected:
         yield Finding(
@@ -152,16 +152,16 @@ def _port(exam: Examination) -> Iterator[Finding]:
         )
 
 
-def _limits(exam: Examination) -> Iterator[Finding]:
-    host = exam.host
+def _limits(report: RankReport) -> Iterator[Finding]:
+    host = report.host
     locked = host.locked_bytes
-    if host.active_nics and locked is not None and locked < _LEAST_LOCKED_BYTES:
+    if host.active_nics and locked is not None and locked < _MIN_LOCKED_BYTES:
         yield Finding(
             f"RDMA pins its queues and host buffers, and only {locked >> 10:,} KiB may be locked;"
             " run ulimit -l unlimited, or give a container --ulimit memlock=-1"
         )
     # Over tcp, two ranks that connect to each other at once have two sockets.
-    peers = 0 if isinstance(exam.paths, Refusal) else exam.paths.network_peers
+    peers = 0 if isinstance(report.paths, Refusal) else report.paths.network_peers
     wanted = _FILES_BESIDES_PEERS + 2 * peers
     if host.open_files is not None and host.open_files < wanted:
         yield Finding(

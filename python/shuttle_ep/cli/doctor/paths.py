@@ -38,7 +38,7 @@ class Paths:
         return self.letters.count(DIRECT) + self.letters.count(MIXED)
 
 
-def rehearse(group: Group, cards: list[str | None]) -> Paths | Refusal:
+def probe_paths(group: Group, cards: list[str | None]) -> Paths | Refusal:
     """Collective. `cards` tells the GPU of each rank, or None on the CPU."""
     mine = cards[group.rank]
     try:
@@ -48,13 +48,13 @@ def rehearse(group: Group, cards: list[str | None]) -> Paths | Refusal:
     except Error as error:
         return Refusal(error.culprit, str(error))
 
-    def letter(peer: int, landings: tuple[int, int] | None) -> str:
-        """`landings` are the ranks at which each mode's rows leave the network."""
+    def letter(peer: int, first_hops: tuple[int, int] | None) -> str:
+        """`first_hops` are the ranks at which each mode's rows leave the network."""
         if peer == group.rank:
             return ITSELF
-        if landings is None:
+        if first_hops is None:
             return HOST_MEMORY if mine is None else SAME_GPU if cards[peer] == mine else PEER_GPU
-        throughput, low_latency = landings
+        throughput, low_latency = first_hops
         return DIRECT if throughput == peer else MIXED if low_latency == peer else RELAYED
 
     return Paths(size, rails, port, aside, "".join(letter(*one) for one in enumerate(hops)))

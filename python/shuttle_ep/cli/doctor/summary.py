@@ -9,28 +9,28 @@ from rich.table import Table
 from rich.text import Text
 
 from shuttle_ep.cli.common.nodes import Nodes
-from shuttle_ep.cli.doctor.findings import Examination, Finding
+from shuttle_ep.cli.doctor.findings import Finding, RankReport
 from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing
 from shuttle_ep.cli.doctor.paths import MEANINGS, Paths
 from shuttle_ep.cli.inspect.findings import _ranks
 
-_MOST_DRAWN_RANKS = 32
-_MOST_NAMES = 8
-_MOST_VARIANTS = 16  # Of one part. Hosts can all differ, as in their NICs' names.
+_MAX_DRAWN_RANKS = 32
+_MAX_NAMES = 8
+_MAX_VARIANTS = 16  # Of one part. Hosts can all differ, as in their NICs' names.
 _FILE_WIDTH = 160
 
 
-def print_summary(exams: list[Examination], findings: dict[Finding, list[int]]) -> None:
+def print_summary(reports: list[RankReport], findings: dict[Finding, list[int]]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _FILE_WIDTH
-    console.print(_table(("Part", "On", "Found"), _inventory(exams)))
-    paths = [exam.paths for exam in exams if isinstance(exam.paths, Paths)]
-    if len(paths) == len(exams):
+    console.print(_table(("Part", "On", "Found"), _inventory(reports)))
+    paths = [report.paths for report in reports if isinstance(report.paths, Paths)]
+    if len(paths) == len(reports):
         _print_paths(console, paths)
     for finding, ranks in findings.items():
         label, style = ("Problem", "bold red") if finding.fatal else ("Warning", "yellow")
-        rest = _plain(f" on {_name(ranks, len(exams))}: {finding.text}.")
+        rest = _plain(f" on {_name(ranks, len(reports))}: {finding.text}.")
         console.print(Text.assemble((label, style), rest), soft_wrap=True)
     verdict = "Shuttle starts on these ranks. To verify its results, run shuttle-ep check."
     if any(finding.fatal for finding in findings):
@@ -38,22 +38,22 @@ def print_summary(exams: list[Examination], findings: dict[Finding, list[int]]) 
     console.print(Text(verdict), soft_wrap=True)
 
 
-def _inventory(exams: list[Examination]) -> Iterator[tuple[str, str, str]]:
-    yield "Hosts", "", _some(dict.fromkeys(exam.host.name for exam in exams))
+def _inventory(reports: list[RankReport]) -> Iterator[tuple[str, str, str]]:
+    yield "Hosts", "", _some(dict.fromkeys(report.host.name for report in reports))
     parts: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, exam in enumerate(exams):
-        for part, text in _describe(exam):
+    for rank, report in enumerate(reports):
+        for part, text in _describe(report):
             parts[part][text].append(rank)
     for part, variants in parts.items():
-        for index, (text, ranks) in enumerate(list(variants.items())[:_MOST_VARIANTS]):
-            yield "" if index else part, _name(ranks, len(exams)), text
-        if len(variants) > _MOST_VARIANTS:
-            yield "", "the others", f"{len(variants) - _MOST_VARIANTS} more variants"
+        for index, (text, ranks) in enumerate(list(variants.items())[:_MAX_VARIANTS]):
+            yield "" if index else part, _name(ranks, len(reports)), text
+        if len(variants) > _MAX_VARIANTS:
+            yield "", "the others", f"{len(variants) - _MAX_VARIANTS} more variants"
 
 
-def _describe(exam: Examination) -> Iterator[tuple[str, str]]:
-    host, gpus = exam.host, exam.host.found_gpus
-    yield "Back end", "CPU" if exam.gpu is None else "CUDA"
+def _describe(report: RankReport) -> Iterator[tuple[str, str]]:
+    host, gpus = report.host, report.host.found_gpus
+    yield "Back end", "CPU" if report.gpu is None else "CUDA"
     yield "GPUs", _cause(host.gpus) if isinstance(host.gpus, Missing) else _models(gpus)
     if len(gpus) > 1:
         gaps = [f"{i} to {_some(map(str, gpu.unreachable))}" for i, gpu in enumerate(gpus)]
@@ -73,8 +73,8 @@ def _describe(exam: Examination) -> Iterator[tuple[str, str]]:
     files = "unlimited" if host.open_files is None else f"{host.open_files:,}"
     yield "Limits", f"locked memory {locked}, open files {files}"
     yield "Variables", " ".join(map("=".join, host.variables.items())) or "none"
-    if isinstance(exam.paths, Paths) and exam.paths.port:
-        yield "Network", exam.paths.port
+    if isinstance(report.paths, Paths) and report.paths.port:
+        yield "Network", report.paths.port
 
 
 def _cause(missing: Missing) -> str:
@@ -125,7 +125,7 @@ def _print_paths(console: Console, paths: list[Paths]) -> None:
     if not rows:
         return
     console.print(_table(("Path", "Pairs", "Such as", "Through"), rows))
-    if ranks <= _MOST_DRAWN_RANKS:
+    if ranks <= _MAX_DRAWN_RANKS:
         # Each letter takes two columns, so that 32 ranks fit a terminal; a rank's tens stand above.
         tens = " ".join(str(rank // 10 or " ") for rank in range(ranks))
         lines = [f"{'':9}{tens}"] * (ranks > 10)
@@ -154,8 +154,8 @@ def _name(ranks: list[int], everyone: int) -> str:
 
 def _some(names: Iterable[str]) -> str:
     listed = list(names)
-    more = len(listed) - _MOST_NAMES
-    return ", ".join(listed[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    more = len(listed) - _MAX_NAMES
+    return ", ".join(listed[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -9,15 +9,15 @@ from shuttle_ep.cli.common.errors import UsageError
 from shuttle_ep.cli.inspect.findings import describe_group
 from shuttle_ep.cli.inspect.reader import Dump, read_dump
 
-_MOST_FILES = 16384
-_MOST_BAD_FILES = 20
+_MAX_FILES = 16384
+_MAX_BAD_FILES = 20
 
 
 def inspect(paths: Sequence[str]) -> int:
     """Returns the exit status. One bad file does not hide what the others say."""
     files = list(dict.fromkeys(file for path in paths for file in _files(path)))
-    if len(files) > _MOST_FILES:
-        raise UsageError(f"there are {len(files):,} files; pass at most {_MOST_FILES:,}")
+    if len(files) > _MAX_FILES:
+        raise UsageError(f"there are {len(files):,} files; pass at most {_MAX_FILES:,}")
     groups: dict[tuple[str, int], dict[int, Dump]] = defaultdict(dict)
     bad = 0
     for file in files:
@@ -26,7 +26,7 @@ def inspect(paths: Sequence[str]) -> int:
         except UsageError as error:
             print(f"shuttle-ep: {error}", file=sys.stderr)
             bad += 1
-            if bad == _MOST_BAD_FILES:
+            if bad == _MAX_BAD_FILES:
                 raise UsageError(f"{bad} files cannot be read; pass only dumps") from None
             continue
         group = groups[dump.group, dump.ranks]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from shuttle_ep.cli.inspect.reader import Call, Dump, Fault, Wait
 
-_MOST_LISTED = 3  # Of the ranks, or sets of them, that one kind of finding describes.
-_MOST_RUNS = 8
-_LEAST_STRAGGLE_US = 1000
+_MAX_LISTED = 3  # Of the ranks, or sets of them, that one kind of finding describes.
+_MAX_RUNS = 8
+_MIN_STRAGGLE_US = 1000
 _PHASES = {
     "header": "to enter",
     "rows": "to send its rows in",
@@ -53,7 +53,7 @@ def _diverged(dumps: _Dumps) -> Iterator[_Finding]:
         sides = sorted(_sides(calls).items(), key=lambda side: len(side[1]))
         if len(sides) > 1:
             *others, largest = sides
-            shown = [*others[:_MOST_LISTED], largest]
+            shown = [*others[:_MAX_LISTED], largest]
             text = "; ".join(f"{_ranks(ranks)} made {call}" for call, ranks in shown)
             odd = others if len(others[-1][1]) < len(largest[1]) else sides
             suspects = [rank for _, ranks in odd for rank in ranks]
@@ -102,7 +102,7 @@ def _masked(dumps: _Dumps) -> Iterator[_Finding]:
     peers = defaultdict(list)
     for peer, ranks in sorted(maskers.items()):
         peers[frozenset(ranks)].append(peer)
-    for by in sorted(peers, key=len, reverse=True)[:_MOST_LISTED]:
+    for by in sorted(peers, key=len, reverse=True)[:_MAX_LISTED]:
         masked = peers[by]
         advice = _advice_on_absence(masked[0], dumps)
         yield _Finding("Masked", f"{_ranks(masked)}, by {_ranks(by)}", masked, advice)
@@ -146,14 +146,14 @@ def _behind(dumps: _Dumps) -> Iterator[_Finding]:
     for rank, dump in dumps.items():
         by_last[dump.last].append(rank)
 
-    def place(last: int) -> str:
+    def location(last: int) -> str:
         calls = dumps[by_last[last][0]].calls
         where = f"at call {last} ({calls[last].name})" if calls else "before any call"
         return f"{_ranks(by_last[last])} {where}"
 
     *behind, front = sorted(by_last)
     if behind:
-        text = f"{', '.join(map(place, behind[:_MOST_LISTED]))}; furthest: {place(front)}"
+        text = f"{', '.join(map(location, behind[:_MAX_LISTED]))}; furthest: {location(front)}"
         advice = "unless its dump is merely older, find what keeps it from its next call"
         yield _Finding("Behind", text, by_last[behind[0]], advice)
 
@@ -168,7 +168,7 @@ def _stragglers(dumps: _Dumps) -> Iterator[_Finding]:
     totals = {peer: sum(by_call.values()) for peer, by_call in sorted(delays.items())}
     longest = max(totals.values(), default=0)
     late = [peer for peer, total in totals.items() if total >= longest / 2]
-    if longest < _LEAST_STRAGGLE_US or len(late) > next(iter(dumps.values())).ranks / 2:
+    if longest < _MIN_STRAGGLE_US or len(late) > next(iter(dumps.values())).ranks / 2:
         return
     others = max((total for total in totals.values() if total < longest / 2), default=0)
     worst = max(late, key=totals.__getitem__)
@@ -188,13 +188,13 @@ def _advice_on_absence(rank: int, dumps: _Dumps) -> str:
 
 
 def _most_named(witnesses: dict[int, dict[int, Fault]] | dict[int, dict[int, Wait]]) -> list[int]:
-    return sorted(witnesses, key=lambda rank: (-len(witnesses[rank]), rank))[:_MOST_LISTED]
+    return sorted(witnesses, key=lambda rank: (-len(witnesses[rank]), rank))[:_MAX_LISTED]
 
 
 def _located(ranks: list[int], dumps: _Dumps) -> str:
     known = [dumps[rank] for rank in ranks if rank in dumps]
     hosts = sorted({dump.host for dump in known})
-    if len(known) < len(ranks) or len(hosts) > _MOST_LISTED:
+    if len(known) < len(ranks) or len(hosts) > _MAX_LISTED:
         return _ranks(ranks)
     pid = f", pid {known[0].pid}" if len(known) == 1 else ""
     return f"{_ranks(ranks)} (on {', '.join(hosts)}{pid})"
@@ -208,8 +208,8 @@ def _ranks(ranks: Iterable[int]) -> str:
         if not runs or runs[-1][-1] != rank - 1:
             runs.append([])
         runs[-1].append(rank)
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RUNS])
-    more = sum(map(len, runs[_MOST_RUNS:]))
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MAX_RUNS])
+    more = sum(map(len, runs[_MAX_RUNS:]))
     return f"rank{'s' * (len(ordered) > 1)} {text}" + (f" and {more} more" if more else "")
 
 

@@ -9,9 +9,9 @@ from shuttle_ep.cli.common.errors import UsageError
 from shuttle_ep.cli.common.files import read_text
 
 _VERSION = 1
-_MOST_BYTES = 8 << 20  # The dump of a rank among 1024 can take half a MiB.
-_MOST_NUMBER = 2**64
-_MOST_NAME, _MOST_MESSAGE = 80, 400
+_MAX_BYTES = 8 << 20  # The dump of a rank among 1024 can take half a MiB.
+_MAX_NUMBER = 2**64
+_MAX_NAME, _MAX_MESSAGE = 80, 400
 _REMEDY = "pass the file as Shuttle wrote it, or save the text of comm.dump() again"
 
 _Value = TypeVar("_Value")
@@ -67,14 +67,16 @@ def read_dump(path: str) -> Dump:
 
 def _document(path: str) -> Any:
     if_larger = f", which no dump is; {_REMEDY}"
-    text = read_text(path, _MOST_BYTES, "a dump, or of its folder", if_larger)
+    text = read_text(path, _MAX_BYTES, "a dump, or of its folder", if_larger)
     try:
         document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
+        location = f"line {error.lineno}, column {error.colno}"
         if error.msg == "Extra data":
-            raise UsageError(f"more follows at {place}; give each dump a file to itself") from None
-        raise UsageError(f"it is cut short or is not JSON at {place}; {_REMEDY}") from None
+            raise UsageError(
+                f"more follows at {location}; give each dump a file to itself"
+            ) from None
+        raise UsageError(f"it is cut short or is not JSON at {location}; {_REMEDY}") from None
     except (ValueError, RecursionError):  # A number of thousands of digits, or endless brackets.
         document = None
     if not isinstance(document, dict) or "version" not in document:
@@ -84,45 +86,45 @@ def _document(path: str) -> Any:
 
 @dataclass(frozen=True)
 class _Node:
-    """A value of the document, with its place for messages."""
+    """A value of the document, with its location for messages."""
 
     value: Any
-    place: str
+    location: str
 
     def __getitem__(self, key: str) -> "_Node":
-        members, place = self._as(dict, "an object"), f"{self.place}.{key}".removeprefix(".")
+        members, location = self._as(dict, "an object"), f"{self.location}.{key}".removeprefix(".")
         if key not in members:
-            raise UsageError(f"it lacks the field {place}; {_REMEDY}")
-        return _Node(members[key], place)
+            raise UsageError(f"it lacks the field {location}; {_REMEDY}")
+        return _Node(members[key], location)
 
     def elements(self) -> list["_Node"]:
         values = self._as(list, "a list")
-        return [_Node(value, f"{self.place}[{index}]") for index, value in enumerate(values)]
+        return [_Node(value, f"{self.location}[{index}]") for index, value in enumerate(values)]
 
     def by_rank(self, ranks: int) -> dict[int, "_Node"]:
         found = {}
         for key, value in self._as(dict, "an object").items():
             if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < ranks):
                 raise self._wrong(f"keyed by ranks below {ranks}")
-            found[int(key)] = _Node(value, f"{self.place}.{key}")
+            found[int(key)] = _Node(value, f"{self.location}.{key}")
         return found
 
-    def text(self, most: int = _MOST_NAME) -> str:
+    def text(self, most: int = _MAX_NAME) -> str:
         escaped = self._as(str, "text")[: most + 1].encode("unicode_escape").decode()
         return escaped if len(escaped) <= most else f"{escaped[:most]}..."
 
-    def integer(self, least: int = 0, most: int = _MOST_NUMBER) -> int:
+    def integer(self, least: int = 0, most: int = _MAX_NUMBER) -> int:
         if (
             type(self.value) not in (int, float)
             or not least <= self.value <= most
             or self.value % 1
         ):
-            bounds = f"of {least} or more" if most == _MOST_NUMBER else f"from {least} to {most}"
+            bounds = f"of {least} or more" if most == _MAX_NUMBER else f"from {least} to {most}"
             raise self._wrong(f"a whole number {bounds}")
         return int(self.value)
 
     def number(self) -> float:
-        if type(self.value) not in (int, float) or not 0 <= self.value <= _MOST_NUMBER:
+        if type(self.value) not in (int, float) or not 0 <= self.value <= _MAX_NUMBER:
             raise self._wrong("a number of 0 or more")
         return float(self.value)
 
@@ -132,7 +134,7 @@ class _Node:
         return self.value
 
     def _wrong(self, wanted: str) -> UsageError:
-        return UsageError(f"its field {self.place} is not {wanted}; {_REMEDY}")
+        return UsageError(f"its field {self.location} is not {wanted}; {_REMEDY}")
 
 
 def _dump(root: _Node) -> Dump:
@@ -178,4 +180,4 @@ def _wait(wait: _Node, ranks: int) -> Wait:
 
 def _fault(fault: _Node, ranks: int) -> Fault:
     culprit = fault["culprit"].integer(-1, ranks - 1)
-    return Fault(fault["code"].text(), culprit, fault["message"].text(_MOST_MESSAGE))
+    return Fault(fault["code"].text(), culprit, fault["message"].text(_MAX_MESSAGE))

@@ -16,7 +16,7 @@ from shuttle_ep.cli.soak.worker import Gather, Membership, Outcome, Running
 
 _PROMISED_SECONDS = 2
 _HUNG_SECONDS = 30
-_MOST_SECONDS_TO_LIVE = 0.3  # Several laps.
+_MAX_SECONDS_TO_LIVE = 0.3  # Several sequences.
 
 
 class _Worker:
@@ -80,13 +80,13 @@ class Kills:
     def _kill_one(self) -> None:
         while len(self._workers) < self._ranks:
             self._workers.append(_Worker())
-        # Ranks are dealt anew, and the first process is spared, so that a slow leak adds up in it.
+        # Ranks are assigned anew. The first process is spared, so that a slow leak adds up in it.
         members = dict(enumerate(self._random.sample(self._workers, self._ranks)))
         victim = self._random.choice([r for r in members if members[r] is not self._workers[0]])
         self._connect(members)
         for one in self._workers:
             self._shared_files |= resources.shared_files(one.pid)
-        time.sleep(self._random.uniform(0, _MOST_SECONDS_TO_LIVE))
+        time.sleep(self._random.uniform(0, _MAX_SECONDS_TO_LIVE))
 
         dead, killed_at = members.pop(victim), time.monotonic()
         dead.kill()

@@ -6,7 +6,7 @@ from torch import Tensor
 from shuttle_ep import Communicator, LowLatencyDispatched
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.series import Results, Series, Shape
-from shuttle_ep.cli.soak.tally import Tally
+from shuttle_ep.cli.soak.verifier import Verifier
 
 
 class LowLatencySeries(Series):
@@ -53,31 +53,31 @@ class LowLatencySeries(Series):
             results["scales"] = torch.stack(scales).mT
         return results
 
-    def compare(self, results: Results, tally: Tally) -> None:
+    def compare(self, results: Results, verifier: Verifier) -> None:
         rows, scales = self.payload()
-        self._compare_dispatch(results, rows, scales, tally)
+        self._compare_dispatch(results, rows, scales, verifier)
         rounds, rank = len(results["combine"]), self.comm.rank
         wanted = _weighted_sum(*(one[:rounds, rank] for one in (rows, self.ids, self.weights)))
-        tally.compare("combine", results["combine"], wanted)
+        verifier.compare("combine", results["combine"], wanted)
 
     def _compare_dispatch(
-        self, results: Results, rows: Tensor, scales: Tensor | None, tally: Tally
+        self, results: Results, rows: Tensor, scales: Tensor | None, verifier: Verifier
     ) -> None:
         rounds, ranks, max_tokens = len(results["x"]), self.comm.ranks, self.shape.max_tokens
         # [rounds, local experts, ranks, max_tokens]: whether the token chose the expert.
         chosen = (self.ids[:rounds, None] == self.mine[:, None, None, None]).any(4)
         lengths = chosen.sum(3)
-        tally.compare("counts", results["counts"], lengths.sum(2))
-        tally.compare("runs", results["runs"], (lengths.cumsum(2) - lengths) << 32 | lengths)
+        verifier.compare("counts", results["counts"], lengths.sum(2))
+        verifier.compare("runs", results["runs"], (lengths.cumsum(2) - lengths) << 32 | lengths)
 
         # Each token is compared with the row where it belongs, if it chose that row's expert.
         used = chosen.flatten(2)
         starts = self.arange(rounds * len(self.mine)).view(rounds, -1, 1) * (ranks * max_tokens)
-        places = (starts + (used.cumsum(2) - 1).clamp(min=0)).flatten()
+        indices = (starts + (used.cumsum(2) - 1).clamp(min=0)).flatten()
 
         def compare(name: str, got: Tensor, wanted: Tensor) -> None:
-            found = got.flatten(0, 2).index_select(0, places).view(got.shape)
-            tally.compare(name, found, wanted, used)
+            found = got.flatten(0, 2).index_select(0, indices).view(got.shape)
+            verifier.compare(name, found, wanted, used)
 
         compare("x", results["x"], bits(rows)[:rounds, None].flatten(2, 3))
         if scales is not None:

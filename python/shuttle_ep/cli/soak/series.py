@@ -10,7 +10,7 @@ from torch import Tensor
 from shuttle_ep import Communicator
 from shuttle_ep.cli.common.low_latency_reference import quantize
 from shuttle_ep.cli.common.reference import bits
-from shuttle_ep.cli.soak.tally import Tally
+from shuttle_ep.cli.soak.verifier import Verifier
 
 Results = dict[str, Tensor]  # By name, each over all the rounds in which it was returned.
 
@@ -70,7 +70,7 @@ class Series(ABC):
         """Joins what has been kept, and forgets it. It is empty if no call has returned."""
 
     @abstractmethod
-    def compare(self, results: Results, tally: Tally) -> None:
+    def compare(self, results: Results, verifier: Verifier) -> None:
         """With the reference for the inputs that were last drawn."""
 
     def own(self, tensor: Tensor, index: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from shuttle_ep import Combined, Communicator, Dispatched
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.series import Results, Series, Shape
-from shuttle_ep.cli.soak.tally import Tally
+from shuttle_ep.cli.soak.verifier import Verifier
 
 
 class ThroughputSeries(Series):
@@ -68,12 +68,12 @@ class ThroughputSeries(Series):
             "tokens": torch.tensor([len(got.x) for got in combined], device=device),
         }
 
-    def compare(self, results: Results, tally: Tally) -> None:
+    def compare(self, results: Results, verifier: Verifier) -> None:
         wanted = self._dispatches(len(results["rows"]))
         if len(results["tokens"]) > 0:
             wanted |= self._combines(len(results["tokens"]))
         for name, tensor in wanted.items():
-            tally.compare(name, results[name], tensor)
+            verifier.compare(name, results[name], tensor)
 
     def _dispatches(self, rounds: int) -> Results:
         alignment = self.shape.alignment
@@ -88,12 +88,12 @@ class ThroughputSeries(Series):
         lengths += -lengths % (alignment or 1)
         starts = lengths.flatten().cumsum(0).view(lengths.shape) - lengths
         index, block, token = chosen.nonzero().unbind(1)
-        places = (starts[:, :, None] + chosen.cumsum(2) - 1)[index, block, token]
+        indices = (starts[:, :, None] + chosen.cumsum(2) - 1)[index, block, token]
         total = int(lengths.sum())
 
         def placed(values: Tensor, padding: int = 0) -> Tensor:
             return values.new_full((total, *values.shape[1:]), padding).index_copy_(
-                0, places, values
+                0, indices, values
             )
 
         here = slots[index, block, token]

@@ -12,14 +12,14 @@ import torch
 
 from shuttle_ep import Communicator, Error
 from shuttle_ep.cli.common.ranks import end_with_parent
-from shuttle_ep.cli.soak.lap import Lap, draw_shapes, staging_bytes
 from shuttle_ep.cli.soak.resources import Resources
-from shuttle_ep.cli.soak.tally import Tally
+from shuttle_ep.cli.soak.sequence import RoundSequence, draw_shapes, staging_bytes
+from shuttle_ep.cli.soak.verifier import Verifier
 
 _HEAP_BYTES = 16 << 20
 _TIMEOUT_SECONDS = 60  # So long that it is never what ends a wait for the dead.
 _SHAPES_PER_MODE = 2
-_LAP = 40
+_ROUNDS_PER_SEQUENCE = 40
 
 
 @dataclass(frozen=True)
@@ -95,25 +95,27 @@ def _take_part(group: _PipeGroup) -> Outcome:
         timeout=_TIMEOUT_SECONDS,
         backend="cpu",
     ) as comm:
-        tally = Tally(comm.device)
-        spared_laps = int(random.random() < 0.75)  # Some kills must meet a group's first calls.
+        verifier = Verifier(comm.device)
+        to_spare = int(random.random() < 0.75)  # Some kills must meet a group's first calls.
         while True:
             shapes = [
                 shape
                 for low_latency in (True, False)
                 for shape in random.sample(draw_shapes(random, comm, low_latency), _SHAPES_PER_MODE)
             ]
-            lap = Lap(random, [comm], shapes, _LAP)
-            lap.draw()
-            if spared_laps == 0:
+            sequence = RoundSequence(random, [comm], shapes, _ROUNDS_PER_SEQUENCE)
+            sequence.draw()
+            if to_spare == 0:
                 group.pipe.send(Running())
-            spared_laps -= 1
+            to_spare -= 1
             try:
-                lap.compare(lap.run(), tally, "a lap before the kill")
+                sequence.compare(sequence.run(), verifier, "a sequence before the kill")
             except Error as error:
                 raised_at = time.monotonic()
-                lap.compare(lap.collect(), tally, "the lap of the kill")
-                return Outcome(raised_at, error.code, error.culprit, str(error), *tally.settle())
+                sequence.compare(sequence.collect(), verifier, "the sequence of the kill")
+                return Outcome(
+                    raised_at, error.code, error.culprit, str(error), *verifier.collect()
+                )
 
 
 def _ranks_per_node(ranks: int) -> int | None:

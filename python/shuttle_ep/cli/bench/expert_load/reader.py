@@ -96,8 +96,10 @@ def _long(header: Row, rows: list[Row], layer: str | None) -> tuple[str, list[Lo
         raise _unlabelled(header, others)
 
     # A line of totals would count tokens twice, and may hold the sum of the experts' numbers.
-    places = {0, expert_at, label_at or 0}
-    rows = [row for row in rows if not any(_TOTAL.fullmatch(row.cell(at)) for at in places)] or rows
+    label_columns = {0, expert_at, label_at or 0}
+    rows = [
+        row for row in rows if not any(_TOTAL.fullmatch(row.cell(at)) for at in label_columns)
+    ] or rows
     labels, loads = [], []
     for row in rows:
         label, expert = "0" if label_at is None else row.cell(label_at), _key(row.cell(expert_at))

@@ -11,7 +11,7 @@ from shuttle_ep.cli.bench.expert_load.numbers import number
 from shuttle_ep.cli.common.errors import UsageError, quoted
 from shuttle_ep.cli.common.files import read_text
 
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x00\x1a"))
 _PACKED = re.compile("PK\x03\x04|\x1f\ufffd|\ufffd\ufffd\x11")  # .xlsx, .gz and .xls.
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # But not a spreadsheet's #N/A or #DIV/0!.
@@ -40,7 +40,7 @@ class Table(NamedTuple):
 
 
 def read_table(path: str) -> Table:
-    text = read_text(path, _MOST_BYTES, "a CSV file", "; keep only the layers to use")
+    text = read_text(path, _MAX_BYTES, "a CSV file", "; keep only the layers to use")
     if _PACKED.match(text):
         raise UsageError("it is a workbook or an archive; save the table as CSV")
     lines = io.StringIO(text.translate(_INVISIBLE), newline=None).readlines()

@@ -21,7 +21,7 @@ _MARKERS = "osD^vP"  # So that lines differ without their colours too.
 _DASH = 3
 _LEGEND_COLUMNS = 5
 _CAPTION_LETTERS = 140
-_MOST_NUMBERED_RANKS = 8
+_MAX_NUMBERED_RANKS = 8
 
 
 def save(reports: Sequence[Json], path: str) -> None:
@@ -65,11 +65,13 @@ def _draw_times(
     axes: Axes, runs: Runs, points: list[Point], value_of: Callable[[Point], int | None]
 ) -> None:
     values = {value_of(point) for point in points}
-    places = {value: value or 2 * max(filter(None, values), default=1) for value in values}
-    least, most = min(places.values()), max(places.values())
+    positions = {value: value or 2 * max(filter(None, values), default=1) for value in values}
+    least, most = min(positions.values()), max(positions.values())
     for index, operation in enumerate(runs.operations):
-        own = sorted((places[value_of(one)], one) for one in points if one.operation == operation)
-        xs, colour = [float(place) for place, _ in own], f"C{index}"
+        own = sorted(
+            (positions[value_of(one)], one) for one in points if one.operation == operation
+        )
+        xs, colour = [float(position) for position, _ in own], f"C{index}"
         times = [point.microseconds for _, point in own]
         axes.plot(xs, times, color=colour, marker=_MARKERS[index % len(_MARKERS)], label=operation)
         floors = [point.floor_microseconds for _, point in own]
@@ -79,8 +81,8 @@ def _draw_times(
         axes.plot(xs, floors, color=colour, linestyle=(_DASH * index, (_DASH, 2 * _DASH)))
 
     axes.set(xscale="log", yscale="log", xlim=(least / 1.3, most * 1.3), ylabel="Microseconds")
-    labels = ["default" if value is None else f"{value:,}" for value in places]
-    axes.set_xticks(list(places.values()), labels)
+    labels = ["default" if value is None else f"{value:,}" for value in positions]
+    axes.set_xticks(list(positions.values()), labels)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
@@ -106,7 +108,7 @@ def _draw_traffic(figure: Figure, axes: Axes, report: Json) -> None:
     for first in range(size, ranks, size) if size > 1 else ():
         for line in (axes.axhline, axes.axvline):
             line(first - 0.5, color="black", linewidth=min(1, 8 / report["nodes"]))
-    for source, row in enumerate(routed if ranks <= _MOST_NUMBERED_RANKS else ()):
+    for source, row in enumerate(routed if ranks <= _MAX_NUMBERED_RANKS else ()):
         for target, tokens in enumerate(row):
             colour = "white" if tokens > 0.6 * most else "black"
             axes.text(target, source, str(tokens), ha="center", va="center", color=colour, size=8)

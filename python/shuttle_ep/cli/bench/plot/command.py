@@ -18,14 +18,16 @@ class _Plotted:
     benches: list[Bench]
     path: str
 
-    def __call__(self, fleet: ranks.Fleet) -> bool:
+    def __call__(self, local_ranks: ranks.LocalRanks) -> bool:
         # Only rank 0 draws, and under torchrun the others may be on hosts where they could not.
         if ranks.under_torchrun():
-            obstacle = fleet.gather(_obstacle(self.path) if fleet.leads else None)[0]
+            obstacle = local_ranks.gather(_obstacle(self.path) if local_ranks.is_leader else None)[
+                0
+            ]
             if obstacle is not None:
                 raise UsageError(obstacle)
-        reports = [bench.run(fleet).as_json() for bench in self.benches]
-        if not fleet.leads:
+        reports = [bench.run(local_ranks).as_json() for bench in self.benches]
+        if not local_ranks.is_leader:
             return True
         from shuttle_ep.cli.bench.plot.chart import save
 

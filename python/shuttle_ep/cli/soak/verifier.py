@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Tally:
+class Verifier:
     def __init__(self, device: torch.device) -> None:
         self.subject = ""  # What the next comparisons belong to.
         self._compared = torch.zeros((), dtype=torch.int64, device=device)
@@ -25,7 +25,7 @@ class Tally:
             self._compared += used.sum() * got.shape[-1]
         self._wrong.append((label, differs.sum(dtype=torch.int32)))
 
-    def settle(self) -> tuple[int, list[str]]:
+    def collect(self) -> tuple[int, list[str]]:
         """Waits for the device. Gives the elements compared, and the faults since the last time."""
         faults, wrong = self._faults, self._wrong
         self._faults, self._wrong = [], []

@@ -1,4 +1,4 @@
-"""A lap: rounds of several shapes in a random order. Ranks with the same seed make the same."""
+"""Rounds of several shapes in a random order. Ranks with the same seed make the same sequence."""
 
 from collections.abc import Sequence
 from random import Random
@@ -10,13 +10,13 @@ from shuttle_ep import Communicator
 from shuttle_ep.cli.common.workload import SCALE_GROUP
 from shuttle_ep.cli.soak.low_latency import LowLatencySeries
 from shuttle_ep.cli.soak.series import Results, Series, Shape
-from shuttle_ep.cli.soak.tally import Tally
 from shuttle_ep.cli.soak.throughput import ThroughputSeries
+from shuttle_ep.cli.soak.verifier import Verifier
 
-# A lap has a shape from each of these ranges of hidden sizes.
+# A sequence has a shape from each of these ranges of hidden sizes.
 _HIDDEN = ((8, 120), (128, 128), (128, 256), (256, 512), (512, 2048), (2048, 7168))
-_MOST_TOPK = 8
-_MOST_LOCAL_EXPERTS = 4
+_MAX_TOPK = 8
+_MAX_LOCAL_EXPERTS = 4
 _LOW_LATENCY_TOKENS = 16
 _THROUGHPUT_TOKENS = {"cpu": 64, "cuda": 1024}
 # A shape with more elements per rank than this gets fewer rounds, in proportion.
@@ -25,22 +25,22 @@ _THROUGHPUT_ELEMENTS = {"cpu": 4096, "cuda": 1 << 16}
 
 
 def staging_bytes(ranks: int, ranks_per_node: int | None) -> int:
-    shape = (ranks, _LOW_LATENCY_TOKENS, _HIDDEN[-1][1], _MOST_TOPK)
+    shape = (ranks, _LOW_LATENCY_TOKENS, _HIDDEN[-1][1], _MAX_TOPK)
     return shuttle_ep.staging_bytes(*shape, ranks_per_node=ranks_per_node)
 
 
 def draw_shapes(random: Random, comm: Communicator, low_latency: bool) -> list[Shape]:
-    most_tokens = _LOW_LATENCY_TOKENS if low_latency else _THROUGHPUT_TOKENS[comm.device.type]
+    token_limit = _LOW_LATENCY_TOKENS if low_latency else _THROUGHPUT_TOKENS[comm.device.type]
 
-    def draw(least_hidden: int, most_hidden: int) -> Shape:
-        fp8 = least_hidden >= SCALE_GROUP and random.random() < 0.5
+    def draw(min_hidden: int, max_hidden: int) -> Shape:
+        fp8 = min_hidden >= SCALE_GROUP and random.random() < 0.5
         expert_major = not low_latency and random.random() < 0.5
         return Shape(
             low_latency,
-            max_tokens=4 * round((most_tokens / 4) ** random.random()),
-            hidden=random.randrange(least_hidden, most_hidden + 1, SCALE_GROUP if fp8 else 8),
-            experts=random.randint(comm.ranks, _MOST_LOCAL_EXPERTS * comm.ranks),
-            topk=random.randint(1, _MOST_TOPK),
+            max_tokens=4 * round((token_limit / 4) ** random.random()),
+            hidden=random.randrange(min_hidden, max_hidden + 1, SCALE_GROUP if fp8 else 8),
+            experts=random.randint(comm.ranks, _MAX_LOCAL_EXPERTS * comm.ranks),
+            topk=random.randint(1, _MAX_TOPK),
             fp8=("plain" if random.random() < 0.5 else "power_of_two") if fp8 else None,
             alignment=random.choice((1, 4, 16)) if expert_major else None,
         )
@@ -48,7 +48,7 @@ def draw_shapes(random: Random, comm: Communicator, low_latency: bool) -> list[S
     return [draw(*hidden) for hidden in _HIDDEN]
 
 
-class Lap:
+class RoundSequence:
     def __init__(
         self, random: Random, comms: Sequence[Communicator], shapes: list[Shape], rounds: int
     ) -> None:
@@ -59,13 +59,13 @@ class Lap:
         self._series: list[Series] = []
         steps: dict[int, tuple[Series, int]] = {}
         for shape in dict.fromkeys(order):
-            places = [place for place, other in enumerate(order) if other == shape]
-            tokens = [[_tokens(random, shape) for _ in range(ranks)] for _ in places]
+            positions = [position for position, other in enumerate(order) if other == shape]
+            tokens = [[_tokens(random, shape) for _ in range(ranks)] for _ in positions]
             kind = LowLatencySeries if shape.low_latency else ThroughputSeries
             series = kind(comms[len(self._series) % len(comms)], shape, tokens)
             self._series.append(series)
-            steps |= {place: (series, index) for index, place in enumerate(places)}
-        self._steps = [steps[place] for place in range(rounds)]
+            steps |= {position: (series, index) for index, position in enumerate(positions)}
+        self._steps = [steps[position] for position in range(rounds)]
 
     def draw(self) -> None:
         for series in self._series:
@@ -81,11 +81,11 @@ class Lap:
         """After a `run` that raised, it gives what the calls before had returned."""
         return [series.collect() for series in self._series]
 
-    def compare(self, results: list[Results], tally: Tally, subject: str) -> None:
+    def compare(self, results: list[Results], verifier: Verifier, subject: str) -> None:
         for series, found in zip(self._series, results, strict=True):
             if found:
-                tally.subject = f"rank {series.comm.rank}: {subject} ({series.shape.describe()})"
-                series.compare(found, tally)
+                verifier.subject = f"rank {series.comm.rank}: {subject} ({series.shape.describe()})"
+                series.compare(found, verifier)
 
 
 def _share(shape: Shape, device: torch.device) -> float:
