@@ -60,8 +60,8 @@ class Batch:
 
     def sums(self, expanded: bool) -> Tensor:
         """If the experts return their rows as they are."""
-        homes = (self.ids if expanded else self.ids // self.local).sort().values
-        return self.x * (1 + (homes.diff() != 0).sum(1, keepdim=True))
+        owner_ranks = (self.ids if expanded else self.ids // self.local).sort().values
+        return self.x * (1 + (owner_ranks.diff() != 0).sum(1, keepdim=True))
 
 
 def through_buffer(buffer: deep_ep.Buffer, batch: Batch) -> tuple[Dispatch, Combine]:

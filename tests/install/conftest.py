@@ -64,8 +64,8 @@ def dependencies(tmp_path_factory):
 def path_without_nvcc(tmp_path_factory):
     """One folder of links, since nvcc may lie beside the other compilers."""
     folder = tmp_path_factory.mktemp("programs")
-    for place in map(Path, os.get_exec_path()):
-        for program in place.iterdir() if place.is_dir() else ():
+    for directory in map(Path, os.get_exec_path()):
+        for program in directory.iterdir() if directory.is_dir() else ():
             link = folder / program.name
             if program.name not in ("nvcc", "shuttle-ep") and not link.is_symlink():
                 link.symlink_to(program)

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from tests.python.harness.crew import Crew
+from tests.python.harness.killable_pool import KillablePool
 from tests.python.harness.pool import Pool
 
-MOST_BREAKS = 3  # Each costs a deadline and a restart.
+MAX_BREAKS = 3  # Each costs a deadline and a restart.
 
 
 def pytest_addoption(parser):
@@ -35,9 +35,9 @@ def pytest_generate_tests(metafunc):
 
 
 def is_quick(item):
-    """A lengthy file still runs if the command line names it. A crew is for killing ranks."""
+    """A lengthy file still runs if the command line names it."""
     lengthy = item.get_closest_marker("lengthy") and not item.session.isinitpath(item.path)
-    return not lengthy and "crew" not in item.fixturenames
+    return not lengthy and "killable" not in item.fixturenames
 
 
 def pytest_collection_modifyitems(config, items):
@@ -61,13 +61,13 @@ def shared_pool(pytestconfig):
 @pytest.fixture
 def pool(shared_pool, request):
     yield shared_pool
-    if shared_pool.breaks >= MOST_BREAKS:
+    if shared_pool.breaks >= MAX_BREAKS:
         request.session.shouldfail = f"the pool of ranks broke {shared_pool.breaks} times"
 
 
 @pytest.fixture
-def crew(pytestconfig):
+def killable(pytestconfig):
     if pytestconfig.getoption("backend") != "cpu":
         pytest.skip("killing a process can harm the others that share its GPU")
-    with Crew("cpu") as crew:
-        yield crew
+    with KillablePool("cpu") as killable:
+        yield killable

@@ -72,8 +72,8 @@ def test_a_child_can_neither_call_nor_abort_nor_close(rank, api):
         layer.round(end)
 
 
-def test_a_child_reads_the_results_that_it_inherits_and_its_writes_are_its_own(crew):
-    crew.run(crew.take(2), overwrite_in_a_child)
+def test_a_child_reads_the_results_that_it_inherits_and_its_writes_are_its_own(killable):
+    killable.run(killable.take(2), overwrite_in_a_child)
 
 
 def overwrite_in_a_child(rank):
@@ -92,8 +92,8 @@ def overwrite_in_a_child(rank):
 
 
 @pytest.mark.parametrize("then", ["dispatch", "close"])
-def test_a_childs_results_stay_as_they_were_at_the_fork(crew, then):
-    crew.run(crew.take(2), move_on_in_the_parent, then)
+def test_a_childs_results_stay_as_they_were_at_the_fork(killable, then):
+    killable.run(killable.take(2), move_on_in_the_parent, then)
 
 
 def move_on_in_the_parent(rank, then):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import deep_ep
 import shuttle_ep
 from tests.python.harness.apis import DeepEnd, ShuttleEnd
-from tests.python.harness.elastic import MOST_TOKENS, Batch
+from tests.python.harness.elastic import MAX_TOKENS, Batch
 from tests.python.harness.failures import raises
 from tests.python.harness.layer import Layer
 from tests.python.harness.pool import on_ranks
@@ -27,7 +27,7 @@ from tests.python.harness.worker import LOOPBACK
 
 pytestmark = pytest.mark.lengthy
 
-LEAST_SECONDS = 3  # That start-up waits for ranks to arrive.
+MIN_SECONDS = 3  # That start-up waits for ranks to arrive.
 
 
 def group_from_store(path, index, size):
@@ -46,7 +46,7 @@ def use_group_from_store(rank, path):
         Layer(rank).round(ShuttleEnd(comm))
     with rank.buffer() as buffer:
         Layer(rank).round(DeepEnd(buffer, rank))
-    with rank.elastic_buffer(num_bytes=None, num_max_tokens_per_rank=MOST_TOKENS) as buffer:
+    with rank.elastic_buffer(num_bytes=None, num_max_tokens_per_rank=MAX_TOKENS) as buffer:
         batch = Batch(rank)
         batch.check_combine(buffer, batch.dispatch(buffer)[3], expand=False)
     assert deep_ep.get_physical_domain_size(rank.group) == (1, rank.size)
@@ -56,8 +56,8 @@ def test_a_group_from_a_store_works_beside_a_default_group(pool, tmp_path):
     pool.run((2, 3), use_group_from_store, tmp_path / "store")
 
 
-def test_a_group_from_a_store_works_without_a_default_group(crew, tmp_path):
-    crew.run(crew.take(2), use_group_from_store, tmp_path / "store")
+def test_a_group_from_a_store_works_without_a_default_group(killable, tmp_path):
+    killable.run(killable.take(2), use_group_from_store, tmp_path / "store")
 
 
 @on_ranks(2)
@@ -91,7 +91,7 @@ def wait_for_absent_peer(rank, path, api):
         began = time.monotonic()
         with raises("timeout", -1, "rank 0: start-up: not every rank came within 3 s", "alive"):
             start()
-        assert LEAST_SECONDS - 0.1 < time.monotonic() - began < LEAST_SECONDS + 2
+        assert MIN_SECONDS - 0.1 < time.monotonic() - began < MIN_SECONDS + 2
         with raises("invalid_argument", 0, "out of step", "new group"):
             start()
     rank.gather()
@@ -106,7 +106,7 @@ def stalling_communicator(stalled_round, on_stall=lambda: None):
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
                 on_stall()
-                released.wait(3 * LEAST_SECONDS)
+                released.wait(3 * MIN_SECONDS)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return [mine]
@@ -117,7 +117,7 @@ def stalling_communicator(stalled_round, on_stall=lambda: None):
         yield SimpleNamespace(Get_rank=lambda: 0, Get_size=lambda: 1, allgather=all_gather)
     finally:
         released.set()
-    assert time.monotonic() - began < 2 * LEAST_SECONDS
+    assert time.monotonic() - began < 2 * MIN_SECONDS
 
 
 @on_ranks(1)

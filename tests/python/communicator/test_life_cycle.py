@@ -141,7 +141,7 @@ def test_killed_ranks_leave_nothing_in_shared_memory(pytestconfig):
     if pytestconfig.getoption("backend") != "cpu":
         pytest.skip("only the CPU back end uses the host's shared memory")
     before = set(os.listdir("/dev/shm"))
-    with Pool(2, "cpu") as doomed:
-        doomed.run(2, keep_a_communicator_open)
-        doomed.kill()
+    with Pool(2, "cpu") as own_pool:
+        own_pool.run(2, keep_a_communicator_open)
+        own_pool.kill()
     assert set(os.listdir("/dev/shm")) <= before

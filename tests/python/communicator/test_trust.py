@@ -56,7 +56,7 @@ def check_round(rank, comm):
     Layer(rank).round(ShuttleEnd(comm))
 
 
-def courier_address():
+def fd_exchange_address():
     (name,) = [row[7] for row in own_sockets("unix") if row[-1].startswith("@shuttle-")]
     return name.replace("@", "\0")  # The kernel lists each zero byte as @.
 
@@ -93,8 +93,8 @@ def assert_handed_nothing(connection):
         assert socket.recv_fds(connection, LABEL.size, 2)[:2] == (b"", [])
 
 
-def test_memory_has_no_name_and_no_socket_stays_open_to_ask_for_it(crew):
-    crew.run(crew.take(2), look_for_names)
+def test_memory_has_no_name_and_no_socket_stays_open_to_ask_for_it(killable):
+    killable.run(killable.take(2), look_for_names)
 
 
 def shared_mappings():
@@ -113,8 +113,8 @@ def look_for_names(rank):
 
 
 @needs_root
-def test_another_user_cannot_open_the_memory_through_proc(crew):
-    crew.run(crew.take(2), pry_through_proc)
+def test_another_user_cannot_open_the_memory_through_proc(killable):
+    killable.run(killable.take(2), pry_through_proc)
 
 
 def pry_through_proc(rank):
@@ -143,15 +143,15 @@ def pry_through_proc(rank):
     "stranger",
     ["silent", "garbage", "wrong password", pytest.param("other user", marks=needs_root)],
 )
-def test_a_stranger_at_start_up_is_not_heard_and_is_handed_nothing(crew, stranger):
-    crew.run(crew.take(2), start_beside, stranger)
+def test_a_stranger_at_start_up_is_not_heard_and_is_handed_nothing(killable, stranger):
+    killable.run(killable.take(2), start_beside, stranger)
 
 
 def start_beside(rank, stranger):
     def intrude(number, records):
         if number != OFFERS:
             return
-        address, password = courier_address(), offered_password(rank, records)
+        address, password = fd_exchange_address(), offered_password(rank, records)
         with as_nobody() if stranger == "other user" else contextlib.nullcontext():
             connection.connect(address)
         if stranger == "garbage":
@@ -166,15 +166,15 @@ def start_beside(rank, stranger):
         check_round(rank, comm)
 
 
-def test_the_same_offer_is_heard_from_the_user_who_has_the_password(crew):
+def test_the_same_offer_is_heard_from_the_user_who_has_the_password(killable):
     """Without this, the strangers above could fail for any other reason."""
-    crew.run(crew.take(2), start_beside_an_insider)
+    killable.run(killable.take(2), start_beside_an_insider)
 
 
 def start_beside_an_insider(rank):
     def intrude(number, records):
         if number == OFFERS:
-            connection.connect(courier_address())
+            connection.connect(fd_exchange_address())
             offer_false_memory(connection, offered_password(rank, records), rank)
             rank.gather()
 
@@ -183,8 +183,8 @@ def start_beside_an_insider(rank):
 
 
 @needs_root
-def test_a_rank_sends_no_descriptor_to_a_socket_of_another_user(crew):
-    crew.run(crew.take(2), start_with_a_false_listener)
+def test_a_rank_sends_no_descriptor_to_a_socket_of_another_user(killable):
+    killable.run(killable.take(2), start_with_a_false_listener)
 
 
 def start_with_a_false_listener(rank):
@@ -196,7 +196,7 @@ def start_with_a_false_listener(rank):
             return
         false_name, peer = os.urandom(8), 1 - rank.index
         address = f"\0shuttle-{int.from_bytes(false_name, 'little')}"
-        listener.bind(address.ljust(len(courier_address()), "\0"))
+        listener.bind(address.ljust(len(fd_exchange_address()), "\0"))
         with as_nobody():
             listener.listen()
         records[peer] = replaced(records[peer], name, false_name)
@@ -212,11 +212,11 @@ def replaced(record, field, value):
     return record[: field.start] + value + record[field.stop :]
 
 
-def test_the_udp_socket_is_on_loopback_and_answers_only_its_own_password(crew):
-    crew.run(crew.take(2), question_the_hotline)
+def test_the_udp_socket_is_on_loopback_and_answers_only_its_own_password(killable):
+    killable.run(killable.take(2), query_the_heartbeat)
 
 
-def question_the_hotline(rank):
+def query_the_heartbeat(rank):
     """An answer goes to the port on the asker's card, so the peer's is given this test's."""
     peer = 1 - rank.index
 
@@ -251,8 +251,8 @@ def question_the_hotline(rank):
             check_round(rank, comm)
 
 
-def test_two_jobs_that_start_at_once_on_one_host_keep_apart(crew):
-    crew.run(crew.take(4), start_two_jobs)
+def test_two_jobs_that_start_at_once_on_one_host_keep_apart(killable):
+    killable.run(killable.take(4), start_two_jobs)
 
 
 def start_two_jobs(rank):
@@ -272,8 +272,8 @@ def start_two_jobs(rank):
         Layer(half, seed=job).round(ShuttleEnd(comm))
 
 
-def test_over_tcp_a_write_needs_a_key_that_no_other_job_has(crew):
-    crew.run(crew.take(2), write_with_another_key)
+def test_over_tcp_a_write_needs_a_key_that_no_other_job_has(killable):
+    killable.run(killable.take(2), write_with_another_key)
 
 
 def write_with_another_key(rank):
@@ -292,8 +292,8 @@ def write_with_another_key(rank):
             start(rank, use_old_key, timeout=1)
 
 
-def test_over_tcp_stray_connections_disturb_no_call(crew):
-    crew.run(crew.take(2), call_beside_stray_connections)
+def test_over_tcp_stray_connections_disturb_no_call(killable):
+    killable.run(killable.take(2), call_beside_stray_connections)
 
 
 def call_beside_stray_connections(rank):

@@ -39,7 +39,7 @@ def test_the_layout_is_local_and_counts_tokens_per_rank_and_slots_per_expert(ran
 def test_handle_members_and_count_lists(rank):
     layer = Layer(rank, (50, 0, 7, 31), 64, topk=4, experts=12)
     routes = layer.routes
-    counts = routes.inboxes[rank.index].counts.tolist()
+    counts = routes.deliveries[rank.index].counts.tolist()
     ends = [int(routes.in_rank[:end, rank.index].sum()) for end in routes.starts[1:]]
     with rank.buffer() as buffer:
         for alignment in (1, 4, 128):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deep_ep import ElasticBuffer, EventHandle
-from tests.python.harness.elastic import MOST_TOKENS, Batch
+from tests.python.harness.elastic import MAX_TOKENS, Batch
 from tests.python.harness.failures import raises
 from tests.python.harness.graphs import replayable
 from tests.python.harness.network import split_into_nodes
@@ -19,7 +19,7 @@ both_orders = pytest.mark.parametrize("expand", [False, True])
 
 
 def open_buffer(rank, **options):
-    return rank.elastic_buffer(num_max_tokens_per_rank=MOST_TOKENS, **options)
+    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
 
 
 @pytest.mark.parametrize("per_node", [4, 2])
@@ -200,8 +200,8 @@ def test_the_queries_describe_the_nodes(rank, hybrid, logical, qps):
         assert (buffer.rank_idx, buffer.num_ranks) == (rank.index, 4)
         assert buffer.get_physical_domain_size() == (2, 2)
         assert buffer.get_logical_domain_size() == logical
-        place = buffer.scaleout_rank_idx, buffer.scaleup_rank_idx
-        assert place == divmod(rank.index, logical[1])
+        indices = buffer.scaleout_rank_idx, buffer.scaleup_rank_idx
+        assert indices == divmod(rank.index, logical[1])
         assert buffer.get_theoretical_num_qps(16) == qps
         handle = Batch(rank).dispatch(buffer)[3]
         assert len(handle.psum_num_recv_tokens_per_scaleup_rank) == logical[1]

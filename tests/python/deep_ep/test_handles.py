@@ -9,7 +9,7 @@ import torch
 
 from deep_ep import EPHandle
 from tests.python.harness.apis import layout_arguments
-from tests.python.harness.elastic import MOST_TOKENS, Batch
+from tests.python.harness.elastic import MAX_TOKENS, Batch
 from tests.python.harness.graphs import replayable
 from tests.python.harness.layer import Layer
 from tests.python.harness.network import split_into_nodes
@@ -40,7 +40,7 @@ both_orders = pytest.mark.parametrize("expand", [False, True])
 
 
 def open_buffer(rank, **options):
-    return rank.elastic_buffer(num_max_tokens_per_rank=MOST_TOKENS, **options)
+    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
 
 
 def copied_attributes(handle):

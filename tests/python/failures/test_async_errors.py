@@ -77,7 +77,7 @@ def test_no_result_reaches_the_host_and_the_error_comes_once(rank, api, call):
         rank.stall(STALL_SECONDS)
         with raises("bad_expert_id", 0, "has expert id 4"):
             seen.append(make_call().tolist())
-        time.sleep(0.15)  # A second error would strike here, and closing would raise a third.
+        time.sleep(0.15)  # A second error would arrive here, and closing would raise a third.
     assert seen == []
     with connect_low_latency(rank, api) as end:
         Layer(rank).round(end)
@@ -143,8 +143,8 @@ def test_an_abort_from_another_thread_is_raised_in_the_one_that_waits_for_the_re
 
 
 @pytest.mark.gpu
-def test_an_abort_from_a_signal_handler_is_raised_in_the_code_that_it_interrupted(crew):
-    crew.run(crew.take(2), abort_on_a_signal)
+def test_an_abort_from_a_signal_handler_is_raised_in_the_code_that_it_interrupted(killable):
+    killable.run(killable.take(2), abort_on_a_signal)
 
 
 def abort_on_a_signal(rank):
@@ -216,20 +216,20 @@ def make_pending_in_a_finalizer():
 
 
 @pytest.mark.parametrize(
-    "strike", [make_pending, make_pending_in_a_handler, make_pending_in_a_finalizer]
+    "trigger", [make_pending, make_pending_in_a_handler, make_pending_in_a_finalizer]
 )
-def test_a_pending_error_is_an_ordinary_one_wherever_it_strikes(strike):
+def test_a_pending_error_is_an_ordinary_one_wherever_it_arrives(trigger):
     with raises("timeout", 3, "the text") as caught:
-        strike()
+        trigger()
         time.sleep(0.01)
     assert type(caught.value) is shuttle_ep.Error
     assert pickle.loads(pickle.dumps(caught.value)).culprit == 3
 
 
-def test_a_process_that_must_end_first_writes_out_its_files(crew, tmp_path):
-    (worker,) = crew.take(1)
-    crew.run([worker], write_and_end, tmp_path)
-    assert crew.exit_status(worker, 10) == 70
+def test_a_process_that_must_end_first_writes_out_its_files(killable, tmp_path):
+    (worker,) = killable.take(1)
+    killable.run([worker], write_and_end, tmp_path)
+    assert killable.exit_status(worker, 10) == 70
     assert (tmp_path / "answers").read_text() == "answer\n" * 20
     with gzip.open(tmp_path / "answers.gz") as packed:
         assert packed.read(6) == b"answer"

@@ -1,4 +1,4 @@
-"""Waits that end before the timeout: a neighbour has gone, or the caller gives up."""
+"""Waits that end before the timeout: a local peer has gone, or the caller gives up."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ from tests.python.harness.sockets import loopback_address, own_sockets
 
 pytestmark = pytest.mark.lengthy
 
-PATIENT = {"timeout": 15}  # Far beyond what any of these may take.
+LONG_TIMEOUT = {"timeout": 15}  # Far beyond what any of these may take.
 CALLS = ("dispatch", "combine", "low-latency dispatch", "low-latency combine")
 KEPT = {}
 
@@ -31,7 +31,7 @@ KEPT = {}
 def open_end(rank):
     staging = shuttle_ep.staging_bytes(rank.size, 8, 2048, 2)
     return ShuttleEnd(
-        shuttle_ep.Communicator(rank.group, heap_bytes=MIB, staging_bytes=staging, **PATIENT)
+        shuttle_ep.Communicator(rank.group, heap_bytes=MIB, staging_bytes=staging, **LONG_TIMEOUT)
     )
 
 
@@ -91,11 +91,11 @@ def test_a_rank_that_closes_after_its_part_fails_no_slow_peer(rank):
 def test_a_killed_rank_is_named_in_every_node_though_its_forked_child_lives(pytestconfig):
     if pytestconfig.getoption("backend") != "cpu":
         pytest.skip("killing a process can harm the others that share its GPU")
-    with Pool(4, "cpu") as doomed:
-        child = doomed.run(4, open_and_fork)[3]
+    with Pool(4, "cpu") as own_pool:
+        child = own_pool.run(4, open_and_fork)[3]
         try:
-            doomed.end_worker(3, kill=True)
-            doomed.run(3, call_without_rank_3)
+            own_pool.end_worker(3, kill=True)
+            own_pool.run(3, call_without_rank_3)
         finally:
             os.kill(child, signal.SIGKILL)
 
@@ -182,7 +182,7 @@ def test_an_idle_rank_that_aborts_makes_no_further_call(rank):
 @both_apis
 @on_ranks(2)
 def test_ctrl_c_interrupts_a_wait_for_counts(rank, api):
-    with connect(rank, api, **PATIENT) as end:
+    with connect(rank, api, **LONG_TIMEOUT) as end:
         if rank.index == 0:
             expect_interrupt(lambda: end.dispatch(*Layer(rank).arguments))
         rank.gather()
@@ -190,7 +190,7 @@ def test_ctrl_c_interrupts_a_wait_for_counts(rank, api):
 
 @on_ranks(2)
 def test_ctrl_c_interrupts_a_wait_that_fell_to_other_threads_or_the_gpu(rank):
-    with rank.communicator(**PATIENT) as comm:
+    with rank.communicator(**LONG_TIMEOUT) as comm:
         got = ShuttleEnd(comm).dispatch(*Layer(rank).arguments)
         if rank.index == 0:
             expect_interrupt(lambda: (comm.combine(got.x, got.handle, sms=4), comm.synchronize()))
@@ -215,7 +215,7 @@ def expect_interrupt(call):
 def test_a_signal_whose_handler_returns_disturbs_no_wait(rank):
     heard = []
     before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
-    with rank.communicator(**PATIENT) as comm:
+    with rank.communicator(**LONG_TIMEOUT) as comm:
         sender = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1))
         sender.start()
         rank.lag(1, 0.6)
@@ -236,7 +236,7 @@ def test_a_signal_handler_that_makes_a_call_is_refused_and_does_not_hang(rank):
 
     heard, layer = [], Layer(rank)
     before = signal.signal(signal.SIGUSR1, handler)
-    with rank.communicator(**PATIENT) as comm:
+    with rank.communicator(**LONG_TIMEOUT) as comm:
         sender = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1))
         if rank.index == 0:
             sender.start()
@@ -321,13 +321,16 @@ def test_a_rank_that_closes_is_named_though_its_graph_lives(rank, peer_closes):
 
 
 @pytest.mark.parametrize("ending", ["close", "die"])
-def test_a_rank_whose_port_another_socket_has_taken_is_named(crew, ending):
-    workers = crew.take(2)
-    port = crew.run(workers, open_and_tell_the_port)[1]
-    crew.dismiss(workers[1]) if ending == "die" else crew.run(workers[1:], close_the_kept_one)
+def test_a_rank_whose_port_another_socket_has_taken_is_named(killable, ending):
+    workers = killable.take(2)
+    port = killable.run(workers, open_and_tell_the_port)[1]
+    if ending == "die":
+        killable.remove(workers[1])
+    else:
+        killable.run(workers[1:], close_the_kept_one)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as successor:
         successor.bind(("127.0.0.1", port))
-        crew.run(workers[:1], call_without_rank_1)
+        killable.run(workers[:1], call_without_rank_1)
 
 
 def open_and_tell_the_port(rank):

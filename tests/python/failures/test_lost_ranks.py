@@ -1,4 +1,4 @@
-"""A rank is killed, stopped or held up at each place in a round, and the others name it."""
+"""A rank is killed, stopped or held up at each point in a round, and the others name it."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ import torch
 import shuttle_ep
 from tests.python.harness import rounds
 from tests.python.harness.apis import connect_low_latency
-from tests.python.harness.halts import ANYWHERE, Fate, lose_last_rank, lose_ranks
+from tests.python.harness.halts import ANYWHERE, FailureMode, lose_last_rank, lose_ranks
 from tests.python.harness.lag import Lag
 from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer
@@ -33,7 +33,7 @@ class Loss(NamedTuple):
     """Where the victim is, and in which calls and phases the others may miss it on one node."""
 
     mode: str  # "heap", "window" or "low-latency".
-    place: str
+    point: str
     calls: tuple
     phases: tuple = (ENTER,)
     api: str = "shuttle_ep"
@@ -68,42 +68,48 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    ("layout", "fate"),
-    [(layout, fate) for layout in LAYOUTS for fate in (Fate.KILLED, Fate.STOPPED)]
-    + [("one-node", Fate.LATE), ("rails", Fate.LATE)],
+    ("layout", "failure"),
+    [
+        (layout, failure)
+        for layout in LAYOUTS
+        for failure in (FailureMode.KILLED, FailureMode.STOPPED)
+    ]
+    + [("one-node", FailureMode.LATE), ("rails", FailureMode.LATE)],
     ids=str,
 )
-def test_f24_survivors_name_the_lost_rank_in_time_and_go_on(crew, layout, fate):
+def test_survivors_name_the_lost_rank_in_time_and_go_on(killable, layout, failure):
     ranks, *nodes = LAYOUTS[layout]
-    timeout = 30 if fate is Fate.KILLED else 3
-    losses = [loss for loss in LOSSES if fate is not Fate.LATE or loss.place != ANYWHERE]
+    timeout = 30 if failure is FailureMode.KILLED else 3
+    losses = [loss for loss in LOSSES if failure is not FailureMode.LATE or loss.point != ANYWHERE]
     if layout == "mesh":  # The throughput mode is the same as on rails.
         losses = [loss for loss in losses if loss.mode == "low-latency"]
-    workers = crew.take(ranks)
-    *reports, lost_at = crew.run(workers, lose_one, nodes, fate, timeout, losses, seconds=120)
+    workers = killable.take(ranks)
+    *reports, lost_at = killable.run(
+        workers, lose_one, nodes, failure, timeout, losses, seconds=120
+    )
     problems = []
     for index, report in enumerate(reports):
         for loss, (error, started, ended) in zip(losses, report, strict=True):
-            flaws = list(flaws_of(error, index, ranks - 1, fate, loss, layout == "one-node"))
-            if (waited := ended - max(started, lost_at)) > fate.limit(timeout):
+            flaws = list(flaws_of(error, index, ranks - 1, failure, loss, layout == "one-node"))
+            if (waited := ended - max(started, lost_at)) > failure.limit(timeout):
                 flaws.append(f"took {waited:.2f} s")
-            problems += [f"{loss.mode}, {loss.place}: {flaw}: {error}" for flaw in flaws]
+            problems += [f"{loss.mode}, {loss.point}: {flaw}: {error}" for flaw in flaws]
     assert not problems, "\n".join(problems)
 
-    if fate is not Fate.KILLED:
-        crew.resume(workers[-1])
-        for error, *_ in crew.collect(workers[-1:])[0]:
+    if failure is not FailureMode.KILLED:
+        killable.resume(workers[-1])
+        for error, *_ in killable.collect(workers[-1:])[0]:
             assert error.code == "timeout", error
-    crew.dismiss(workers[-1])
-    crew.run(crew.take(ranks), regroup, nodes)
+    killable.remove(workers[-1])
+    killable.run(killable.take(ranks), regroup, nodes)
 
 
-def test_a_wait_for_the_rings_of_several_dead_ranks_ends(crew):
+def test_a_wait_for_the_rings_of_several_dead_ranks_ends(killable):
     ranks = 6
-    workers = crew.take(ranks)
-    (code, culprit, ended), *deaths = crew.run(workers, outlive_all_senders)
+    workers = killable.take(ranks)
+    (code, culprit, ended), *deaths = killable.run(workers, outlive_all_senders)
     for worker in workers[1:]:
-        crew.dismiss(worker)
+        killable.remove(worker)
     assert code == "timeout" and culprit in range(1, ranks)
     assert ended - max(deaths) < 2
 
@@ -128,11 +134,11 @@ def outlive_all_senders(rank):
 
     with contextlib.suppress(shuttle_ep.Error), rank.communicator(0, timeout=30) as comm:
         tasks = [(rounds.IN_DISPATCH, survive if rank.index == 0 else dispatch)]
-        (result,) = lose_ranks(rank, range(1, rank.size), Fate.KILLED, tasks)
+        (result,) = lose_ranks(rank, range(1, rank.size), FailureMode.KILLED, tasks)
     return result
 
 
-def flaws_of(error, index, victim, fate, loss, on_one_node):
+def flaws_of(error, index, victim, failure, loss, on_one_node):
     """Across nodes a rank may finish without the victim, or lack what that had yet to pass on."""
     calls, phases = (loss.calls, loss.phases) if on_one_node else (EITHER, PHASES)
     mode = "low-latency " * (loss.mode == "low-latency")
@@ -143,13 +149,13 @@ def flaws_of(error, index, victim, fate, loss, on_one_node):
         yield "another call"
     if not any(phase in text[0] for phase in phases):
         yield "another phase"
-    if fate.text(victim) not in text[0]:
+    if failure.text(victim) not in text[0]:
         yield "another cause"
     if f"{mode}dispatch" not in text[2]:
         yield "no last calls"
 
 
-def lose_one(rank, nodes, fate, timeout, losses):
+def lose_one(rank, nodes, failure, timeout, losses):
     with split_into_nodes(*nodes), Lag() as lag, contextlib.ExitStack() as stack:
         ends, tasks = [], []
         for seed, loss in enumerate(losses):
@@ -162,8 +168,8 @@ def lose_one(rank, nodes, fate, timeout, losses):
             rank.gather()
             layer.round(end)
             ends.append(end)
-            tasks.append((loss.place, functools.partial(run_until_failure, end, layer, loss, lag)))
-        report = lose_last_rank(rank, fate, tasks)
+            tasks.append((loss.point, functools.partial(run_until_failure, end, layer, loss, lag)))
+        report = lose_last_rank(rank, failure, tasks)
         with ThreadPoolExecutor(len(ends)) as threads:
             list(threads.map(lambda end: end.close(), ends))
     return report

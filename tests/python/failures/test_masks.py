@@ -47,7 +47,7 @@ def test_masked_ranks_drop_out_and_come_back(rank, api, ranks_per_node, fp8, opt
         layers[0].expect(end, [], **options)
         for unmask in (end.clear_masks, lambda: cut_off(rank, end, False)):
             cut_off(rank, end)
-            for layer in layers:  # Every staging area is left with rows that are out of date.
+            for layer in layers:  # Every staging buffer is left with rows that are out of date.
                 layer.expect(end, far_side(rank), **options)
             unmask()
             for layer in layers[:2]:
@@ -96,7 +96,7 @@ def test_without_masks_there_are_none_to_set_or_read(rank):
 @both_apis
 @pytest.mark.parametrize("hook", [False, True], ids=["sync", "hook"])
 @on_ranks(3)
-def test_f8_a_captured_round_follows_masks_that_change_between_replays(rank, api, hook):
+def test_a_captured_round_follows_masks_that_change_between_replays(rank, api, hook):
     static = MaskedLayer(rank, fp8="plain")
     layers = [MaskedLayer(rank, fp8="plain", seed=seed) for seed in range(1, 7)]
     with connect_with_masks(rank, api) as end:
@@ -128,7 +128,7 @@ def absent_from(rank, call):
 
 @pytest.mark.parametrize("call", ["dispatch", "combine", "clean"])
 @on_ranks(3)
-def test_f25_an_absentee_is_masked_in_that_call_and_rejoins_by_vllms_recovery(rank, call):
+def test_an_absentee_is_masked_in_that_call_and_rejoins_by_vllms_recovery(rank, call):
     first, second, third = (MaskedLayer(rank, fp8="plain", seed=seed) for seed in range(3))
     with connect_with_masks(rank, "deep_ep", timeout=TIMEOUT) as end:
         buffer, shape = end.buffer, (8, 2048, 6)

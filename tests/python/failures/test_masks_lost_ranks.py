@@ -1,4 +1,4 @@
-"""With masks, a rank is killed or stopped at each place in a round, and the others go on."""
+"""With masks, a rank is killed or stopped at each point in a round, and the others go on."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.python.harness import rounds
-from tests.python.harness.halts import ANYWHERE, Fate, lose_last_rank
+from tests.python.harness.halts import ANYWHERE, FailureMode, lose_last_rank
 from tests.python.harness.lag import Lag
 from tests.python.harness.masks import MaskedLayer, Step, connect_with_masks, masked_ranks
 from tests.python.harness.network import split_into_nodes
@@ -24,37 +24,39 @@ WHOLE_CALLS = {
     rounds.IN_COMBINE_RECEIVE: 2,
     ANYWHERE: None,
 }
-STEPS = 4  # With these the survivors use each staging area twice.
+STEPS = 4  # With these the survivors use each staging buffer twice.
 RANDOM_STEPS = 40  # The random moment is likely to fall in these, and cannot come later.
 DECODERS, OPEN = [], contextlib.ExitStack()
 
 
-@pytest.mark.parametrize("fate", [Fate.KILLED, Fate.STOPPED], ids=str)
+@pytest.mark.parametrize("failure", [FailureMode.KILLED, FailureMode.STOPPED], ids=str)
 @pytest.mark.parametrize(
     ("ranks", "ranks_per_node"), [(3, 3), (4, 2), (3, 1)], ids=["one-node", "mesh", "nodes-of-one"]
 )
-def test_f25_a_lost_rank_is_masked_in_the_same_call(crew, ranks, ranks_per_node, fate):
-    timeout = 30 if fate is Fate.KILLED else 2
-    *survivors, victim = workers = crew.take(ranks)
-    *reports, lost_at = crew.run(workers, lose_one, ranks_per_node, fate, timeout, seconds=120)
+def test_a_lost_rank_is_masked_in_the_same_call(killable, ranks, ranks_per_node, failure):
+    timeout = 30 if failure is FailureMode.KILLED else 2
+    *survivors, victim = workers = killable.take(ranks)
+    *reports, lost_at = killable.run(
+        workers, lose_one, ranks_per_node, failure, timeout, seconds=120
+    )
     for report in reports:
-        for (place, whole), calls in zip(WHOLE_CALLS.items(), report, strict=True):
+        for (point, whole), calls in zip(WHOLE_CALLS.items(), report, strict=True):
             masks = [masked for masked, _, _ in calls]
             found = masks.count([])
-            assert masks[found:] == [[ranks - 1]] * (len(masks) - found), (place, masks)
+            assert masks[found:] == [[ranks - 1]] * (len(masks) - found), (point, masks)
             if whole is not None:  # Across nodes, what the victim sent may not have left it.
-                assert found == whole or (found < whole and ranks_per_node < ranks), (place, masks)
+                assert found == whole or (found < whole and ranks_per_node < ranks), (point, masks)
             waits = [ended - max(started, lost_at) for _, started, ended in calls[found:]]
-            assert waits[0] < fate.limit(timeout) and max(waits[1:]) < 1.5, (place, waits)
+            assert waits[0] < failure.limit(timeout) and max(waits[1:]) < 1.5, (point, waits)
 
-    if fate is Fate.KILLED:
-        crew.run(survivors, go_on)
+    if failure is FailureMode.KILLED:
+        killable.run(survivors, go_on)
     else:  # It wakes and writes while the others are in their calls.
-        crew.resume(victim)
-        crew.run(survivors, go_on)
-        for place, calls in zip(WHOLE_CALLS, crew.collect([victim])[0], strict=True):
-            assert calls[-1][0] == list(range(ranks - 1)), (place, calls)
-        crew.run(workers, rejoin)
+        killable.resume(victim)
+        killable.run(survivors, go_on)
+        for point, calls in zip(WHOLE_CALLS, killable.collect([victim])[0], strict=True):
+            assert calls[-1][0] == list(range(ranks - 1)), (point, calls)
+        killable.run(workers, rejoin)
 
 
 class Decoder:
@@ -71,7 +73,7 @@ class Decoder:
     def run(self, lag, halt):
         """Gives each call's masks, start and end."""
         calls = []
-        for steps_left in range(STEPS + RANDOM_STEPS * (halt.place == ANYWHERE), 0, -1):
+        for steps_left in range(STEPS + RANDOM_STEPS * (halt.point == ANYWHERE), 0, -1):
             if steps_left == STEPS:
                 halt.at(ANYWHERE)
             layer, started = self._next_layer(), time.monotonic()
@@ -88,7 +90,7 @@ class Decoder:
         return self.layers[self.steps % len(self.layers)]
 
 
-def lose_one(rank, ranks_per_node, fate, timeout):
+def lose_one(rank, ranks_per_node, failure, timeout):
     with split_into_nodes(ranks_per_node):
         for turn in range(len(WHOLE_CALLS)):
             api = ("shuttle_ep", "deep_ep")[turn % 2]
@@ -98,7 +100,7 @@ def lose_one(rank, ranks_per_node, fate, timeout):
             DECODERS[-1].expect([])
     with Lag() as lag:
         runs = [functools.partial(decoder.run, lag) for decoder in DECODERS]
-        return lose_last_rank(rank, fate, list(zip(WHOLE_CALLS, runs, strict=True)))
+        return lose_last_rank(rank, failure, list(zip(WHOLE_CALLS, runs, strict=True)))
 
 
 def go_on(rank):

@@ -16,7 +16,7 @@ import shuttle_ep
 from tests.python.harness import rounds
 from tests.python.harness.apis import ShuttleEnd, connect
 from tests.python.harness.failures import raises
-from tests.python.harness.halts import Fate, lose_last_rank
+from tests.python.harness.halts import FailureMode, lose_last_rank
 from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.masks import MaskedLayer, connect_with_masks
@@ -28,12 +28,12 @@ KEPT, COMMUNICATORS = [], []
 CANARY = 0x5A
 
 
-def test_f26_survivors_take_in_one_replacement_after_another_and_leak_nothing(crew):
+def test_survivors_take_in_one_replacement_after_another_and_leak_nothing(killable):
     def cycle(number):
-        *survivors, victim = workers = crew.take(3)
-        crew.run(workers, outlive_a_rank, number)
-        crew.dismiss(victim)
-        return crew.run(survivors, resources)
+        *survivors, victim = workers = killable.take(3)
+        killable.run(workers, outlive_a_rank, number)
+        killable.remove(victim)
+        return killable.run(survivors, resources)
 
     before = cycle(0)  # What is loaded at first use stays, and is no leak.
     for number in range(1, 4):
@@ -58,7 +58,7 @@ def outlive_a_rank(rank, number):
         rank.gather()
         if rank.index == 2:
             rank.report()
-            Fate.KILLED.strike()
+            FailureMode.KILLED.inject()
         for plain, masked in pairs:
             with raises("timeout", 2) as caught:
                 layer.run(plain)
@@ -67,20 +67,20 @@ def outlive_a_rank(rank, number):
 
 
 @pytest.mark.parametrize("ranks_per_node", [3, 1])
-def test_a_stopped_rank_that_wakes_in_its_dispatch_touches_nothing_in_use(crew, ranks_per_node):
-    *survivors, victim = workers = crew.take(3)
-    crew.run(workers, give_up_on_a_rank, ranks_per_node)
-    successors = [*survivors, crew.take(4)[3]]
-    crew.run(successors, fill_memory, ranks_per_node)
-    crew.resume(victim)
-    crew.collect([victim])
-    crew.run(successors, check_memory)
+def test_a_stopped_rank_that_wakes_in_its_dispatch_touches_nothing_in_use(killable, ranks_per_node):
+    *survivors, victim = workers = killable.take(3)
+    killable.run(workers, give_up_on_a_rank, ranks_per_node)
+    successors = [*survivors, killable.take(4)[3]]
+    killable.run(successors, fill_memory, ranks_per_node)
+    killable.resume(victim)
+    killable.collect([victim])
+    killable.run(successors, check_memory)
 
 
 def give_up_on_a_rank(rank, ranks_per_node):
     def fail(end, halt):
         layer = Layer(rank, 64, experts=6)
-        if halt.place == rounds.IN_DISPATCH:
+        if halt.point == rounds.IN_DISPATCH:
             KEPT.append(end.comm.empty((MIB,), torch.uint8).fill_(CANARY))
         with raises("timeout", 2):
             while True:
@@ -97,7 +97,7 @@ def give_up_on_a_rank(rank, ranks_per_node):
             (rounds.IN_DISPATCH, lambda halt: fail(first, halt)),
             (rounds.AFTER_PLAN, lambda halt: fail(second, halt)),
         ]
-        lose_last_rank(rank, Fate.STOPPED, tasks)
+        lose_last_rank(rank, FailureMode.STOPPED, tasks)
 
 
 def fill_memory(rank, ranks_per_node):
@@ -169,14 +169,14 @@ def terminate(_):
     ],
     ids=lambda endings: "-".join(ending.__name__ for ending in endings),
 )
-def test_interpreters_end_in_any_way_and_order_and_leave_nothing(crew, endings):
+def test_interpreters_end_in_any_way_and_order_and_leave_nothing(killable, endings):
     """Each ends while the later ones stand still, with their communicators open."""
     shared = set(os.listdir("/dev/shm"))
-    workers = crew.take(len(endings))
-    groups = crew.run(workers, end_when_resumed, endings)
+    workers = killable.take(len(endings))
+    groups = killable.run(workers, end_when_resumed, endings)
     for worker, ending, group in zip(workers, endings, groups, strict=True):
-        crew.resume(worker)
-        assert crew.exit_status(worker, 20) == (-signal.SIGTERM if ending is terminate else 0)
+        killable.resume(worker)
+        assert killable.exit_status(worker, 20) == (-signal.SIGTERM if ending is terminate else 0)
         with pytest.raises(ProcessLookupError):
             os.killpg(group, 0)
     assert set(os.listdir("/dev/shm")) <= shared

@@ -24,18 +24,18 @@ TIMEOUT = 1
 
 @pytest.mark.parametrize("masks", [False, True])
 @pytest.mark.parametrize("ranks_per_node", [2, 1])
-def test_time_in_which_all_ranks_are_stopped_does_not_count(crew, ranks_per_node, masks):
+def test_time_in_which_all_ranks_are_stopped_does_not_count(killable, ranks_per_node, masks):
     """Rank 0 is stopped in its wait, and is continued first."""
-    workers = crew.take(2)
-    processes = crew.run(workers, step_across_a_stop, ranks_per_node, masks)
+    workers = killable.take(2)
+    processes = killable.run(workers, step_across_a_stop, ranks_per_node, masks)
     time.sleep(0.25)
     for process in processes:
         os.kill(process, signal.SIGSTOP)
     time.sleep(2.5 * TIMEOUT)
     os.kill(processes[0], signal.SIGCONT)
     time.sleep(0.1)
-    crew.resume(workers[1])
-    crew.collect(workers)
+    killable.resume(workers[1])
+    killable.collect(workers)
 
 
 def step_across_a_stop(rank, ranks_per_node, masks):
@@ -50,17 +50,17 @@ def step_across_a_stop(rank, ranks_per_node, masks):
 
 
 @pytest.mark.parametrize("ranks_per_node", [4, 2])
-def test_a_throttled_rank_that_makes_steady_progress_is_waited_for(crew, ranks_per_node):
+def test_a_throttled_rank_that_makes_steady_progress_is_waited_for(killable, ranks_per_node):
     """On two nodes, ranks 2 and 3 go on to a call in which they await one that only waits."""
-    workers = crew.take(4)
-    slow = crew.run(workers, send_while_throttled, ranks_per_node)[1]
+    workers = killable.take(4)
+    slow = killable.run(workers, send_while_throttled, ranks_per_node)[1]
     start = time.monotonic()
     while time.monotonic() - start < 3 * TIMEOUT:
         os.kill(slow, signal.SIGSTOP)
         time.sleep(0.1)
         os.kill(slow, signal.SIGCONT)
         time.sleep(0.002)
-    seconds = crew.collect(workers)
+    seconds = killable.collect(workers)
     assert seconds[0] > 2 * TIMEOUT, seconds  # Or the test shows nothing.
 
 
@@ -69,8 +69,8 @@ def send_while_throttled(rank, ranks_per_node):
     x = torch.arange(tokens * hidden, dtype=torch.int32).view(tokens, hidden)
     mine = x if rank.index == 1 else x[:0]
     ids = torch.zeros(len(mine), 1, dtype=torch.int32)
-    with split_into_nodes(ranks_per_node), rank.communicator(0) as patient:
-        handle = patient.dispatch(mine, ids, num_experts=4).handle
+    with split_into_nodes(ranks_per_node), rank.communicator(0) as setup_comm:
+        handle = setup_comm.dispatch(mine, ids, num_experts=4).handle
     with split_into_nodes(ranks_per_node), rank.communicator(128 * MIB, timeout=TIMEOUT) as comm:
         rank.gather()
         rank.report(os.getpid())
@@ -83,10 +83,10 @@ def send_while_throttled(rank, ranks_per_node):
 
 
 @pytest.mark.parametrize("mode", ["throughput", "low latency", "masks"])
-def test_a_rank_may_exit_at_once_after_its_last_call(crew, mode):
-    workers = crew.take(2)
-    crew.run(workers, leave_after_a_round, mode)
-    assert crew.exit_status(workers[1], 5) == 0
+def test_a_rank_may_exit_at_once_after_its_last_call(killable, mode):
+    workers = killable.take(2)
+    killable.run(workers, leave_after_a_round, mode)
+    assert killable.exit_status(workers[1], 5) == 0
 
 
 def leave_after_a_round(rank, mode):
@@ -124,8 +124,8 @@ def test_synchronize_returns_only_once_the_writes_have_landed(rank):
 
 
 @pytest.mark.parametrize("masks", [False, True])
-def test_a_rank_that_never_takes_the_writes_is_lost_at_the_timeout(crew, masks):
-    crew.run(crew.take(2), send_to_a_stopped_rank, masks)
+def test_a_rank_that_never_takes_the_writes_is_lost_at_the_timeout(killable, masks):
+    killable.run(killable.take(2), send_to_a_stopped_rank, masks)
 
 
 def send_to_a_stopped_rank(rank, masks):

@@ -115,17 +115,17 @@ def test_clearing_the_masks_never_pairs_different_calls(rank, api):
 
 
 @pytest.mark.parametrize("ranks_per_node", [2, 1])
-@pytest.mark.parametrize("twist", ["dropped hook", "refusal"])
+@pytest.mark.parametrize("event", ["dropped hook", "refusal"])
 @on_ranks(2)
-def test_a_rejoin_holds_after(rank, twist, ranks_per_node):
+def test_a_rejoin_holds_after(rank, event, ranks_per_node):
     layer = MaskedLayer(rank)
     with split_into_nodes(ranks_per_node), connect_with_masks(rank, "shuttle_ep", timeout=1) as end:
         rank_0_runs_ahead(rank, end, layer)
-        if twist == "dropped hook" and rank.index == 0:
+        if event == "dropped hook" and rank.index == 0:
             layer.dispatch(end, hook=True)
         end.comm.rejoin()
         meet(rank)
-        if twist == "refusal":
+        if event == "refusal":
             with raises("invalid_argument", rank.index, "fp8 is"):
                 end.low_latency_dispatch(layer.x, layer.ids, layer.experts, 8, fp8="fancy")
         for _ in range(2):

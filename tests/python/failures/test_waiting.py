@@ -140,8 +140,9 @@ def combine_across_a_stop(rank, delay):
     """
     x = torch.ones(8192 * rank.index, 4096, dtype=torch.bfloat16)
     ids = torch.zeros(len(x), 1, dtype=torch.int64)
-    with rank.communicator(heap_bytes=0) as patient:  # A busy machine must not fail the dispatch.
-        got = patient.dispatch(x, ids, num_experts=2)
+    # A busy machine must not fail the dispatch.
+    with rank.communicator(heap_bytes=0) as setup_comm:
+        got = setup_comm.dispatch(x, ids, num_experts=2)
     with rank.communicator(heap_bytes=80 * MIB, timeout=1) as comm:
         output = comm.empty(got.x.shape, got.x.dtype).copy_(got.x)
         assert rank.index == 1 or comm.in_heap(output)

@@ -177,7 +177,7 @@ def train(rank, exchange, side, layer, seed):
     del handle
     yield
 
-    assert counts == layer.routes.inboxes[rank.index].counts.tolist()
+    assert counts == layer.routes.deliveries[rank.index].counts.tolist()
     layer.check_rows(permuted, ids, weights)
     assert_same(combined, layer.result, "the layer's result")
     assert_same(arrived, layer.routes.received(rank.index, all_gradients), "received gradients")

@@ -27,7 +27,7 @@ from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.reference import Routes, assert_same, bits
 
-HIDDEN, TOPK, EXPERTS, MOST_TOKENS, ALIGNMENT = 1024, 3, 6, 8, 128
+HIDDEN, TOPK, EXPERTS, MAX_TOKENS, ALIGNMENT = 1024, 3, 6, 8, 128
 CONFIGS = """[
     {"num_sms": 4, "num_max_nvl_chunked_send_tokens": 16, "num_max_nvl_chunked_recv_tokens": 512,
      "num_max_rdma_chunked_send_tokens": 8, "num_max_rdma_chunked_recv_tokens": 128},
@@ -38,7 +38,7 @@ CONFIGS = """[
 def make_buffer(rank, configs):
     row_bytes = 2 * HIDDEN
     rdma_bytes = max(
-        Buffer.get_low_latency_rdma_size_hint(MOST_TOKENS, HIDDEN, rank.size, EXPERTS),
+        Buffer.get_low_latency_rdma_size_hint(MAX_TOKENS, HIDDEN, rank.size, EXPERTS),
         *(config.get_rdma_buffer_size_hint(row_bytes, rank.size) for config in configs),
     )
     return Buffer(
@@ -55,7 +55,7 @@ def fp8_layer(rank, tokens, fp8, seed):
     """Its values pass through FP8 unharmed, and have scales that differ."""
     shape = {"hidden": HIDDEN, "topk": TOPK, "experts": EXPERTS}
     ids = distinct_ids(rank, tokens, TOPK, EXPERTS, seed)
-    return LowLatencyLayer(rank, tokens, MOST_TOKENS, fp8, seed, ids=ids, **shape)
+    return LowLatencyLayer(rank, tokens, MAX_TOKENS, fp8, seed, ids=ids, **shape)
 
 
 def use_up(tensor):
@@ -108,7 +108,7 @@ def prefill(rank, buffer, configs, layer):
 
     routes = Routes(layer.all_ids, EXPERTS)
     sent = quantize(torch.cat(layer.all_x), layer.fp8)
-    assert counts == [aligned(n, ALIGNMENT) for n in routes.inboxes[rank.index].counts.tolist()]
+    assert counts == [aligned(n, ALIGNMENT) for n in routes.deliveries[rank.index].counts.tolist()]
     assert_same(data, routes.received(rank.index, sent[:1]), "received rows")
     assert_same(scales, routes.received(rank.index, sent[1:]), "received scales")
     assert_same(ids, routes.received_ids(rank.index), "received ids")
@@ -123,7 +123,7 @@ def decode(buffer, layer, hooks):
     *results, event, hook = buffer.low_latency_dispatch(
         layer.x,
         layer.ids,
-        MOST_TOKENS,
+        MAX_TOKENS,
         EXPERTS,
         use_fp8=True,
         round_scale=packed,
@@ -150,7 +150,7 @@ def decode(buffer, layer, hooks):
 @on_ranks(3)
 def test_one_buffer_serves_overlapped_prefills_between_replays_of_decoding(rank, fp8, hooks):
     configs = [Config(**keywords) for keywords in json.loads(CONFIGS)]
-    decoding = (MOST_TOKENS, 0, 5)
+    decoding = (MAX_TOKENS, 0, 5)
     static = fp8_layer(rank, decoding, fp8, seed=0)
     with watched(make_buffer(rank, configs)) as buffer:
         assert (buffer.group_size, buffer.low_latency_mode) == (3, True)
@@ -161,7 +161,7 @@ def test_one_buffer_serves_overlapped_prefills_between_replays_of_decoding(rank,
                 prefill(rank, buffer, configs, fp8_layer(rank, (1, 40, 0), fp8, seed + 1)),
             )
             assert len(list(zip(*halves, strict=True))) == 4
-            buffer.clean_low_latency_buffer(MOST_TOKENS, HIDDEN, EXPERTS)
+            buffer.clean_low_latency_buffer(MAX_TOKENS, HIDDEN, EXPERTS)
             layer = fp8_layer(rank, decoding, fp8, seed + 2)
             load(static, layer)
             layer.check(*replay())
@@ -206,7 +206,7 @@ def test_v2_decodes_expanded_in_a_graph_and_pads_an_empty_prefill(rank):
         rows = handle.psum_num_recv_tokens_per_scaleup_rank[-1].item()
         got = [use_up(tensor)[:rows] for tensor in got]
         combined = buffer.combine(layer.run_experts(*got), handle=handle, topk_weights=None)[0]
-        counts = layer.routes.inboxes[rank.index].counts.tolist()
+        counts = layer.routes.deliveries[rank.index].counts.tolist()
         assert rows == layer.routes.rows(rank.index)
         assert handle.num_recv_tokens_per_expert_list == [aligned(n, ALIGNMENT) for n in counts]
         layer.check_rows(*got)

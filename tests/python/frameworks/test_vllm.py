@@ -162,7 +162,7 @@ def test_two_threads_interleave_normal_calls_on_a_stream_of_their_own(rank):
         buffer.destroy()
     assert len(results) == len(layers)
     for layer, got, counts, out in results:
-        assert counts == layer.routes.inboxes[rank.index].counts.tolist()
+        assert counts == layer.routes.deliveries[rank.index].counts.tolist()
         assert len(got[0]) == layer.routes.rows(rank.index)
         layer.check_rows(*got)
         assert_same(out, layer.result, "the layer's result")
@@ -245,13 +245,13 @@ def test_each_low_latency_thread_runs_the_others_hooks_and_works_in_place(rank, 
 
 @on_ranks(4)
 def test_v2_prefills_between_decoding_graphs_of_several_sizes(rank):
-    def send(layer, most, prefill):
+    def send(layer, max_tokens, prefill):
         return buffer.dispatch(
             x=layer.x,
             topk_idx=layer.ids,
             topk_weights=layer.weights,
             num_experts=EXPERTS,
-            num_max_tokens_per_rank=most,
+            num_max_tokens_per_rank=max_tokens,
             do_expand=prefill,
             do_cpu_sync=prefill,
             async_with_compute_stream=False,
@@ -270,12 +270,14 @@ def test_v2_prefills_between_decoding_graphs_of_several_sizes(rank):
             event.current_stream_wait()
         return combined.clone()
 
-    def decode(layer, most):
-        x, ids, weights, handle = send(layer, most, prefill=False)
+    def decode(layer, max_tokens):
+        x, ids, weights, handle = send(layer, max_tokens, prefill=False)
         local_ids, rows = ids.clone(), torch.arange(len(ids), device=rank.device)
         arrived = rows < handle.psum_num_recv_tokens_per_scaleup_rank[-1]
         ids.copy_(torch.where(arrived[:, None] & (ids >= 0), ids + first_expert(rank, layer), -1))
-        return (x, local_ids, weights), bring_back(scaled(x, ids, weights, 0), handle, most > 1)
+        return (x, local_ids, weights), bring_back(
+            scaled(x, ids, weights, 0), handle, max_tokens > 1
+        )
 
     def prefill(layer):
         x, _, weights, handle = send(layer, max(TOKENS), prefill=True)
@@ -283,22 +285,25 @@ def test_v2_prefills_between_decoding_graphs_of_several_sizes(rank):
         ends = torch.tensor(counts, device=rank.device).cumsum(0)
         output = run_expanded_experts(x, weights, ends, first_expert(rank, layer))
         combined = bring_back(output, handle, overlapped=True)
-        assert counts == layer.routes.inboxes[rank.index].counts.tolist()
+        assert counts == layer.routes.deliveries[rank.index].counts.tolist()
         check_expanded(layer, x, weights, alignment=1)
         assert_same(combined, layer.result, "the result of a prefill")
 
     batches = {16: (16, 9, 0, 13), 4: (3, 4, 4, 1), 1: (1, 1, 1, 1)}
-    statics = {most: routed_layer(rank, tokens) for most, tokens in batches.items()}
+    statics = {max_tokens: routed_layer(rank, tokens) for max_tokens, tokens in batches.items()}
     with watched(make_elastic_buffer(rank)) as buffer:
         assert buffer.get_theoretical_num_sms(num_experts=EXPERTS, num_topk=TOPK) >= 4
-        graphs = {most: replayable(rank, partial(decode, statics[most], most)) for most in batches}
-        for seed, most in enumerate((1, 16, 4, 16, 1), 1):
+        graphs = {
+            max_tokens: replayable(rank, partial(decode, statics[max_tokens], max_tokens))
+            for max_tokens in batches
+        }
+        for seed, max_tokens in enumerate((1, 16, 4, 16, 1), 1):
             if seed % 2 == 0:
                 prefill(routed_layer(rank, TOKENS, seed=100 + seed))
-            layer = routed_layer(rank, batches[most], seed=seed)
-            load(statics[most], layer)
-            got, combined = graphs[most]()
-            assert len(got[0]) == rank.size * most
+            layer = routed_layer(rank, batches[max_tokens], seed=seed)
+            load(statics[max_tokens], layer)
+            got, combined = graphs[max_tokens]()
+            assert len(got[0]) == rank.size * max_tokens
             layer.check_rows(*got)
             assert_same(combined, layer.result, "the result of a decoding step")
         buffer.destroy()

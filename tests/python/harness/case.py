@@ -129,7 +129,7 @@ class _Check:
             alignment=case.alignment or 1,
             max_rows=None if host_waits else self.held,
         )
-        handle, counts = got.handle, routes.inboxes[index].counts
+        handle, counts = got.handle, routes.deliveries[index].counts
         assert (handle.tokens, handle.rows) == (case.tokens[index], self.held)
         assert handle.host_counts == (counts.tolist() if host_waits else None)
         assert_same(handle.counts, counts, "counts")

@@ -82,7 +82,7 @@ def run_expanded_experts(x, weights, ends, first):
 def check_expanded(layer, x, weights, alignment):
     """A dispatch that gives one row for each token and expert. Gaps are undefined unless zeroed."""
     routes, index = Routes(layer.all_ids, layer.experts, alignment), layer.index
-    used = (routes.inboxes[index].tokens >= 0).nonzero()[:, 0]
+    used = (routes.deliveries[index].tokens >= 0).nonzero()[:, 0]
     assert_same(x[used], routes.received(index, layer.all_x)[used], "expanded rows")
     expected = routes.received_weights(index, layer.all_weights)
     assert_same(weights[used], expected[used], "expanded weights")

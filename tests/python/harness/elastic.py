@@ -8,7 +8,7 @@ from tests.python.harness.case import laid_out
 from tests.python.harness.draw import Draw
 from tests.python.harness.reference import Routes, assert_same, rounded_sum, take
 
-MOST_TOKENS = 40
+MAX_TOKENS = 40
 
 
 def aligned(count, multiple):
@@ -20,7 +20,7 @@ class Batch:
 
     def __init__(self, rank, tokens=None, topk=3, local=2, alignment=4, per_node=None, seed=0):
         self.index, self.ranks, self.topk, self.local = rank.index, rank.size, topk, local
-        self.tokens = tokens or [(33, 0, MOST_TOKENS, 7)[index % 4] for index in range(rank.size)]
+        self.tokens = tokens or [(33, 0, MAX_TOKENS, 7)[index % 4] for index in range(rank.size)]
         self.experts, self.alignment = local * rank.size, alignment
         self.per_node = per_node or rank.size
         self.draw = draw = Draw(rank.device, seed)
@@ -34,7 +34,7 @@ class Batch:
             )
             for expand in (False, True)
         }
-        self.counts = self.routes[False].inboxes[rank.index].counts.tolist()
+        self.counts = self.routes[False].deliveries[rank.index].counts.tolist()
         self.redraw()
 
     def redraw(self, fp8=False):
@@ -57,7 +57,7 @@ class Batch:
         """The rows of the output."""
         if synced:
             return self.routes[expand].rows(self.index)
-        tokens, gaps = self.ranks * MOST_TOKENS, (self.alignment - 1) * self.local
+        tokens, gaps = self.ranks * MAX_TOKENS, (self.alignment - 1) * self.local
         most = aligned(tokens * min(self.topk, self.local) + gaps, self.alignment)
         return most if expand else tokens
 
@@ -65,7 +65,7 @@ class Batch:
         """The rows up to the last that holds a token."""
         if not expand:
             return self.held(False, synced=True)
-        return int(self.routes[True].inboxes[self.index].slots.max()) + 1
+        return int(self.routes[True].deliveries[self.index].slots.max()) + 1
 
     def check_rows(self, got, expand, synced=True, column_major=False):
         x, ids, weights = got[:3]
@@ -87,7 +87,7 @@ class Batch:
     def check_handle(self, handle, expand, synced=True):
         shape = handle.do_expand, handle.num_experts, handle.expert_alignment
         assert shape == (expand, self.experts, self.alignment)
-        assert handle.num_max_tokens_per_rank == MOST_TOKENS
+        assert handle.num_max_tokens_per_rank == MAX_TOKENS
         assert_same(handle.topk_idx, self.all_ids[self.index], "the handle's ids")
         assert handle.num_recv_tokens == self.held(False, synced)
         assert handle.num_expanded_tokens == self.held(True, synced)
@@ -103,18 +103,21 @@ class Batch:
 
     def _check_sources(self, handle, expand):
         origins = [(rank, token) for rank, n in enumerate(self.tokens) for token in range(n)]
-        numbers = self.routes[False].inboxes[self.index].tokens
+        numbers = self.routes[False].deliveries[self.index].tokens
         arrivals = [origins[number] for number in numbers.tolist()]
-        places = range(self.per_node)
-        sums = [sum(rank % self.per_node <= place for rank, _ in arrivals) for place in places]
+        local_ranks = range(self.per_node)
+        sums = [
+            sum(rank % self.per_node <= local_rank for rank, _ in arrivals)
+            for local_rank in local_ranks
+        ]
         assert_list(handle.psum_num_recv_tokens_per_scaleup_rank, sums)
 
         table = handle.recv_src_metadata
         assert table.shape == (handle.num_recv_tokens, self.topk + 2)
         table = table[: len(arrivals)]
-        assert_list(table[:, 0].contiguous(), [r * MOST_TOKENS + token for r, token in arrivals])
+        assert_list(table[:, 0].contiguous(), [r * MAX_TOKENS + token for r, token in arrivals])
         if expand:
-            slots = self.routes[True].inboxes[self.index].slots[numbers]
+            slots = self.routes[True].deliveries[self.index].slots[numbers]
             assert_same(table[:, 2:], slots.int(), "each slot's row")
 
     def check_combine(self, buffer, handle, expand, synced=True, biases=0, held=None, **options):
@@ -152,9 +155,13 @@ class Batch:
         number, parts = sum(self.tokens[: self.index]) + token, []
         for slot, expert in enumerate(self.all_ids[self.index][token].tolist()):
             if expert >= 0:
-                inbox = self.routes[expand].inboxes[home := expert // self.local]
-                row = inbox.slots[number, slot] if expand else inbox.tokens.tolist().index(number)
-                parts.append((home, outputs[home][row].cpu()))
+                delivery = self.routes[expand].deliveries[owner := expert // self.local]
+                row = (
+                    delivery.slots[number, slot]
+                    if expand
+                    else delivery.tokens.tolist().index(number)
+                )
+                parts.append((owner, outputs[owner][row].cpu()))
         if not expand:
             parts = merged(parts, 1, lambda same_rows: same_rows[0])
         elif buffer.allow_multiple_reduction:
@@ -174,8 +181,8 @@ class Batch:
 def merged(parts, size, merge):
     """One part for each `size` ranks, where the last of theirs stood."""
     groups = {}
-    for home, row in parts:
-        groups[home // size] = [*groups.pop(home // size, []), row]
+    for owner, row in parts:
+        groups[owner // size] = [*groups.pop(owner // size, []), row]
     return [(group, merge(rows)) for group, rows in groups.items()]
 
 

@@ -1,6 +1,6 @@
-"""Losing a rank at an exact place in a round, on many communicators at once.
+"""Losing a rank at an exact point in a round, on many communicators at once.
 
-Each communicator has a thread. On the victim, the last rank, each thread halts at its own place,
+Each communicator has a thread. On the victim, the last rank, each thread halts at its own point,
 and when all have, the process sends itself a signal.
 """
 
@@ -23,7 +23,7 @@ _libc.signal.argtypes = (ctypes.c_int, ctypes.c_void_p)
 _thread = threading.local()
 
 
-class Fate(enum.Enum):
+class FailureMode(enum.Enum):
     """The signal, and what an error says of it."""
 
     KILLED = signal.SIGKILL, "rank {} has died or closed"
@@ -33,7 +33,7 @@ class Fate(enum.Enum):
     def __str__(self):
         return self.name.lower()
 
-    def strike(self):
+    def inject(self):
         os.kill(os.getpid(), self.value[0])
 
     def text(self, victim):
@@ -41,28 +41,28 @@ class Fate(enum.Enum):
 
     def limit(self, timeout):
         """Seconds within which the others must know."""
-        return 2 if self is Fate.KILLED else timeout + 1
+        return 2 if self is FailureMode.KILLED else timeout + 1
 
 
 class Halt:
-    """A round names each place that it passes, and on the victim stays at one of them."""
+    """A round names each point that it passes, and on the victim stays at one of them."""
 
-    def __init__(self, place, on_victim):
-        self.place = place
+    def __init__(self, point, on_victim):
+        self.point = point
         self.reached, self.released = threading.Event(), threading.Event()
         self._pending = on_victim
-        if not on_victim or place == ANYWHERE:
+        if not on_victim or point == ANYWHERE:
             self.reached.set()
 
-    def at(self, place):
-        if self._pending and place == self.place:
+    def at(self, point):
+        if self._pending and point == self.point:
             self._pending = False
             self.reached.set()
             self.released.wait()
 
-    def inside(self, place, tensor):
+    def inside(self, point, tensor):
         """Halts in native code, when this thread first touches the middle page of `tensor`."""
-        if self._pending and place == self.place:
+        if self._pending and point == self.point:
             assert tensor.is_contiguous() and tensor.nbytes >= 3 * mmap.PAGESIZE
             page = (tensor.data_ptr() + tensor.nbytes // 2) // mmap.PAGESIZE * mmap.PAGESIZE
             _thread.trap = self, page
@@ -78,38 +78,38 @@ def _on_fault(number):
         _libc.signal(number, None)
         return
     halt, page = trap
-    halt.at(halt.place)
+    halt.at(halt.point)
     _libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
 
 
-def lose_last_rank(rank, fate, tasks):
-    return lose_ranks(rank, [rank.size - 1], fate, tasks)
+def lose_last_rank(rank, failure, tasks):
+    return lose_ranks(rank, [rank.size - 1], failure, tasks)
 
 
-def lose_ranks(rank, victims, fate, tasks):
-    """Runs each `(place, function of a Halt)` in a thread, and returns their results.
+def lose_ranks(rank, victims, failure, tasks):
+    """Runs each `(point, function of a Halt)` in a thread, and returns their results.
 
     A victim first reports the moment of its loss. It gets to its results only if it is resumed.
     """
     on_victim = rank.index in victims
-    halts = [Halt(place, on_victim) for place, _ in tasks]
+    halts = [Halt(point, on_victim) for point, _ in tasks]
     rank.gather()
     with ThreadPoolExecutor(len(tasks)) as threads:
         futures = [threads.submit(task, halt) for (_, task), halt in zip(tasks, halts, strict=True)]
         try:
             if on_victim:
-                _meet_fate(rank, fate, halts, futures)
+                _fail_once_halted(rank, failure, halts, futures)
         finally:
             for halt in halts:
                 halt.released.set()
     return [future.result() for future in futures]
 
 
-def _meet_fate(rank, fate, halts, futures):
+def _fail_once_halted(rank, failure, halts, futures):
     for halt, future in zip(halts, futures, strict=True):
         if not halt.reached.wait(_REACH_SECONDS):
-            raise AssertionError(f"never got {halt.place}: {future.result(0)}")
+            raise AssertionError(f"never got {halt.point}: {future.result(0)}")
     time.sleep(random.uniform(0.02, 0.06))
     rank.report(time.monotonic())
-    fate.strike()
+    failure.inject()
     rank.await_resumption()

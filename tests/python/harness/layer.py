@@ -70,7 +70,7 @@ class Layer:
             assert (got.ids[rows:] == -1).all(), "a spare row has an id"
             assert (got.sources[rows:] == -1).all(), "a spare row has a source"
         else:
-            assert got.counts == routes.inboxes[index].counts.tolist(), got.counts
+            assert got.counts == routes.deliveries[index].counts.tolist(), got.counts
             assert len(got.x) == rows, len(got.x)
         self.check_rows(got.x, got.ids, got.weights)
         assert_same(got.sources[:rows], routes.received_sources(index), "source tokens")

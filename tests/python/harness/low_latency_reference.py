@@ -14,9 +14,9 @@ class LowLatencyRoutes(Routes):
         # Each slot's row, numbered through all ranks.
         self._rows = torch.full_like(self.ids, -1)
         first = 0
-        for inbox in self.inboxes:
-            self._rows = torch.where(inbox.slots >= 0, inbox.slots + first, self._rows)
-            first += len(inbox.tokens)
+        for delivery in self.deliveries:
+            self._rows = torch.where(delivery.slots >= 0, delivery.slots + first, self._rows)
+            first += len(delivery.tokens)
 
     def weighted(self, rank, outputs, ids, weights):
         """The sum on `rank` before it is rounded. Each id is -1 or one that its token had."""
@@ -44,17 +44,17 @@ class Arrival:
     """What a low-latency dispatch must give on one rank."""
 
     def __init__(self, routes, rank, max_tokens, xs, fp8=None):
-        inbox = routes.inboxes[rank]
-        device, local = inbox.counts.device, len(inbox.counts)
+        delivery = routes.deliveries[rank]
+        device, local = delivery.counts.device, len(delivery.counts)
         self.shape = (local, routes.ranks * max_tokens)
-        self.counts = inbox.counts
+        self.counts = delivery.counts
         used = torch.arange(self.shape[1], device=device) < self.counts[:, None]
-        self.places = used.nonzero(as_tuple=True)  # Each row's expert, and its position there.
+        self.indices = used.nonzero(as_tuple=True)  # Each row's expert, and its position there.
         self.sources = routes.received_sources(rank)
 
         ends = torch.tensor(routes.starts[1:], device=device)
-        senders = (inbox.tokens[:, None] >= ends).sum(1)
-        lengths = count(self.places[0] * routes.ranks + senders, local * routes.ranks)
+        senders = (delivery.tokens[:, None] >= ends).sum(1)
+        lengths = count(self.indices[0] * routes.ranks + senders, local * routes.ranks)
         lengths = lengths.long().view(local, routes.ranks)
         self.runs = (lengths.cumsum(1) - lengths) << 32 | lengths
 
@@ -65,12 +65,12 @@ class Arrival:
     def rows_of(self, tensor):
         """The defined rows of a [local experts, capacity, ...] tensor."""
         assert tensor.shape[:2] == self.shape, tensor.shape
-        return bits(tensor)[self.places].view(tensor.dtype)
+        return bits(tensor)[self.indices].view(tensor.dtype)
 
     def spread(self, rows):
         """The reverse, with NaN in the rows that nothing may read."""
         tensor = rows.new_full((*self.shape, rows.shape[1]), torch.nan)
-        tensor[self.places] = rows
+        tensor[self.indices] = rows
         return tensor
 
     def check(self, got, same=assert_same):

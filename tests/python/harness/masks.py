@@ -78,8 +78,8 @@ class MaskedLayer(LowLatencyLayer):
 
     def without(self, ranks):
         """The result with no expert of `ranks`, and which tokens that takes a row from."""
-        homes = owners(self.ids, len(self.all_ids), self.experts)
-        lost = torch.zeros_like(homes, dtype=torch.bool)
+        owner_ranks = owners(self.ids, len(self.all_ids), self.experts)
+        lost = torch.zeros_like(owner_ranks, dtype=torch.bool)
         for rank in ranks:
-            lost |= homes == rank
+            lost |= owner_ranks == rank
         return scaled(self.x, self.ids.masked_fill(lost, -1), self.weights, 0), lost.any(1)

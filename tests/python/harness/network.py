@@ -10,7 +10,7 @@ from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_case import Exchange, LowLatencyCase
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.rank import HEAP_BYTES, environment
-from tests.python.harness.reference import Tally
+from tests.python.harness.reference import DeferredChecks
 
 both_topologies = pytest.mark.parametrize("topology", ["mesh", "rails"])
 both_networks = pytest.mark.parametrize("network", ["libfabric", "wire"])
@@ -74,11 +74,11 @@ def check_replays(rank, api, **options):
     ]
     other = LowLatencyLayer(rank, 5, hidden=512, experts=experts, seed=100).prepared()
     normal = Layer(rank, experts=experts)
-    with connect_low_latency(rank, api, 16, topk=4, **options) as end, Tally() as same:
+    with connect_low_latency(rank, api, 16, topk=4, **options) as end, DeferredChecks() as same:
         replay = replayable(rank, lambda: static.run(end, hook=api == "deep_ep"))
         for step, layer in enumerate(layers):
             load(static, layer)
-            # Single calls, so that replays start at each of the staging areas.
+            # Single calls, so that replays start at each of the staging buffers.
             for _ in range(step % 4):
                 other.arrival.check(other.dispatch(end), same)
             if step == 4:

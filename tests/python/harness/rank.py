@@ -39,11 +39,11 @@ class Rank:
         return everyone
 
     def report(self, value=None):
-        """Answers the job early, for a rank that may never return. See `Crew.collect`."""
+        """Answers the job early, for a rank that may never return. See `KillablePool.collect`."""
         self._pipe.send(("done", value))
 
     def await_resumption(self):
-        """Until `Crew.resume`."""
+        """Until `KillablePool.resume`."""
         self._pipe.recv()
 
     def synchronize(self):

@@ -27,7 +27,7 @@ def assert_same(actual, expected, what):
     )
 
 
-class Tally:
+class DeferredChecks:
     """`assert_same` for many rounds. It never makes the host wait, which could hide a race."""
 
     def __init__(self):
@@ -75,7 +75,7 @@ def count(ids, experts):
     return ids.new_zeros(experts + 1).scatter_add_(0, ids, torch.ones_like(ids))[1:].int()
 
 
-class Inbox(NamedTuple):
+class Delivery(NamedTuple):
     """One rank's output. Tokens are numbered through all ranks."""
 
     tokens: torch.Tensor  # [rows]: each row's token, or -1 for padding.
@@ -99,29 +99,29 @@ class Routes:
             token_in_rank(self.ids, self.ranks, experts) if in_rank is None else torch.cat(in_rank)
         )
         self._sources = torch.cat([torch.arange(len(part), device=part.device) for part in ids])
-        self.inboxes = [self._inbox(rank) for rank in range(self.ranks)]
+        self.deliveries = [self._delivery(rank) for rank in range(self.ranks)]
 
     def rows(self, rank):
-        return len(self.inboxes[rank].tokens)
+        return len(self.deliveries[rank].tokens)
 
     def received(self, rank, payloads):
         """The rows of every rank's payload that reach `rank`, with zeros for padding."""
         everything = torch.cat([bits(payload) for payload in payloads])
-        return take(everything, self.inboxes[rank].tokens, 0).view(payloads[0].dtype)
+        return take(everything, self.deliveries[rank].tokens, 0).view(payloads[0].dtype)
 
     def received_sources(self, rank):
-        return take(self._sources, self.inboxes[rank].tokens, -1).int()
+        return take(self._sources, self.deliveries[rank].tokens, -1).int()
 
     def received_ids(self, rank):
-        inbox = self.inboxes[rank]
-        return inbox.slots[inbox.tokens].to(self.id_dtype)
+        delivery = self.deliveries[rank]
+        return delivery.slots[delivery.tokens].to(self.id_dtype)
 
     def received_weights(self, rank, weights):
-        inbox, weights = self.inboxes[rank], torch.cat(weights)
+        delivery, weights = self.deliveries[rank], torch.cat(weights)
         if self.alignment is None:
-            return torch.where(inbox.slots >= 0, weights, 0)[inbox.tokens]
+            return torch.where(delivery.slots >= 0, weights, 0)[delivery.tokens]
         total = weights.new_zeros(self.rows(rank) + 1)  # The last one takes the slots of -1.
-        for rows, values in zip(inbox.slots.T, weights.T, strict=True):
+        for rows, values in zip(delivery.slots.T, weights.T, strict=True):
             total[rows] += values
         return total[:-1]
 
@@ -140,22 +140,22 @@ class Routes:
         if self.alignment is None:
             return self.combined(rank, weights)
         mine = slice(self.starts[rank], self.starts[rank + 1])
-        pairs = zip(weights, self.inboxes, strict=True)
-        return sum(take(values, inbox.slots[mine], 0) for values, inbox in pairs)
+        pairs = zip(weights, self.deliveries, strict=True)
+        return sum(take(values, delivery.slots[mine], 0) for values, delivery in pairs)
 
     def _part(self, peer, output, tokens):
         """What one rank returns for each of `tokens`."""
         if self.alignment is not None:
-            return _sum_of_distinct_rows(output, self.inboxes[peer].slots[tokens])
+            return _sum_of_distinct_rows(output, self.deliveries[peer].slots[tokens])
         chosen = self.in_rank[:, peer]
         return take(output, torch.where(chosen, chosen.cumsum(0) - 1, -1)[tokens], 0)
 
-    def _inbox(self, rank):
+    def _delivery(self, rank):
         held = local_experts(rank, self.ranks, self.experts)
         here = (self._owners == rank) & self.in_rank[:, rank, None]
         local = torch.where(here, self.ids - (held[0] if held else 0), -1)
         if self.alignment is None:
-            return Inbox(self.in_rank[:, rank].nonzero()[:, 0], local, count(local, len(held)))
+            return Delivery(self.in_rank[:, rank].nonzero()[:, 0], local, count(local, len(held)))
 
         # One row for each distinct pair of expert and token, in that order.
         stride = max(len(local), 1)
@@ -169,7 +169,7 @@ class Routes:
         tokens[rows] = pairs % stride
         slots = torch.full_like(local, -1)
         slots[here] = rows[pair_of_slot]
-        return Inbox(tokens, slots, counts)
+        return Delivery(tokens, slots, counts)
 
 
 def take(values, index, filler):

@@ -1,4 +1,4 @@
-"""Rounds that name the places at which a rank can be lost."""
+"""Rounds that name the points at which a rank can be lost."""
 
 import time
 
@@ -36,15 +36,15 @@ def throughput_round(end, layer, halt):
     """Inside a call, only `shuttle_ep` can halt: `deep_ep` leaves the work to other threads."""
     halt.at(BEFORE_DISPATCH)
     halt.inside(IN_DISPATCH, layer.x)
-    if halt.place == AFTER_PLAN:
+    if halt.point == AFTER_PLAN:
         _halt_at_allocation(end.comm._engine._parts[1], halt)
-    if halt.place == IN_FLOOD:
+    if halt.point == IN_FLOOD:
         _flood_last_rank(end.comm, layer, halt)
     got = end.dispatch(*layer.arguments)
     layer.check_dispatch(got)
     output = layer.run_experts(*got[:3])
     halt.at(BEFORE_COMBINE)
-    if halt.place == IN_COMBINE:
+    if halt.point == IN_COMBINE:
         bias = torch.zeros_like(layer.x)
         halt.inside(IN_COMBINE, bias)
         output = end.comm.empty(output.shape, output.dtype).copy_(output)
@@ -76,7 +76,7 @@ def _flood_last_rank(comm, layer, halt):
 def low_latency_dispatch(end, layer, halt, hook=False):
     halt.at(BEFORE_DISPATCH)
     halt.inside(IN_DISPATCH, layer.x)
-    got = layer.dispatch(end, hook=hook or halt.place in _NEED_HOOKS)
+    got = layer.dispatch(end, hook=hook or halt.point in _NEED_HOOKS)
     halt.at(AFTER_DISPATCH_SEND)
     halt.inside(IN_DISPATCH_RECEIVE, _first_rows(got.x))
     got.receive()
@@ -88,7 +88,7 @@ def low_latency_combine(end, layer, got, halt, hook=False):
     halt.at(BEFORE_COMBINE)
     halt.inside(IN_COMBINE, _first_rows(output))
     halt.inside(IN_COMBINE_RECEIVE, out)
-    combined = layer.combine(end, got, output, out=out, hook=hook or halt.place in _NEED_HOOKS)
+    combined = layer.combine(end, got, output, out=out, hook=hook or halt.point in _NEED_HOOKS)
     halt.at(AFTER_COMBINE_SEND)
     combined.receive()
     return combined

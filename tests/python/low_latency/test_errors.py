@@ -25,7 +25,7 @@ both_ways = pytest.mark.parametrize(
 @both_ways
 @pytest.mark.parametrize("bad", [4, -2, 2**32 + 1])
 @on_ranks(2)
-def test_f19_a_bad_id_is_named_with_its_token(rank, api, hook, bad):
+def test_a_bad_id_is_named_with_its_token(rank, api, hook, bad):
     layer = LowLatencyLayer(rank)
     if rank.index == 1:
         layer.ids[2, 1] = bad
@@ -39,7 +39,7 @@ def test_f19_a_bad_id_is_named_with_its_token(rank, api, hook, bad):
 
 @both_apis
 @on_ranks(2)
-def test_f20_combine_refuses_ids_of_another_shape_and_follows_reordered_ones(rank, api):
+def test_combine_refuses_ids_of_another_shape_and_follows_reordered_ones(rank, api):
     layer = LowLatencyLayer(rank, (3, 5))
     ids, weights = layer.ids, layer.weights
     with connect_low_latency(rank, api) as end:
@@ -54,7 +54,7 @@ def test_f20_combine_refuses_ids_of_another_shape_and_follows_reordered_ones(ran
 @both_ways
 @pytest.mark.parametrize("other", [3, 4, 2**32])
 @on_ranks(2)
-def test_f20_an_id_that_its_token_was_not_dispatched_to_is_an_error(rank, api, hook, other):
+def test_an_id_that_its_token_was_not_dispatched_to_is_an_error(rank, api, hook, other):
     ids = [torch.tensor([0, 2], device=rank.device).repeat(tokens, 1) for tokens in (3, 5)]
     ids[1][0, 1] = 3  # Another token's expert is no excuse.
     layer = LowLatencyLayer(rank, (3, 5), ids=ids)
@@ -75,7 +75,7 @@ def test_f20_an_id_that_its_token_was_not_dispatched_to_is_an_error(rank, api, h
 
 @both_apis
 @on_ranks(2)
-def test_f21_unequal_token_counts_are_exact(rank, api):
+def test_unequal_token_counts_are_exact(rank, api):
     with connect_low_latency(rank, api) as end:
         LowLatencyLayer(rank, (3, 7)).round(end)
 
@@ -93,7 +93,7 @@ MISMATCHES = {
 @both_ways
 @pytest.mark.parametrize("field", MISMATCHES)
 @on_ranks(2)
-def test_f21_a_mismatch_gives_the_field_and_both_values(rank, api, hook, field):
+def test_a_mismatch_gives_the_field_and_both_values(rank, api, hook, field):
     change, text = MISMATCHES[field]
     layer = LowLatencyLayer(rank, (3, 7), **(change if rank.index == 1 else {}))
     if rank.index == 1 and field == "dtype":
@@ -153,7 +153,7 @@ def test_the_rank_whose_mode_differs_from_most_is_the_culprit(rank):
 
 
 @on_ranks(2)
-def test_f23_a_rank_that_is_late_within_the_timeout_is_waited_for(rank):
+def test_a_rank_that_is_late_within_the_timeout_is_waited_for(rank):
     layer = LowLatencyLayer(rank)
     with connect_low_latency(rank, "deep_ep", timeout=10) as end:
         rank.lag(1, 0.6 if rank.on_gpu else 3)
@@ -162,12 +162,12 @@ def test_f23_a_rank_that_is_late_within_the_timeout_is_waited_for(rank):
 
 @both_ways
 @on_ranks(2)
-def test_f23_a_rank_that_misses_the_timeout_is_named_and_hears_of_it(rank, api, hook):
+def test_a_rank_that_misses_the_timeout_is_named_and_hears_of_it(rank, api, hook):
     """Without a hook it misses a dispatch, and with one a combine."""
     layer = LowLatencyLayer(rank)
     timeout = 0.3 if rank.on_gpu else 1
-    with connect_low_latency(rank, api) as patient:  # Loading kernels must not count as lateness.
-        layer.round(patient, hook=hook)
+    with connect_low_latency(rank, api) as warm_up:  # Loading kernels must not count as lateness.
+        layer.round(warm_up, hook=hook)
     with connect_low_latency(rank, api, timeout=timeout) as end:
         if hook:
             rank.gather()

@@ -27,7 +27,7 @@ def swap(rank, end, x, fp8=None):
 
 @both_apis
 @on_ranks(2)
-def test_f22_scales_of_zero_tiny_and_vast_groups_are_sound(rank, api):
+def test_scales_of_zero_tiny_and_vast_groups_are_sound(rank, api):
     sizes = torch.tensor([0, 1e-30, 1e30, 1], device=rank.device).repeat(4, 4)
     sizes = sizes.repeat_interleave(GROUP, 1)
     x = (Draw(rank.device, 0).integers(-2, 2, 4, 2048) * sizes).bfloat16()

@@ -9,7 +9,7 @@ from tests.python.harness.graphs import capture, load
 from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer, run_staggered, run_together
 from tests.python.harness.pool import on_ranks
-from tests.python.harness.reference import Tally
+from tests.python.harness.reference import DeferredChecks
 
 pytestmark = pytest.mark.gpu
 
@@ -21,17 +21,17 @@ pytestmark = pytest.mark.gpu
     ids=["sync", "hook", "async"],
 )
 @on_ranks(4)
-def test_f8_replays_follow_new_values_and_routing_between_eager_calls(rank, api, fp8, options):
+def test_replays_follow_new_values_and_routing_between_eager_calls(rank, api, fp8, options):
     shape = {"tokens": (64, 1, 33, 0), "max_tokens": 64, "fp8": fp8, "topk": 4, "experts": 8}
     static = LowLatencyLayer(rank, **shape)
     layers = [LowLatencyLayer(rank, **shape, seed=n, among=range(n % 7, 8)) for n in range(1, 13)]
     layers = [layer.prepared() for layer in layers]
     other, normal = LowLatencyLayer(rank, 5, hidden=512, seed=100).prepared(), Layer(rank)
-    with connect_low_latency(rank, api, 64, topk=4) as end, Tally() as same:
+    with connect_low_latency(rank, api, 64, topk=4) as end, DeferredChecks() as same:
         graph, results = capture(lambda: static.run(end, **options))
         for step, layer in enumerate(layers):
             load(static, layer)
-            # Single calls, so that replays start at each of the staging areas.
+            # Single calls, so that replays start at each of the staging buffers.
             for _ in range(step % 4):
                 other.arrival.check(other.dispatch(end), same)
             if step % 5 == 4:
@@ -53,7 +53,7 @@ def test_two_micro_batches_overlap_in_one_graph(rank, api, run):
         )
 
     statics, *pairs = (micro_batches(seed) for seed in range(4))
-    with connect_low_latency(rank, api) as end, Tally() as same:
+    with connect_low_latency(rank, api) as end, DeferredChecks() as same:
         graph, results = capture(lambda: run(end, *statics))
         for step in range(24):
             layers = pairs[step % 3]

@@ -8,7 +8,7 @@ from tests.python.harness.failures import fails, raises
 from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer, run_staggered, run_together
 from tests.python.harness.pool import on_ranks
-from tests.python.harness.reference import Tally, assert_same
+from tests.python.harness.reference import DeferredChecks, assert_same
 
 
 def micro_batches(rank, seed=0):
@@ -20,9 +20,9 @@ def micro_batches(rank, seed=0):
 
 @both_apis
 @on_ranks(2)
-def test_f10_two_micro_batches_overlap(rank, api):
+def test_two_micro_batches_overlap(rank, api):
     pairs = [micro_batches(rank, seed) for seed in range(3)]
-    with connect_low_latency(rank, api) as end, Tally() as same:
+    with connect_low_latency(rank, api) as end, DeferredChecks() as same:
         for step in range(24):
             layers, run = pairs[step % 3], (run_staggered, run_together)[step // 12]
             rank.lag(step % 4, 0.003)

@@ -29,7 +29,7 @@ def test_staging_is_small_and_does_not_grow_with_the_experts():
     assert min(hints) % 128 == 0
 
 
-def test_f18_a_large_size_does_not_wrap():
+def test_a_large_size_does_not_wrap():
     small = size_hint(128, 5120, 16, 448)
     assert small >= 16 * 128 * 5120 * 2
     for tokens in (2048, 32768):
@@ -55,7 +55,7 @@ def test_the_size_of_an_impossible_shape_is_an_error(shape):
 
 @both_apis
 @on_ranks(2)
-def test_f18_memory_that_cannot_be_had_is_an_error_with_its_size_and_leaks_nothing(rank, api):
+def test_memory_that_cannot_be_had_is_an_error_with_its_size_and_leaks_nothing(rank, api):
     """Staging is equal on all ranks, so it takes the heap to make only one of them fail."""
     impossible = 1 << 44
 
@@ -81,7 +81,7 @@ def test_f18_memory_that_cannot_be_had_is_an_error_with_its_size_and_leaks_nothi
 
 
 @on_ranks(2)
-def test_f26_fifty_communicators_leave_nothing_behind(rank):
+def test_fifty_communicators_leave_nothing_behind(rank):
     def cycle(step):
         api, max_tokens = ("shuttle_ep", "deep_ep")[step % 2], 64 + 5 * step
         with connect_low_latency(rank, api, max_tokens) as end:
@@ -102,7 +102,7 @@ def test_f26_fifty_communicators_leave_nothing_behind(rank):
 
 
 @on_ranks(4)
-def test_f27_communicators_of_both_modes_on_overlapping_groups_are_independent(rank):
+def test_communicators_of_both_modes_on_overlapping_groups_are_independent(rank):
     with contextlib.ExitStack() as stack:
         normal = stack.enter_context(connect(rank, "deep_ep"))
         members = [(rank, "deep_ep")]

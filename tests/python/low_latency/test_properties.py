@@ -12,10 +12,10 @@ from tests.python.harness.low_latency_case import Exchange, LowLatencyCase
 from tests.python.harness.rank import MIB
 
 CASES_PER_SEED = 6  # They share a communicator, and up to three are under way at once.
-MOST_UNDER_WAY = 3
+MAX_UNDER_WAY = 3
 SUM_TYPES = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
 HIDDEN_SIZES = (8, 24, 128, 384, 520, 1024, 1536, 2880, 4096, 7168, 7176, 16512)
-MOST_ELEMENTS = 1 << 20  # Of all ranks' rows together, which each rank's reference holds.
+MAX_ELEMENTS = 1 << 20  # Of all ranks' rows together, which each rank's reference holds.
 
 
 def test_random_sequences_match_the_reference(pool, seed):
@@ -65,7 +65,7 @@ def random_steps(chance, cases):
     left = {index: 1 + len(case.combines) for index, case in enumerate(cases)}
     steps = []
     while left:
-        index = chance.choice(list(left)[:MOST_UNDER_WAY])
+        index = chance.choice(list(left)[:MAX_UNDER_WAY])
         steps.append(index)
         left[index] -= 1
         if not left[index]:
@@ -81,12 +81,12 @@ def random_case(chance, ranks, seed):
     experts = chance.choice((1, ranks, 2 * ranks + 1, 7, 64, 257, 4096))
     # For each token of capacity: the rows in use, or an eighth of all that are allocated.
     rows = max(ranks * min(topk, experts), experts // 8)
-    sizes = [hidden for hidden in HIDDEN_SIZES if rows * hidden <= MOST_ELEMENTS]
+    sizes = [hidden for hidden in HIDDEN_SIZES if rows * hidden <= MAX_ELEMENTS]
     payload, output = (Payload(chance.choice(SUM_TYPES), chance.choice(sizes)) for _ in range(2))
     fp8 = chance.choice((None, None, None, *FP8_KINDS))
     if fp8 is not None:
         payload = Payload(hidden=chance.choice([size for size in sizes if size % 128 == 0]))
-    fits = MOST_ELEMENTS // (rows * max(payload.hidden, output.hidden))
+    fits = MAX_ELEMENTS // (rows * max(payload.hidden, output.hidden))
     most = min(fits, chance.choice((1, 5, 32, 33, 128, 300, 1100)))
     first = chance.randrange(experts)
     kinds = ("same", "omitted", "dropped", "shuffled")

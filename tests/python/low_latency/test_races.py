@@ -15,7 +15,7 @@ from tests.python.harness.low_latency_case import Exchange, LowLatencyCase
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import MIB
-from tests.python.harness.reference import Tally
+from tests.python.harness.reference import DeferredChecks
 
 pytestmark = pytest.mark.lengthy
 
@@ -25,7 +25,7 @@ CYCLE = 3
 
 def run_rounds(rank, end, layers, rounds):
     ready = [(layer.prepared(), layer.output) for layer in layers]
-    with Tally() as same:
+    with DeferredChecks() as same:
         for step in range(rounds):
             if step % 50 == 1:  # A GPU outruns its host. This lets calls queue up back to back.
                 rank.stall(0.005)
@@ -47,7 +47,7 @@ def large_rounds(rank, api, rounds):
 
 @pytest.mark.timeout(900)
 @both_apis
-def test_f1_every_element_of_every_large_round_is_exact(pool, pytestconfig, api):
+def test_every_element_of_every_large_round_is_exact(pool, pytestconfig, api):
     # A thousand take two minutes on the CPU, and the two faces share all that could race.
     in_full = pool.backend == "cuda" or pytestconfig.getoption("slow")
     rounds = 1000 if in_full else 100 if api == "deep_ep" else 20
@@ -55,7 +55,7 @@ def test_f1_every_element_of_every_large_round_is_exact(pool, pytestconfig, api)
 
 
 @on_ranks(4, seconds=200)
-def test_f2_ranks_with_nothing_to_send_do_not_run_ahead(rank):
+def test_ranks_with_nothing_to_send_do_not_run_ahead(rank):
     nowhere = torch.full((256, 2), -1, device=rank.device)
     ids = [torch.arange(2, device=rank.device).repeat(256, 1), *[nowhere] * 3]
     layers = [LowLatencyLayer(rank, 256, 256, seed=n, experts=8, ids=ids) for n in range(CYCLE)]
@@ -66,7 +66,7 @@ def test_f2_ranks_with_nothing_to_send_do_not_run_ahead(rank):
 
 @both_apis
 @on_ranks(4)
-def test_f3_two_experts_take_nearly_every_token(rank, api):
+def test_two_experts_take_nearly_every_token(rank, api):
     draw, tokens = Draw(rank.device, 1), 2304
     ids = [torch.tensor([2, 5], device=rank.device).repeat(tokens, 1) for _ in range(4)]
     for source, part in enumerate(ids):
@@ -79,7 +79,7 @@ def test_f3_two_experts_take_nearly_every_token(rank, api):
 
 @both_apis
 @on_ranks(4)
-def test_f5_random_delays_change_neither_row_order_nor_sums(rank, api):
+def test_random_delays_change_neither_row_order_nor_sums(rank, api):
     rows = Payload(hidden=2048)
     case = LowLatencyCase((4,) * 4, payload=rows, topk=4, output=rows)
     exchange, chance = Exchange(rank, case), random.Random(rank.index)
@@ -93,7 +93,7 @@ def test_f5_random_delays_change_neither_row_order_nor_sums(rank, api):
 
 @both_apis
 @on_ranks(2)
-def test_f6_an_earlier_call_never_completes_a_later_one(rank, api):
+def test_an_earlier_call_never_completes_a_later_one(rank, api):
     def new_values(tokens):
         """They recur only after far more calls than the staging remembers."""
         ids = LowLatencyLayer(rank, tokens, seed=tokens).all_ids
@@ -102,7 +102,7 @@ def test_f6_an_earlier_call_never_completes_a_later_one(rank, api):
 
     batches, live, rounds = [new_values(1), new_values(2)], {}, 0
     chance = random.Random(0)
-    with connect_low_latency(rank, api) as end, Tally() as same:
+    with connect_low_latency(rank, api) as end, DeferredChecks() as same:
         while rounds < 200:
             which = chance.randrange(2)
             if chance.random() < 0.015:
@@ -117,7 +117,7 @@ def test_f6_an_earlier_call_never_completes_a_later_one(rank, api):
 
 
 @on_ranks(2)
-def test_f7_the_modes_take_turns_with_no_barrier_around_a_late_clean(rank):
+def test_the_modes_take_turns_with_no_barrier_around_a_late_clean(rank):
     normal = [Layer(rank, seed=seed) for seed in range(CYCLE)]
     fast = [LowLatencyLayer(rank, seed=CYCLE + seed) for seed in range(CYCLE)]
     with connect_low_latency(rank, "deep_ep", heap_bytes=16 * MIB) as end:

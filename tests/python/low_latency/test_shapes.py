@@ -16,7 +16,7 @@ from tests.python.harness.pool import on_ranks
 
 @both_apis
 @on_ranks(2)
-def test_f11_an_idle_rank_still_serves_its_experts(rank, api):
+def test_an_idle_rank_still_serves_its_experts(rank, api):
     with connect_low_latency(rank, api) as end:
         for fp8, hook in itertools.product((None, "ue8m0"), (False, True)):
             for seed, tokens in enumerate([(4, 0), (0, 0), (4, 4)]):
@@ -26,7 +26,7 @@ def test_f11_an_idle_rank_still_serves_its_experts(rank, api):
 
 @both_apis
 @on_ranks(2)
-def test_f12_odd_token_counts_that_fill_the_capacity_are_exact(rank, api):
+def test_odd_token_counts_that_fill_the_capacity_are_exact(rank, api):
     with connect_low_latency(rank, api, 4095) as end:
         for tokens in (1, 3, 127, 4095):
             LowLatencyLayer(rank, tokens, tokens).round(end)
@@ -36,7 +36,7 @@ def test_f12_odd_token_counts_that_fill_the_capacity_are_exact(rank, api):
 
 @both_apis
 @on_ranks(2)
-def test_f13_a_hidden_size_is_exact_or_refused_with_the_rule(rank, api):
+def test_a_hidden_size_is_exact_or_refused_with_the_rule(rank, api):
     with connect_low_latency(rank, api, hidden=3072) as end:
         for hidden in (8, 128, 2880, 3072):
             LowLatencyLayer(rank, hidden=hidden).round(end)
@@ -49,14 +49,14 @@ def test_f13_a_hidden_size_is_exact_or_refused_with_the_rule(rank, api):
 
 @both_apis
 @on_ranks(2)
-def test_f14_a_large_top_k_of_many_experts_is_exact(rank, api):
+def test_a_large_top_k_of_many_experts_is_exact(rank, api):
     with connect_low_latency(rank, api, hidden=3584, topk=16) as end:
         for topk in (1, 12, 16):
             LowLatencyLayer(rank, hidden=3584, topk=topk, experts=896).round(end)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 5, 6])
-def test_f15_rank_counts_that_are_no_power_of_two_are_exact(pool, ranks):
+def test_rank_counts_that_are_no_power_of_two_are_exact(pool, ranks):
     for api in ("shuttle_ep", "deep_ep"):
         pool.run(ranks, rounds_with_two_experts_per_rank, api)
 
@@ -69,7 +69,7 @@ def rounds_with_two_experts_per_rank(rank, api):
 
 @both_apis
 @on_ranks(3)
-def test_f16_the_last_experts_have_an_owner_when_ranks_do_not_divide_them(rank, api):
+def test_the_last_experts_have_an_owner_when_ranks_do_not_divide_them(rank, api):
     ids = [torch.arange(6, 8, device=rank.device).repeat(4, 1)] * 3
     with connect_low_latency(rank, api) as end:
         got, _ = LowLatencyLayer(rank, experts=8, ids=ids).round(end)

@@ -19,7 +19,7 @@ from tests.python.harness.network import (
 )
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import environment
-from tests.python.harness.reference import Tally, assert_same
+from tests.python.harness.reference import DeferredChecks, assert_same
 
 pytestmark = pytest.mark.lengthy
 
@@ -65,7 +65,7 @@ def test_a_batch_may_be_larger_than_the_rings(rank, network):
 @on_ranks(4)
 def test_modes_and_hooks_mix_freely_on_one_buffer(rank, topology, network, api):
     def receive(results):
-        """Each rank's order is the opposite of its neighbour's and of its rail peer's."""
+        """Each rank's order is the opposite of its local peer's and of its rail peer's."""
         for result in results[:: -1 if rank.index in (1, 2) else 1]:
             result.receive()
         return results
@@ -77,7 +77,7 @@ def test_modes_and_hooks_mix_freely_on_one_buffer(rank, topology, network, api):
     with (
         split_into_nodes(2, topology, network),
         connect_low_latency(rank, api) as end,
-        Tally() as same,
+        DeferredChecks() as same,
     ):
         for step, run in enumerate((run_staggered, run_together)):
             rank.lag(step, 0.005)

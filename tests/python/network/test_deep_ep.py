@@ -39,7 +39,7 @@ def test_the_domains_are_the_nodes(rank):
 def test_the_layout_and_the_ten_members_of_the_handle(rank, size):
     layer = Layer(rank, (50, 0, 7, 31, 1, 12), 64, topk=3, experts=12, among=range(10))
     routes, in_rank = layer.routes, token_in_rank(layer.ids, 6, 12)
-    counts = routes.inboxes[rank.index].counts.tolist()
+    counts = routes.deliveries[rank.index].counts.tolist()
     ends = torch.stack([routes.in_rank[:end, rank.index].sum() for end in routes.starts[1:]])
     with split_into_nodes(size, network="wire"), rank.buffer() as buffer:
         per_node = buffer.get_dispatch_layout(layer.ids, 12)[1]
@@ -80,7 +80,7 @@ def test_the_internode_calls_take_deep_eps_arguments_in_order(rank, size):
             payload, None, *arguments, buffer.capture(), True, True
         )
         event.current_stream_wait()
-        assert listed == [n + -n % 8 for n in routes.inboxes[index].counts.tolist()]
+        assert listed == [n + -n % 8 for n in routes.deliveries[index].counts.tolist()]
         assert_same(ids, routes.received_ids(index), "received ids")
         assert_same(weights, routes.received_weights(index, layer.all_weights), "weights")
         for x, got_scales in (first, buffer.internode_dispatch(payload, handle, config=config)[0]):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 ALL, FIRST_HALF, SECOND_HALF = range(16), range(8), range(8, 16)
 TIMEOUT_SECONDS = 10
 JOB_SECONDS = 45
-MOST_BREAKS = 2
+MAX_BREAKS = 2
 
 
 class Setup(NamedTuple):
@@ -48,8 +48,8 @@ class Workers:
         self._worlds = {}  # The setup for which each worker has used NVSHMEM.
 
     def run(self, setup, check):
-        if self._pool.breaks >= MOST_BREAKS:
-            pytest.fail(f"the pool of ranks broke {MOST_BREAKS} times", pytrace=False)
+        if self._pool.breaks >= MAX_BREAKS:
+            pytest.fail(f"the pool of ranks broke {MAX_BREAKS} times", pytrace=False)
         if setup.network == "nvshmem":
             if any(self._worlds.get(worker, setup) != setup for worker in setup.workers):
                 self._pool.stop()

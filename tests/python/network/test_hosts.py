@@ -85,10 +85,10 @@ def routes_from_its_rail(rank):
 
     def attempt(rail):
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.bind((address(RAILS[place], host), 0))
+            probe.bind((address(RAILS[local_rank], host), 0))
             return probe.connect_ex((address(rail, 1 - host), 9))
 
-    host, place = divmod(rank.index, RANKS_PER_HOST)
+    host, local_rank = divmod(rank.index, RANKS_PER_HOST)
     return [attempt(rail) for rail in RAILS]
 
 
@@ -146,9 +146,9 @@ def group_of(rank, members):
         return [everyone[member][0] for member in members]
 
     if rank.index in members:
-        place = members.index(rank.index)
+        index = members.index(rank.index)
         yield SimpleNamespace(
-            Get_rank=lambda: place, Get_size=members.__len__, allgather=all_gather
+            Get_rank=lambda: index, Get_size=members.__len__, allgather=all_gather
         )
         rank.gather(None)
     else:

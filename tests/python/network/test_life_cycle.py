@@ -51,7 +51,7 @@ def test_communicators_end_in_any_order_and_leave_nothing_behind(rank, network):
 
 @both_networks
 @on_ranks(4)
-def test_a_rank_that_closes_without_its_hook_still_takes_its_neighbours_rows(rank, network):
+def test_a_rank_that_closes_without_its_hook_still_takes_its_local_peers_rows(rank, network):
     """On rails, what rank 2 sends to rank 1 lands with rank 0."""
     layer = LowLatencyLayer(rank, 8).prepared()
     with split_into_nodes(2, "rails", network), connect_low_latency(rank, "shuttle_ep") as end:
@@ -66,11 +66,11 @@ def test_a_rank_that_closes_without_its_hook_still_takes_its_neighbours_rows(ran
 def test_peers_that_have_exited_or_were_killed_hold_up_no_close(pytestconfig):
     if pytestconfig.getoption("backend") != "cpu":
         pytest.skip("killing a process can harm the others that share its GPU")
-    with Pool(4, "cpu", subgroups=[(0, 1)]) as doomed:
-        doomed.run(4, open_communicators)
-        doomed.end_worker(2, kill=False)
-        doomed.end_worker(3, kill=True)
-        doomed.run(2, close_without_peers)
+    with Pool(4, "cpu", subgroups=[(0, 1)]) as own_pool:
+        own_pool.run(4, open_communicators)
+        own_pool.end_worker(2, kill=False)
+        own_pool.end_worker(3, kill=True)
+        own_pool.run(2, close_without_peers)
 
 
 def open_communicators(rank):
@@ -112,11 +112,11 @@ def close_without_peers(rank):
             closing.result()
 
 
-def test_a_rank_that_has_aborted_does_not_linger_for_a_stopped_peer(crew):
-    workers = crew.take(2)
-    pids = crew.run(workers, open_one_communicator)
+def test_a_rank_that_has_aborted_does_not_linger_for_a_stopped_peer(killable):
+    workers = killable.take(2)
+    pids = killable.run(workers, open_one_communicator)
     os.kill(pids[1], signal.SIGSTOP)
-    crew.run(workers[:1], send_abort_and_close)
+    killable.run(workers[:1], send_abort_and_close)
 
 
 def open_one_communicator(rank):

@@ -33,21 +33,21 @@ CALLS, OPEN = {}, contextlib.ExitStack()
 
 
 @pytest.fixture
-def hosts(crew):
+def hosts(killable):
     try:
         with two_hosts() as names:
             yield names
-            crew.kill()
+            killable.kill()
     except NoNamespacesError as error:
         pytest.skip(f"network namespaces cannot be made here: {error}")
 
 
 @pytest.mark.parametrize("links", [[CONTROL, *RAILS], RAILS], ids=["all-links", "data-links"])
-def test_each_side_of_a_partition_names_or_masks_the_other(crew, hosts, links):
-    workers = crew.take(RANKS)
-    crew.run(workers, prepare, hosts)
+def test_each_side_of_a_partition_names_or_masks_the_other(killable, hosts, links):
+    workers = killable.take(RANKS)
+    killable.run(workers, prepare, hosts)
     with links_down(hosts, links):
-        reports = crew.run(workers, call_across_the_partition)
+        reports = killable.run(workers, call_across_the_partition)
     problems = []
     for index, report in enumerate(reports):
         for name, (error, seconds) in report.items():
@@ -59,7 +59,7 @@ def test_each_side_of_a_partition_names_or_masks_the_other(crew, hosts, links):
                     flaws.append("another cause")
             problems += [f"{name}: {flaw}: {error}" for flaw in flaws]
     assert not problems, "\n".join(problems)
-    crew.run(workers, start_again)
+    killable.run(workers, start_again)
 
 
 def far_side(index):

@@ -56,7 +56,7 @@ def test_expert_major_replays_follow_new_routing(rank):
             routes = Routes(layer.all_ids, 4, alignment=8)
             expected = routes.received(rank.index, layer.all_x)
             assert_same(got.x[: len(expected)], expected, "received rows")
-            assert_same(got.handle.counts, routes.inboxes[rank.index].counts, "counts")
+            assert_same(got.handle.counts, routes.deliveries[rank.index].counts, "counts")
             total = layer.weights.sum(1, keepdim=True).bfloat16()
             assert_same(combined, layer.x * total, "combined rows")
 

@@ -28,7 +28,7 @@ def test_editing_what_a_handle_shows_changes_no_later_call(rank, max_rows):
         order = {"expert_major": True, "alignment": 4, "max_rows": max_rows}
         first = comm.dispatch(layer.x, layer.ids, num_experts=4, **order)
         handle = first.handle
-        assert_same(handle.counts, routes.inboxes[rank.index].counts.int(), "the counts")
+        assert_same(handle.counts, routes.deliveries[rank.index].counts.int(), "the counts")
         sums = comm.combine(first.x, handle).x
         for edit in (lambda t: t.cumsum_(0), lambda t: t.add_(1), lambda t: t.fill_(-5)):
             edit(handle.counts)

@@ -11,7 +11,7 @@ CASES_PER_SEED = 4  # They share a communicator, so each also meets what the las
 SUM_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Rows over 14 KiB travel in pieces.
 ROW_BYTES = (16, 16, 48, 256, 1040, 4096, 5760, 14336, 14352, 30000)
-MOST_BYTES = 12 * MIB  # Of all ranks' outputs together, which each rank's reference holds.
+MAX_BYTES = 12 * MIB  # Of all ranks' outputs together, which each rank's reference holds.
 
 
 def test_random_cases_match_the_reference(pool, seed):
@@ -41,7 +41,7 @@ def random_case(chance, ranks, seed):
     output = Payload(dtype, chance.choice(ROW_BYTES) // dtype.itemsize)
     widest = max(part.hidden * part.dtype.itemsize for part in (payload, again, output))
     copies = min(topk, ranks) if alignment is None else topk
-    most = min(max(MOST_BYTES // (ranks * copies * widest), 2), 1500)
+    most = min(max(MAX_BYTES // (ranks * copies * widest), 2), 1500)
     first = chance.randrange(experts)
     return Case(
         tokens=per_rank(0, 1, most, most, chance.randint(1, most), chance.randint(1, most)),

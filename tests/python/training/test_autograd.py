@@ -27,8 +27,8 @@ def expect_gradients(rank, results, wanted, leaves):
 
 
 def ranks_reached(layer, ranks):
-    homes = owners(layer.ids, ranks, EXPERTS)
-    return sum((homes == peer).any(1, keepdim=True) for peer in range(ranks))
+    owner_ranks = owners(layer.ids, ranks, EXPERTS)
+    return sum((owner_ranks == peer).any(1, keepdim=True) for peer in range(ranks))
 
 
 @pytest.mark.parametrize("max_rows", [None, 40])

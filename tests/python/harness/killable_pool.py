@@ -14,8 +14,8 @@ from tests.python.harness.pool import JOB_SECONDS, START_SECONDS, Pool
 _VARIABLES = worker.LOOPBACK | {"FI_OFI_RXM_MSG_RX_SIZE": "64", "FI_OFI_RXM_BUFFER_SIZE": "1024"}
 
 
-class Crew(Pool):
-    """Workers are numbered as they are hired, and any list of them can run a job."""
+class KillablePool(Pool):
+    """Workers are numbered as they are started, and any list of them can run a job."""
 
     def __init__(self, backend):
         super().__init__(0, backend)
@@ -26,9 +26,9 @@ class Crew(Pool):
     def take(self, count):
         """The first `count` workers that are left, with new ones if those are too few."""
         left = [index for index, pipe in enumerate(self._pipes) if not pipe.closed]
-        hired = [self._hire() for _ in range(count - len(left))]
-        self.collect(hired, START_SECONDS)
-        return (left + hired)[:count]
+        started = [self._start_worker() for _ in range(count - len(left))]
+        self.collect(started, START_SECONDS)
+        return (left + started)[:count]
 
     def collect(self, workers, seconds=JOB_SECONDS):
         """The results of workers that went on with their job after `Rank.report`."""
@@ -39,17 +39,17 @@ class Crew(Pool):
         os.kill(self._processes[index].pid, signal.SIGCONT)
         self._pipes[index].send(None)
 
-    def dismiss(self, index):
+    def remove(self, index):
         self.end_worker(index, kill=True)
 
     def exit_status(self, index, seconds):
         """Of a worker that is to end by itself; None if it has not."""
         self._processes[index].join(seconds)
         status = self._processes[index].exitcode
-        self.dismiss(index)
+        self.remove(index)
         return status
 
-    def _hire(self):
+    def _start_worker(self):
         index, context = len(self._pipes), _fork_server()
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, index, self.backend), daemon=True)
