@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deep_ep import ElasticBuffer, EventHandle
-from tests.python.harness.elastic import MAX_TOKENS, Batch
+from tests.python.harness.elastic import Batch, open_buffer
 from tests.python.harness.failures import raises
 from tests.python.harness.graphs import replayable
 from tests.python.harness.network import split_into_nodes
@@ -16,10 +16,6 @@ from tests.python.harness.rank import MIB, environment
 from tests.python.harness.reference import assert_same
 
 both_orders = pytest.mark.parametrize("expand", [False, True])
-
-
-def open_buffer(rank, **options):
-    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
 
 
 @pytest.mark.parametrize("per_node", [4, 2])

@@ -9,7 +9,7 @@ import torch
 
 from deep_ep import EPHandle
 from tests.python.harness.apis import layout_arguments
-from tests.python.harness.elastic import MAX_TOKENS, Batch
+from tests.python.harness.elastic import Batch, open_buffer
 from tests.python.harness.graphs import replayable
 from tests.python.harness.layer import Layer
 from tests.python.harness.network import split_into_nodes
@@ -37,10 +37,6 @@ ATTRIBUTES = (
 )
 
 both_orders = pytest.mark.parametrize("expand", [False, True])
-
-
-def open_buffer(rank, **options):
-    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
 
 
 def copied_attributes(handle):

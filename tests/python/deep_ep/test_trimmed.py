@@ -5,16 +5,12 @@ import itertools
 import pytest
 import torch
 
-from tests.python.harness.elastic import MAX_TOKENS, Batch
+from tests.python.harness.elastic import Batch, open_buffer
 from tests.python.harness.failures import raises
 from tests.python.harness.layer import Layer
 from tests.python.harness.network import split_into_nodes
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.reference import assert_same
-
-
-def open_buffer(rank, **options):
-    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
 
 
 @pytest.mark.parametrize("partial_sums", [True, False])

@@ -14,18 +14,13 @@ import torch
 
 import shuttle_ep
 from tests.python.harness.apis import ShuttleEnd, both_apis, connect_low_latency
-from tests.python.harness.failures import raises
+from tests.python.harness.failures import default_async_errors, raises
 from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.pool import on_ranks
-from tests.python.harness.rank import environment
 from tests.python.harness.reference import assert_same
 
 STALL_SECONDS = 0.1  # Holds the device back until the host has queued its calls.
-
-
-def by_default():
-    return environment(SHUTTLE_ASYNC_ERRORS="")
 
 
 def spoilt(layer):
@@ -72,7 +67,7 @@ def calls_of(rank, end):
 @on_ranks(1)
 def test_no_result_reaches_the_host_and_the_error_comes_once(rank, api, call):
     seen = []
-    with by_default(), connect_low_latency(rank, api) as end:
+    with default_async_errors(), connect_low_latency(rank, api) as end:
         make_call = calls_of(rank, end)[call]
         rank.stall(STALL_SECONDS)
         with raises("bad_expert_id", 0, "has expert id 4"):
@@ -87,7 +82,7 @@ def test_no_result_reaches_the_host_and_the_error_comes_once(rank, api, call):
 @pytest.mark.parametrize("way", ["synchronize", "close"])
 @on_ranks(1)
 def test_a_wait_in_shuttle_raises_it_once(rank, way):
-    with by_default(), connect_low_latency(rank, "shuttle_ep") as end:
+    with default_async_errors(), connect_low_latency(rank, "shuttle_ep") as end:
         make_call = calls_of(rank, end)["low-latency dispatch"]
         rank.stall(STALL_SECONDS)
         with raises("bad_expert_id", 0):
@@ -104,7 +99,7 @@ def test_only_the_thread_that_made_the_call_gets_it(rank):
             rank.stall(STALL_SECONDS)
             make_call().tolist()
 
-    with by_default(), connect_low_latency(rank, "shuttle_ep") as end:
+    with default_async_errors(), connect_low_latency(rank, "shuttle_ep") as end:
         make_call = calls_of(rank, end)["low-latency dispatch"]  # This thread's calls all succeed.
         with ThreadPoolExecutor(1) as other:
             other.submit(read).result()
@@ -116,7 +111,7 @@ def test_only_the_thread_that_made_the_call_gets_it(rank):
 @on_ranks(1)
 def test_the_main_thread_gets_it_for_a_worker_that_has_handed_its_result_on(rank, ended):
     with (
-        by_default(),
+        default_async_errors(),
         connect_low_latency(rank, "shuttle_ep") as end,
         ThreadPoolExecutor(1) as other,
     ):
@@ -132,7 +127,7 @@ def test_the_main_thread_gets_it_for_a_worker_that_has_handed_its_result_on(rank
 @pytest.mark.gpu
 @on_ranks(2)
 def test_an_abort_from_another_thread_is_raised_in_the_one_that_waits_for_the_result(rank):
-    with by_default(), connect_low_latency(rank, "shuttle_ep", timeout=5) as end:
+    with default_async_errors(), connect_low_latency(rank, "shuttle_ep", timeout=5) as end:
         if rank.index == 0:
             aborter = threading.Timer(0.2, end.comm.abort)
             aborter.start()
@@ -148,7 +143,7 @@ def test_an_abort_from_a_signal_handler_is_raised_in_the_code_that_it_interrupte
 
 
 def abort_on_a_signal(rank):
-    with by_default(), connect_low_latency(rank, "shuttle_ep", timeout=5) as end:
+    with default_async_errors(), connect_low_latency(rank, "shuttle_ep", timeout=5) as end:
         if rank.index == 0:
             before = signal.signal(signal.SIGUSR2, lambda *_: end.comm.abort())
             with raises("aborted", 0):
@@ -165,7 +160,7 @@ def abort_on_a_signal(rank):
 def test_a_failure_in_the_backward_pass_is_raised_in_the_thread_of_the_forward_pass(rank, waits):
     layer = Layer(rank)
     x = layer.x.requires_grad_()
-    with by_default(), rank.communicator(timeout=5) as comm:
+    with default_async_errors(), rank.communicator(timeout=5) as comm:
         for last in (False, True):
             got = shuttle_ep.dispatch(comm, x, layer.ids, num_experts=4)
             if waits:
@@ -189,7 +184,7 @@ def test_a_failure_in_the_backward_pass_is_raised_in_the_thread_of_the_forward_p
 @on_ranks(1)
 def test_a_caller_who_polls_gets_poison_and_then_the_error(rank):
     layer = spoilt(Layer(rank))
-    with by_default(), rank.communicator(async_errors=False) as comm:
+    with default_async_errors(), rank.communicator(async_errors=False) as comm:
         got = ShuttleEnd(comm).dispatch(*layer.arguments, 8)
         assert_same(got.ids, torch.full_like(got.ids, -1), "the ids")
         with raises("bad_expert_id", 0):

@@ -19,7 +19,7 @@ import torch
 
 import shuttle_ep
 from tests.python.harness.apis import connect, connect_low_latency
-from tests.python.harness.failures import fails, raises
+from tests.python.harness.failures import default_async_errors, fails, raises
 from tests.python.harness.graphs import replayable
 from tests.python.harness.halts import FailureMode
 from tests.python.harness.killable_pool import KillablePool
@@ -27,7 +27,6 @@ from tests.python.harness.layer import Layer
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.masks import MaskedLayer, connect_with_masks, masked_ranks
 from tests.python.harness.network import split_into_nodes
-from tests.python.harness.rank import environment
 from tests.python.harness.recovery import work_on
 from tests.python.harness.reference import assert_same
 
@@ -99,7 +98,7 @@ def lose_the_victim(rank):
 def decode_without_the_victim(rank):
     layer, answers = LowLatencyLayer(rank, experts=6), []
     with (
-        environment(SHUTTLE_ASYNC_ERRORS=""),
+        default_async_errors(),
         connect_low_latency(rank, "shuttle_ep", timeout=TIMEOUTS[FailureMode.KILLED]) as end,
     ):
         layer.run(end)[1].argmax(1).tolist()
@@ -126,7 +125,7 @@ def train_without_the_victim(rank, folder):
 
     layer = Layer(rank, hidden=16, experts=RANKS)
     with (
-        environment(SHUTTLE_ASYNC_ERRORS=""),
+        default_async_errors(),
         rank.communicator(timeout=TIMEOUTS[FailureMode.KILLED]) as comm,
     ):
         model = shuttle_ep.ExpertParallel(comm, [torch.nn.LayerNorm(16)], RANKS).to(rank.device)
@@ -146,7 +145,7 @@ def wait_with_the_gil(rank):
     layer = LowLatencyLayer(rank)
     layer.ids[0, 0] = layer.experts
     wait = ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize
-    with environment(SHUTTLE_ASYNC_ERRORS=""), connect_low_latency(rank, "shuttle_ep") as end:
+    with default_async_errors(), connect_low_latency(rank, "shuttle_ep") as end:
         rank.report()
         rank.stall(0.1)
         layer.dispatch(end)

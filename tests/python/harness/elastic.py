@@ -11,6 +11,10 @@ from tests.python.harness.reference import Routes, assert_same, rounded_sum, tak
 MAX_TOKENS = 40
 
 
+def open_buffer(rank, **options):
+    return rank.elastic_buffer(num_max_tokens_per_rank=MAX_TOKENS, **options)
+
+
 def aligned(count, multiple):
     return count + -count % multiple
 

@@ -5,6 +5,12 @@ import contextlib
 import pytest
 
 from shuttle_ep import Error
+from tests.python.harness.rank import environment
+
+
+def default_async_errors():
+    """Workers turn them off. This gives the setting that users have."""
+    return environment(SHUTTLE_ASYNC_ERRORS="")
 
 
 @contextlib.contextmanager
