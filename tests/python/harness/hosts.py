@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import pytest
 
@@ -111,7 +110,7 @@ class TorchrunPool(Pool):
         path = os.path.join(folder, "socket")
         variables = os.environ | {
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(Path(__file__).parents[3]),
+            "PYTHONPATH": worker.python_path(),
         }
         with socket.create_server(path, family=socket.AF_UNIX) as server:
             program = ["-m", __name__, path, CONTROL if self.hosts else "lo"]

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 from multiprocessing import forkserver
-from pathlib import Path
 from unittest import mock
 
 from tests.python.harness import worker
@@ -64,8 +63,7 @@ def _fork_server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.python.harness.preload"])
     # Before Python 3.12.8 the server does not get this process's `sys.path`.
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
-    with mock.patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1"):
+    with mock.patch.dict(os.environ, PYTHONPATH=worker.python_path(), OMP_NUM_THREADS="1"):
         forkserver.ensure_running()
     return context
 

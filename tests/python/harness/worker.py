@@ -10,6 +10,7 @@ import inspect
 import os
 import signal
 import traceback
+from pathlib import Path
 
 TIMEOUT_SECONDS = 20  # Of every communicator, unless its test sets another.
 # libfabric reads its variables once in a process, so no test can set them.
@@ -56,6 +57,11 @@ def serve(pipe, parent, index, size, backend, subgroups, store, variables=LOOPBA
             members, *job = pipe.recv()
             pipe.send(_run(Rank(index, members, device, groups, pipe), *job))
     os._exit(0)  # An orderly end of the interpreter takes a second.
+
+
+def python_path():
+    """For a worker that does not inherit `sys.path`: the repository's root, then the caller's."""
+    return os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.getenv("PYTHONPATH")]))
 
 
 def die_with_parent():
