@@ -49,35 +49,7 @@ if(SHUTTLE_SANITIZER)
   add_link_options(-fsanitize=${SHUTTLE_SANITIZER})
 endif()
 
-add_library(shuttle STATIC
-  src/transport/courier.cpp
-  src/transport/domain.cpp
-  src/transport/host_memory.cpp
-  src/transport/host_pages.cpp
-  src/transport/hotline.cpp
-  src/transport/network/backlog.cpp
-  src/transport/network/proxy.cpp
-  src/transport/network/wire.cpp
-  src/transport/service.cpp
-  src/cpu/executor.cpp
-  src/cpu/quantise.cpp
-  src/cpu/sum.cpp
-  src/runtime/communicator.cpp
-  src/runtime/connection.cpp
-  src/runtime/dump.cpp
-  src/runtime/environment.cpp
-  src/runtime/footprint.cpp
-  src/runtime/heap.cpp
-  src/runtime/inquiry.cpp
-  src/runtime/low_latency_tasks.cpp
-  src/runtime/messages.cpp
-  src/runtime/network_settings.cpp
-  src/runtime/nodes.cpp
-  src/runtime/rehearsal.cpp
-  src/runtime/settings.cpp
-  src/runtime/tasks.cpp
-  src/runtime/traffic.cpp
-  src/runtime/watchdog.cpp)
+add_library(shuttle STATIC)
 add_library(shuttle::shuttle ALIAS shuttle)
 target_compile_features(shuttle PUBLIC cxx_std_20)
 target_include_directories(shuttle PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
@@ -88,53 +60,14 @@ shuttle_warnings(shuttle)
 include(cmake/Libfabric.cmake)
 
 if(SHUTTLE_CUDA)
-  set(shuttle_kernels
-    src/cuda/combine.cu
-    src/cuda/deliver.cu
-    src/cuda/dispatch.cu
-    src/cuda/greet.cu
-    src/cuda/layout.cu
-    src/cuda/low_latency/combine_receive.cu
-    src/cuda/low_latency/combine_send.cu
-    src/cuda/low_latency/dispatch_receive.cu
-    src/cuda/low_latency/dispatch_send.cu
-    src/cuda/low_latency/muster.cu
-    src/cuda/masks.cu
-    src/cuda/plan.cu
-    src/cuda/refuse.cu
-    src/cuda/spread.cu)
-  target_sources(shuttle PRIVATE
-    src/transport/cuda_driver.cpp
-    src/transport/cuda_memory.cpp
-    src/cuda/executor.cpp
-    src/cuda/graph_lease.cpp
-    src/cuda/kernel_set.cpp
-    src/cuda/low_latency/masking.cu
-    src/cuda/parts.cu
-    src/cuda/range.cpp
-    ${shuttle_kernels})
+  include(cmake/Nvshmem.cmake)
   include(cmake/AcrossNodes.cmake)
   # The protocol uses std::array and std::bit_cast, which are constexpr but not marked for devices.
   target_compile_options(shuttle PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)
   # Static, so that the library loads where there is no CUDA at all.
   target_link_libraries(shuttle PRIVATE CUDA::cudart_static)
-else()
-  target_sources(shuttle PRIVATE src/cuda/absent.cpp src/transport/network/nvshmem/absent.cpp)
 endif()
-
-shuttle_compile_together(shuttle transport "src/transport/(network/)?[a-z_]+[.]cpp$")
-shuttle_compile_together(shuttle libfabric "src/transport/network/libfabric/")
-shuttle_compile_together(shuttle nvshmem "src/transport/network/nvshmem/")
-shuttle_compile_together(shuttle cuda "src/(cuda/[a-z_]+|transport/cuda_[a-z]+)[.]cpp$")
-shuttle_compile_together(shuttle runtime "src/runtime/")
-# Apart from the rest, since messages.cpp hides the `name_of` that they call.
-shuttle_compile_together(shuttle tasks "src/runtime/(footprint|tasks|low_latency_tasks)[.]cpp$")
-# A kernel's neighbours can change its machine code, through macros, inlining and the alignment of
-# shared memory. These groups give the same code as their files alone do.
-shuttle_compile_together(shuttle rows "src/cuda/(combine|dispatch|spread)[.]cu$")
-shuttle_compile_together(shuttle small "src/cuda/(greet|masks|parts|refuse)[.]cu$")
-shuttle_compile_together(shuttle receives "src/cuda/low_latency/.*_receive[.]cu$")
-shuttle_compile_together(shuttle with_masks "src/cuda/low_latency/(masking|muster)[.]cu$")
+add_subdirectory(src)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)

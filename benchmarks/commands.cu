@@ -1,7 +1,7 @@
 #include <stdexcept>
 
+#include "backend/cuda/device/threads.cuh"
 #include "commands.hpp"
-#include "cuda/threads.cuh"
 
 namespace shuttle::benchmark {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "protocol/network/port.hpp"
+#include "protocol/sync/net_put.hpp"
 
 namespace shuttle::benchmark {
 

@@ -8,12 +8,12 @@
 #include <memory>
 #include <vector>
 
+#include "backend/cpu/executor.hpp"
+#include "backend/cpu/threads.hpp"
+#include "backend/cuda/executor.hpp"
 #include "commands.hpp"
-#include "cpu/executor.hpp"
-#include "cpu/threads.hpp"
-#include "cuda/executor.hpp"
+#include "net/proxy/proxy.hpp"
 #include "support.hpp"
-#include "transport/network/proxy.hpp"
 
 namespace shuttle::benchmark {
 namespace {

@@ -7,11 +7,11 @@
 #include <exception>
 #include <iostream>
 
-#include "runtime/footprint.hpp"
-#include "runtime/low_latency_tasks.hpp"
-#include "runtime/settings.hpp"
-#include "runtime/tasks.hpp"
-#include "transport/network/proxy.hpp"
+#include "net/proxy/proxy.hpp"
+#include "runtime/calls/low_latency.hpp"
+#include "runtime/calls/throughput.hpp"
+#include "runtime/setup/footprint.hpp"
+#include "runtime/setup/settings.hpp"
 
 namespace shuttle::benchmark {
 namespace {

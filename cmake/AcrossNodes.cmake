@@ -1,13 +1,10 @@
-# Compiles `shuttle_kernels` a second time, for groups that span nodes. Only the device code is
-# kept: it is linked into one image, which the library holds as data and loads when it is needed. So
-# the kernels for one node stay free of calls, and NVSHMEM's host code is never linked.
-include(${CMAKE_CURRENT_LIST_DIR}/Nvshmem.cmake)
-
-add_library(shuttle_across_nodes OBJECT ${shuttle_kernels})
+# The target that compiles the kernels a second time, for groups that span nodes. Only the device
+# code is kept: it is linked into one image, which the library holds as data and loads when it is
+# needed. So the kernels for one node stay free of calls, and NVSHMEM's host code is never linked.
+add_library(shuttle_across_nodes OBJECT)
 # Their headers take longer to compile than most kernels, and the linker joins them anyway.
 set_target_properties(shuttle_across_nodes PROPERTIES
   CUDA_SEPARABLE_COMPILATION ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(src/cuda/nvshmem.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(shuttle_across_nodes PRIVATE include src)
 target_compile_definitions(shuttle_across_nodes PRIVATE SHUTTLE_ACROSS_NODES)
 # A function that is not inlined must fit the registers of a block of 1024 threads. A kernel's own
@@ -15,24 +12,6 @@ target_compile_definitions(shuttle_across_nodes PRIVATE SHUTTLE_ACROSS_NODES)
 target_compile_options(shuttle_across_nodes PRIVATE
   --expt-relaxed-constexpr -lineinfo -maxrregcount=64)
 shuttle_warnings(shuttle_across_nodes)
-
-target_sources(shuttle PRIVATE src/cuda/accelerator.cpp src/transport/pinned_memory.cpp)
-if(SHUTTLE_NVSHMEM)
-  target_sources(shuttle_across_nodes PRIVATE src/cuda/nvshmem.cu)
-  target_compile_definitions(shuttle_across_nodes PRIVATE SHUTTLE_NVSHMEM)
-  target_include_directories(shuttle_across_nodes SYSTEM PRIVATE "${nvshmem_headers}")
-  target_sources(shuttle PRIVATE
-    src/transport/network/nvshmem/environment.cpp
-    src/transport/network/nvshmem/library.cpp
-    src/transport/network/nvshmem/mtu.cpp
-    src/transport/network/nvshmem/plan.cpp
-    src/transport/network/nvshmem/port.cpp
-    src/transport/network/nvshmem/world.cpp)
-  target_include_directories(shuttle SYSTEM PRIVATE "${nvshmem_headers}")
-  target_link_libraries(shuttle PRIVATE ${CMAKE_DL_LIBS})
-else()
-  target_sources(shuttle PRIVATE src/transport/network/nvshmem/absent.cpp)
-endif()
 
 block()
   set(architectures ${CMAKE_CUDA_ARCHITECTURES})

@@ -12,20 +12,3 @@ if(EXISTS "${SHUTTLE_LIBFABRIC_HEADERS}/rdma/fabric.h")
     endif()
   endif()
 endif()
-
-set(network ${PROJECT_SOURCE_DIR}/src/transport/network)
-target_sources(shuttle PRIVATE ${network}/nics.cpp)
-if(SHUTTLE_HAS_LIBFABRIC)
-  target_sources(shuttle PRIVATE
-    ${network}/libfabric/carrier.cpp
-    ${network}/libfabric/catalogue.cpp
-    ${network}/libfabric/choice.cpp
-    ${network}/libfabric/endpoint.cpp
-    ${network}/libfabric/library.cpp
-    ${network}/libfabric/open.cpp)
-  target_include_directories(shuttle SYSTEM PRIVATE ${SHUTTLE_LIBFABRIC_HEADERS})
-  target_link_libraries(shuttle PRIVATE ${CMAKE_DL_LIBS})
-else()
-  message(STATUS "Building without the libfabric port, which needs libfabric-dev 1.17 or later")
-  target_sources(shuttle PRIVATE ${network}/libfabric/absent.cpp)
-endif()

@@ -8,8 +8,8 @@
 
 #include "all_gather.hpp"
 #include "equipment.hpp"
-#include "runtime/rehearsal.hpp"
-#include "transport/network/nics.hpp"
+#include "net/nics.hpp"
+#include "runtime/setup/probe.hpp"
 
 namespace nb = nanobind;
 

@@ -4,17 +4,17 @@
 #include <array>
 #include <stdexcept>
 
-#include "cuda/executor.hpp"
-#include "transport/network/ports.hpp"
+#include "backend/cuda/executor.hpp"
+#include "net/ports.hpp"
 
 #ifdef SHUTTLE_CUDA
-#include "transport/cuda_driver.hpp"
+#include "memory/cuda_driver.hpp"
 #endif
 #ifdef SHUTTLE_HAS_LIBFABRIC
-#include "transport/network/libfabric/catalogue.hpp"
+#include "net/libfabric/catalogue.hpp"
 #endif
 #ifdef SHUTTLE_NVSHMEM
-#include "transport/network/nvshmem/library.hpp"
+#include "net/nvshmem/library.hpp"
 #endif
 
 namespace shuttle::binding {

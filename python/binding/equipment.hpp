@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/network/libfabric/offer.hpp"
+#include "net/libfabric/offer.hpp"
 
 namespace shuttle::binding {
 

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "gil.hpp"
-#include "runtime/messages.hpp"
+#include "runtime/health/messages.hpp"
 
 namespace nb = nanobind;
 

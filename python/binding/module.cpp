@@ -12,15 +12,15 @@
 #include <string>
 
 #include "all_gather.hpp"
-#include "cpu/sum.hpp"
-#include "cuda/executor.hpp"
-#include "cuda/parts.hpp"
+#include "backend/cpu/sum.hpp"
+#include "backend/cuda/add_parts.hpp"
+#include "backend/cuda/executor.hpp"
 #include "doctor.hpp"
 #include "errors.hpp"
 #include "native.hpp"
 #include "pool.hpp"
-#include "runtime/nodes.hpp"
-#include "runtime/settings.hpp"
+#include "runtime/setup/nodes.hpp"
+#include "runtime/setup/settings.hpp"
 
 namespace nb = nanobind;
 

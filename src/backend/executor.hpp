@@ -6,16 +6,16 @@
 #include <memory>
 #include <variant>
 
-#include "protocol/combine/arguments.hpp"
-#include "protocol/dispatch/arguments.hpp"
-#include "protocol/layout.hpp"
+#include "memory/gpu_interface.hpp"
+#include "memory/memory.hpp"
 #include "protocol/low_latency/arguments.hpp"
-#include "protocol/mask_changes.hpp"
-#include "protocol/network/greet.hpp"
-#include "protocol/plan.hpp"
-#include "protocol/refuse.hpp"
-#include "transport/accelerator.hpp"
-#include "transport/memory.hpp"
+#include "protocol/sync/connect_check.hpp"
+#include "protocol/sync/mask_changes.hpp"
+#include "protocol/sync/refuse.hpp"
+#include "protocol/throughput/combine/arguments.hpp"
+#include "protocol/throughput/dispatch/arguments.hpp"
+#include "protocol/throughput/layout.hpp"
+#include "protocol/throughput/plan.hpp"
 
 struct CUstream_st;
 struct CUevent_st;

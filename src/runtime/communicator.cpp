@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/calls/low_latency.hpp"
 #include "runtime/communicator_impl.hpp"
-#include "runtime/low_latency_tasks.hpp"
-#include "runtime/settings.hpp"
+#include "runtime/setup/settings.hpp"
 
 namespace shuttle {
 

@@ -8,19 +8,19 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/range.hpp"
-#include "runtime/call_lock.hpp"
-#include "runtime/connection.hpp"
-#include "runtime/dump.hpp"
+#include "backend/cuda/nvtx.hpp"
+#include "common/process.hpp"
+#include "runtime/calls/call_lock.hpp"
+#include "runtime/calls/host_wait.hpp"
+#include "runtime/calls/in_flight.hpp"
+#include "runtime/calls/throughput.hpp"
+#include "runtime/health/dump.hpp"
+#include "runtime/health/messages.hpp"
+#include "runtime/health/watchdog.hpp"
 #include "runtime/heap.hpp"
-#include "runtime/host_wait.hpp"
-#include "runtime/in_flight.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/tasks.hpp"
-#include "runtime/traffic.hpp"
-#include "runtime/watchdog.hpp"
+#include "runtime/setup/connect.hpp"
+#include "runtime/setup/drain.hpp"
 #include "shuttle/communicator.hpp"
-#include "transport/process.hpp"
 
 namespace shuttle {
 

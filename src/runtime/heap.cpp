@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "protocol/header.hpp"
+#include "protocol/state/call_header.hpp"
 
 namespace shuttle::runtime {
 namespace {

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <optional>
 
-#include "transport/host_pages.hpp"
-#include "transport/memory.hpp"
-#include "transport/process.hpp"
+#include "common/process.hpp"
+#include "memory/host_pages.hpp"
+#include "memory/memory.hpp"
 
 namespace shuttle::runtime {
 

@@ -5,7 +5,7 @@
 # one in the library.
 add_executable(relaxed_signal
   ${PROJECT_SOURCE_DIR}/examples/round_trip.cpp
-  ${PROJECT_SOURCE_DIR}/src/cpu/executor.cpp)
+  ${PROJECT_SOURCE_DIR}/src/backend/cpu/executor.cpp)
 target_include_directories(relaxed_signal PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(relaxed_signal PRIVATE
   SHUTTLE_TEST_FAULTS="support/one_fault.hpp"

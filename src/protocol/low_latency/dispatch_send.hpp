@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "protocol/low_latency/listing.hpp"
+#include "protocol/low_latency/index_builder.hpp"
 #include "protocol/low_latency/mover.hpp"
 #include "protocol/low_latency/send.hpp"
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "protocol/fill.hpp"
+#include "protocol/base/vector_access.hpp"
 #include "protocol/low_latency/staging.hpp"
 #include "shuttle/types.hpp"
 

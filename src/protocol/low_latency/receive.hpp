@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "protocol/agreement.hpp"
-#include "protocol/low_latency/turns.hpp"
+#include "protocol/low_latency/staging_order.hpp"
+#include "protocol/sync/handshake.hpp"
 
 namespace shuttle::protocol::low_latency {
 

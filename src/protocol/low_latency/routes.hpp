@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/carver.hpp"
+#include "protocol/base/layout_builder.hpp"
+#include "protocol/base/thread_group.hpp"
 #include "protocol/low_latency/staging.hpp"
-#include "protocol/team.hpp"
 
 namespace shuttle::protocol::low_latency {
 

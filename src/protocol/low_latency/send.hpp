@@ -4,9 +4,9 @@
 #include <array>
 #include <cstdint>
 
-#include "protocol/low_latency/shipping.hpp"
-#include "protocol/low_latency/turns.hpp"
-#include "protocol/progress.hpp"
+#include "protocol/low_latency/put_rows.hpp"
+#include "protocol/low_latency/staging_order.hpp"
+#include "protocol/sync/progress.hpp"
 
 namespace shuttle::protocol::low_latency {
 

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "protocol/experts.hpp"
-#include "protocol/low_latency/fp8.hpp"
-#include "protocol/low_latency/tiling.hpp"
+#include "protocol/base/expert_placement.hpp"
+#include "protocol/format/fp8.hpp"
+#include "protocol/low_latency/packet_layout.hpp"
 
 namespace shuttle::protocol::low_latency {
 

@@ -16,8 +16,8 @@ endif()
 add_library(fuzz_targets OBJECT
   fuzz/clock.cpp
   fuzz/fence.cpp
-  fuzz/hotline.cpp
-  fuzz/mail.cpp
+  fuzz/heartbeat.cpp
+  fuzz/messages.cpp
   fuzz/rejections.cpp
   fuzz/scenario.cpp
   fuzz/startup.cpp)

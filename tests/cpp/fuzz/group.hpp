@@ -8,12 +8,12 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/executor.hpp"
+#include "backend/cpu/executor.hpp"
 #include "fuzz/input.hpp"
 #include "fuzz/scenario.hpp"
-#include "runtime/footprint.hpp"
+#include "runtime/calls/low_latency.hpp"
 #include "runtime/heap.hpp"
-#include "runtime/low_latency_tasks.hpp"
+#include "runtime/setup/footprint.hpp"
 
 namespace shuttle::test::fuzz {
 

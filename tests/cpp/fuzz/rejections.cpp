@@ -1,10 +1,10 @@
 // Each check on a peer's offsets and counts gives a `system` error that names that peer.
 #include <cstddef>
 
+#include "common/failure.hpp"
 #include "fuzz/scenario.hpp"
 #include "fuzz/targets.hpp"
-#include "protocol/fault.hpp"
-#include "transport/failure.hpp"
+#include "protocol/state/fault.hpp"
 
 namespace shuttle::test::fuzz {
 namespace {

@@ -8,8 +8,8 @@
 #include "fuzz/clock.hpp"
 #include "fuzz/group.hpp"
 #include "fuzz/turns.hpp"
-#include "runtime/messages.hpp"
-#include "runtime/tasks.hpp"
+#include "runtime/calls/throughput.hpp"
+#include "runtime/health/messages.hpp"
 
 namespace shuttle::test::fuzz {
 namespace {

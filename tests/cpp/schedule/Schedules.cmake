@@ -34,21 +34,22 @@ set(faults
 list(JOIN faults "\",\"" fault_names)
 
 # The definitions change types and inline functions, so nothing may be linked from the library.
-add_library(scheduled_library OBJECT
-  ${PROJECT_SOURCE_DIR}/src/cpu/executor.cpp
-  ${PROJECT_SOURCE_DIR}/src/cpu/quantise.cpp
-  ${PROJECT_SOURCE_DIR}/src/cpu/sum.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/environment.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/footprint.cpp
+add_library(scheduled_library OBJECT)
+shuttle_compile_together(scheduled_library scheduled_cpu
+  ${PROJECT_SOURCE_DIR}/src/backend/cpu/executor.cpp
+  ${PROJECT_SOURCE_DIR}/src/backend/cpu/quantise.cpp
+  ${PROJECT_SOURCE_DIR}/src/backend/cpu/sum.cpp)
+shuttle_compile_together(scheduled_library scheduled_runtime
+  ${PROJECT_SOURCE_DIR}/src/memory/host_memory.cpp
+  ${PROJECT_SOURCE_DIR}/src/memory/host_pages.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/health/messages.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/heap.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/low_latency_tasks.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/messages.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/network_settings.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/tasks.cpp
-  ${PROJECT_SOURCE_DIR}/src/transport/host_memory.cpp
-  ${PROJECT_SOURCE_DIR}/src/transport/host_pages.cpp)
-shuttle_compile_together(scheduled_library runtime "src/(runtime|transport)/")
-shuttle_compile_together(scheduled_library tasks "tasks[.]cpp$")
+  ${PROJECT_SOURCE_DIR}/src/runtime/setup/environment.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/setup/footprint.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/setup/network_settings.cpp)
+shuttle_compile_together(scheduled_library scheduled_calls
+  ${PROJECT_SOURCE_DIR}/src/runtime/calls/low_latency.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/calls/throughput.cpp)
 set_target_properties(scheduled_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted already.
 target_include_directories(scheduled_library PUBLIC
   . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "transport/failure.hpp"
+#include "common/failure.hpp"
 
 namespace shuttle::test::schedule {
 

@@ -8,10 +8,10 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/executor.hpp"
-#include "runtime/footprint.hpp"
+#include "backend/cpu/executor.hpp"
+#include "runtime/calls/low_latency.hpp"
 #include "runtime/heap.hpp"
-#include "runtime/low_latency_tasks.hpp"
+#include "runtime/setup/footprint.hpp"
 #include "schedule/network.hpp"
 #include "schedule/scenario.hpp"
 

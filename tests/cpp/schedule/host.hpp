@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/in_flight.hpp"
-#include "runtime/tasks.hpp"
+#include "runtime/calls/in_flight.hpp"
+#include "runtime/calls/throughput.hpp"
 #include "schedule/blocks.hpp"
 #include "schedule/group.hpp"
 #include "schedule/result.hpp"

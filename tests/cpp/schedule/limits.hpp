@@ -1,4 +1,4 @@
-// Takes the place of the values in protocol/limits.hpp.
+// Takes the place of the values in protocol/base/limits.hpp.
 #pragma once
 
 #include <cstdint>

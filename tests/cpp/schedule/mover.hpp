@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "cpu/sum.hpp"
-#include "protocol/limits.hpp"
+#include "backend/cpu/sum.hpp"
+#include "protocol/base/limits.hpp"
 #include "schedule/hooks.hpp"
 
 namespace shuttle::test::schedule {

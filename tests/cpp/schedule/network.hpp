@@ -1,5 +1,6 @@
-// A port that keeps only the promises of protocol/network/write.hpp. Writes and their parts land
-// late and in any order, and read their source as they land. A chime comes some time after its own.
+// A port that keeps only the promises of protocol/network/net_command.hpp. Writes and their parts
+// land late and in any order, and read their source as they land. A chime comes some time after its
+// own.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 #include <deque>
 #include <vector>
 
-#include "protocol/context.hpp"
+#include "protocol/state/context.hpp"
 #include "schedule/copy.hpp"
 #include "schedule/failure.hpp"
 #include "schedule/scheduler.hpp"

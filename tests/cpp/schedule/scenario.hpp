@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "common/failure.hpp"
 #include "support/random.hpp"
-#include "transport/failure.hpp"
 
 namespace shuttle::test::schedule {
 

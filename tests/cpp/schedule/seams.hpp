@@ -1,4 +1,4 @@
-// What protocol/platform.hpp includes in the scheduler's build.
+// What protocol/base/platform.hpp includes in the scheduler's build.
 #pragma once
 
 #include "schedule/hooks.hpp"

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
-ATOMICS = Path("protocol/atomics.hpp")
+ATOMICS = Path("protocol/base/atomics.hpp")
 NVCC = shutil.which("nvcc")
 
 pytestmark = [
@@ -40,7 +40,7 @@ ACROSS_NODES = {
     "combine": ("bells filled freed done source", "bells filled freed done bell"),
     "deliver": ("done", "done"),
     "dispatch": ("bells filled freed source", "bells filled freed bell"),
-    "greet": ("source", ""),
+    "connect_check": ("source", ""),
     "layout": ("", ""),
     "masks": ("sent_and_rejoins source", "delivered"),
     "plan": ("bells source planned", "bells"),
@@ -50,7 +50,7 @@ ACROSS_NODES = {
     "low_latency/combine_send": ("sent source", "delivered"),
     "low_latency/dispatch_receive": ("", "sent sent_bell skipped_bell tag"),
     "low_latency/dispatch_send": ("sent source", "taken"),
-    "low_latency/muster": ("sent source", "sent sent_bell skipped_bell sent_and_rejoins"),
+    "low_latency/membership": ("sent source", "sent sent_bell skipped_bell sent_and_rejoins"),
 }
 # Compiling is slow, and these have all that is not in the set above.
 ONE_NODE = {"plan": ("posted planned", "posted"), "low_latency/masking": ("", "")}
@@ -195,7 +195,7 @@ def accesses_by_kernel(ptx, atomics):
 
 
 def path_of(source):
-    return ROOT / "src/cuda" / f"{source}.cu"
+    return ROOT / "src/backend/cuda/kernels" / f"{source}.cu"
 
 
 def compile_kernels(build, folder):
@@ -274,7 +274,7 @@ BRANCH = re.compile(r"\s*(@\S+\s+)?(?:bra(?:\.uni)?\s+([\w$]+)|ret;|exit;)")
 
 def loads_of_the_bulk_buffer(ptx):
     """For each, whether a path with no fence leads from it to a bulk copy into shared memory."""
-    (mover,) = [number for number, path in FILE.findall(ptx) if path.endswith("bulk_mover.cuh")]
+    (mover,) = [number for number, path in FILE.findall(ptx) if path.endswith("tma_mover.cuh")]
     lines = ptx.split("\n")
     labels = {text[:-1]: at for at, text in enumerate(lines) if text.endswith(":")}
 
@@ -307,7 +307,7 @@ def test_a_proxy_fence_lies_between_loads_from_shared_memory_and_its_next_bulk_c
 
 
 def test_no_kernel_is_left_out():
-    folder = ROOT / "src/cuda"
+    folder = ROOT / "src/backend/cuda/kernels"
     sources = [path for path in folder.rglob("*.cu") if "__global__" in code_of(path)]
     names = {str(path.relative_to(folder).with_suffix("")) for path in sources}
-    assert names == {*ACROSS_NODES, *ONE_NODE, "parts"}  # That one never leaves its rank.
+    assert names == {*ACROSS_NODES, *ONE_NODE, "add_parts"}  # That one never leaves its rank.

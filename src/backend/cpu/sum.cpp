@@ -1,0 +1,116 @@
+// The conversions have no branches, so that the compiler turns the loops into vector code.
+#include "backend/cpu/sum.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "backend/cpu/vectorised.hpp"
+#include "protocol/base/floats.hpp"
+
+namespace shuttle::cpu {
+namespace {
+
+using protocol::BFloat16;
+using protocol::kInfinity;
+using protocol::kSign;
+using protocol::round_off;
+using protocol::select;
+using std::bit_cast;
+using std::uint32_t;
+
+struct Float32 {
+  using Stored = float;
+  static float widen(float value) { return value; }
+  static float narrow(float value) { return value; }
+};
+
+struct Float16 {
+  using Stored = std::uint16_t;
+  static constexpr uint32_t kRebias = (127U - 15U) << 23U;
+  static constexpr uint32_t kLeastNormal = kRebias + (1U << 23U);  // 2^-14, as FP32.
+  static constexpr uint32_t kHalfInfinity = 0x7c00;
+
+  static float widen(Stored value) {
+    const uint32_t size = value & 0x7fffU;
+    const auto subnormal =
+        bit_cast<uint32_t>(static_cast<float>(static_cast<int>(size)) * 0x1p-24F);
+    const uint32_t normal = ((size << 13U) + kRebias) | select(size >= kHalfInfinity, kInfinity, 0);
+    return bit_cast<float>((uint32_t{value} << 16U & kSign) |
+                           select(size < 0x400, subnormal, normal));
+  }
+
+  static Stored narrow(float value) {
+    const auto bits = bit_cast<uint32_t>(value);
+    const uint32_t size = bits & ~kSign;
+    // Between 0.5 and 1, FP32's step is FP16's subnormal step, so the addition does the rounding.
+    const uint32_t subnormal =
+        bit_cast<uint32_t>(bit_cast<float>(size) + 0.5F) - bit_cast<uint32_t>(0.5F);
+    const uint32_t normal = std::min(round_off(size - kRebias, 13), kHalfInfinity);
+    const uint32_t result = (bits & kSign) >> 16U | select(size < kLeastNormal, subnormal, normal);
+    return static_cast<Stored>(select(size > kInfinity, 0x7fff, result));
+  }
+};
+
+template <typename Format>
+[[gnu::always_inline]] inline void sum_as(std::span<const std::byte* const> rows, int bytes,
+                                          std::byte* to, const float* weights) {
+  using Stored = Format::Stored;
+  constexpr std::size_t kRun = 1024;  // The totals stay in the first-level cache.
+  const std::size_t elements = bytes / sizeof(Stored);
+  std::array<float, kRun> totals;
+  for (std::size_t first = 0; first < elements; first += kRun) {
+    const std::size_t count = std::min(kRun, elements - first);
+    std::fill_n(totals.begin(), count, 0.0F);
+    for (std::size_t k = 0; k < rows.size(); ++k) {
+      const std::byte* row = rows[k];
+      const float weight = weights == nullptr ? 1 : weights[k];
+      for (std::size_t i = 0; i < count; ++i) {
+        Stored value;
+        std::memcpy(&value, row + (first + i) * sizeof(Stored), sizeof(Stored));
+        totals[i] = protocol::add_product(totals[i], Format::widen(value), weight);
+      }
+    }
+    for (std::size_t i = 0; i < count; ++i) {
+      const Stored value = Format::narrow(totals[i]);
+      std::memcpy(to + (first + i) * sizeof(Stored), &value, sizeof(Stored));
+    }
+  }
+}
+
+}  // namespace
+
+void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std::byte* to,
+              const float* weights) {
+  vectorised([&]() __attribute__((always_inline)) {
+    if (type == Type::kBFloat16) {
+      sum_as<BFloat16>(rows, bytes, to, weights);
+    } else if (type == Type::kFloat16) {
+      sum_as<Float16>(rows, bytes, to, weights);
+    } else {
+      sum_as<Float32>(rows, bytes, to, weights);
+    }
+  });
+}
+
+void add_parts(const backend::Parts& parts) {
+  constexpr std::int64_t kMostBytes = 1 << 30;  // A whole row may not fit an int.
+  std::vector<const std::byte*> rows;
+  for (std::int64_t token = 0; token < parts.tokens; ++token) {
+    for (std::int64_t column = 0; column < parts.row_bytes; column += kMostBytes) {
+      const std::int64_t at = token * parts.row_bytes + column;
+      rows.clear();
+      for (const std::byte* bias : parts.biases) {
+        if (bias != nullptr) rows.push_back(bias + at);
+      }
+      for (int i = 0; i < parts.count; ++i) rows.push_back(parts.row(token, i) + column);
+      const auto bytes = static_cast<int>(std::min(parts.row_bytes - column, kMostBytes));
+      sum_rows(parts.type, rows, bytes, parts.sums + at);
+    }
+  }
+}
+
+}  // namespace shuttle::cpu

@@ -1,0 +1,12 @@
+if(SHUTTLE_CUDA)
+  shuttle_compile_together(shuttle cuda
+    executor.cpp
+    gpu_interface.cpp
+    graph_lease.cpp
+    kernel_table.cpp
+    nvtx.cpp)
+  add_subdirectory(kernels)
+  add_subdirectory(device)
+else()
+  target_sources(shuttle PRIVATE absent.cpp)
+endif()

@@ -1,0 +1,44 @@
+// The protocol's teams on a GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/base/thread_group.hpp"
+
+namespace shuttle::gpu {
+
+inline constexpr int kWarpSize = 32;
+
+struct Warp {
+  static constexpr unsigned kEveryone = 0xffff'ffff;
+
+  __device__ static int member() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  __host__ __device__ static constexpr int size() { return kWarpSize; }
+  __device__ static void sync() { __syncwarp(); }
+  __device__ static bool all(bool vote) {
+    __syncwarp();  // A vote alone does not order memory.
+    return __all_sync(kEveryone, vote) != 0;
+  }
+  __device__ static std::uint32_t ballot(bool vote) { return __ballot_sync(kEveryone, vote); }
+  __device__ static std::uint32_t unite(std::uint32_t bits) {
+    return __reduce_or_sync(kEveryone, bits);
+  }
+  __device__ static int broadcast(int value) { return __shfl_sync(kEveryone, value, 0); }
+
+  /// This warp's place in its block. Through a shuffle, the compiler knows that it is uniform.
+  __device__ static int place() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
+};
+
+template <int kThreads>
+struct Block {
+  __device__ static int member() { return static_cast<int>(threadIdx.x); }
+  __host__ __device__ static constexpr int size() { return kThreads; }
+  __device__ static void sync() { __syncthreads(); }
+  __device__ static bool all(bool vote) { return __syncthreads_and(vote) != 0; }
+
+  __device__ static int index() { return static_cast<int>(blockIdx.x); }
+  __device__ static int count() { return static_cast<int>(gridDim.x); }
+  __device__ static Warp warp() { return {}; }
+};
+
+}  // namespace shuttle::gpu

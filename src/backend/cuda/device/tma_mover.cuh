@@ -1,0 +1,181 @@
+// The mover of sm_90 and later. Each warp has a buffer in shared memory, and its first thread
+// drives the copy engine. A warp has one piece in hand; those of a block keep up to 168 KB in
+// flight.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cuda/device/accumulator.cuh"
+#include "backend/cuda/device/threads.cuh"
+#include "backend/cuda/device/tma.cuh"
+#include "protocol/base/topology.hpp"
+#include "protocol/throughput/mover.hpp"
+
+namespace shuttle::gpu {
+
+class BulkMover {
+  // For sums the buffer is a queue of slices, each with its own barrier.
+  static constexpr int kSliceBytes = 2048;
+  static constexpr int kSlices = protocol::kPieceBytes / kSliceBytes;
+  static constexpr int kVectorsPerSlice = kSliceBytes / kVectorBytes / kWarpSize;  // Per thread.
+
+ public:
+  static constexpr int kWarps =
+      protocol::kMaySpanNodes ? 11 : 12;  // As many as fit beside their lists.
+
+  struct alignas(128) Storage {
+    std::array<std::byte, protocol::kPieceBytes> buffer;
+    std::array<bulk::Barrier, kSlices> barriers;
+  };
+
+  __device__ explicit BulkMover(Storage& storage) : storage_(storage) {
+    if (drives()) {
+      for (bulk::Barrier& barrier : storage.barriers) bulk::init(barrier);
+    }
+    Warp::sync();
+  }
+
+  __device__ void fetch(const std::byte* from, int bytes) {
+    bytes_ = bytes;
+    load_pieces(1, bytes, [&](int /*i*/) { return from; });
+  }
+
+  template <typename To>
+  __device__ void scatter(int count, To to) {
+    store_pieces(count, bytes_, 0, to);
+  }
+
+  template <typename From, typename To>
+  __device__ void copy(int count, int bytes, From from, To to) {
+    const int at_once = protocol::kPieceBytes / max(bytes, 1);
+    for (int first = 0; first < count; first += at_once) {
+      const int pieces = min(at_once, count - first);
+      load_pieces(pieces, bytes, [&](int i) { return from(first + i); });
+      store_pieces(pieces, bytes, bytes, [&](int i) { return to(first + i); });
+    }
+  }
+
+  template <typename From>
+  __device__ void sum(Type type, int count, int bytes, From from, std::byte* to) {
+    reclaim_buffer();
+    with_accumulator(type,
+                     [&](auto empty) { sum_slices<decltype(empty)>(count, bytes, from, to); });
+  }
+
+  __device__ void acquire() const {
+    if (drives()) bulk::fence();
+  }
+
+  __device__ void flush() const {
+    if (drives()) {
+      bulk::await_stores();
+      bulk::fence();
+    }
+    Warp::sync();
+  }
+
+ private:
+  __device__ static bool drives() { return Warp::member() == 0; }
+  [[nodiscard]] __device__ std::byte* buffer() const { return storage_.buffer.data(); }
+
+  /// Waits until the warp's earlier stores have read the buffer. Its own loads from there are all
+  /// in `add_slice`, which has fenced them.
+  __device__ void reclaim_buffer() const {
+    if (drives()) bulk::await_stores_read();
+    Warp::sync();
+  }
+
+  __device__ void await_slice(int slice) {
+    bulk::await_loads(storage_.barriers[slice], parities_ >> slice & 1U);
+    parities_ ^= 1U << slice;
+  }
+
+  template <typename From>
+  __device__ void load_pieces(int count, int bytes, From from) {
+    reclaim_buffer();
+    if (!drives()) return;
+    bulk::Barrier& barrier = storage_.barriers[0];
+    bulk::expect(barrier, count * bytes);
+    for (int i = 0; i < count && bytes > 0; ++i) {
+      bulk::load(buffer() + i * bytes, from(i), bytes, barrier);
+    }
+  }
+
+  template <typename To>
+  __device__ void store_pieces(int count, int bytes, int stride, To to) {
+    await_slice(0);
+    if (drives()) {
+      for (int i = 0; i < count && bytes > 0; ++i) bulk::store(to(i), buffer() + i * stride, bytes);
+      bulk::commit_stores();
+    }
+    Warp::sync();
+  }
+
+  /// Walks the piece in columns one slice wide, and each column row by row. The queue runs ahead of
+  /// the additions in that same order, and a slice is asked for again as soon as it has been added.
+  template <typename Totals, typename From>
+  __device__ void sum_slices(int count, int bytes, From from, std::byte* to) {
+    int ahead_column = count == 0 ? bytes : 0;
+    int ahead_row = 0;
+    const auto request = [&](int slice) {
+      if (ahead_column >= bytes) return;
+      if (drives()) {
+        const int width = min(kSliceBytes, bytes - ahead_column);
+        bulk::expect(storage_.barriers[slice], width);
+        bulk::load(buffer() + slice * kSliceBytes, from(ahead_row) + ahead_column, width,
+                   storage_.barriers[slice]);
+      }
+      if (++ahead_row == count) {
+        ahead_row = 0;
+        ahead_column += kSliceBytes;
+      }
+    };
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; ++slice) request(slice);
+
+    int slice = 0;
+    for (int column = 0; column < bytes; column += kSliceBytes) {
+      std::array<Totals, kVectorsPerSlice> totals{};
+#pragma unroll 1
+      for (int row = 0; row < count; ++row) {
+        await_slice(slice);
+        add_slice(slice, totals);
+        request(slice);
+        slice = slice + 1 == kSlices ? 0 : slice + 1;
+      }
+      store_totals(totals, bytes - column, to + column);
+    }
+  }
+
+  /// Past the end of a short slice this adds stale bytes, to totals that are never stored.
+  template <typename Totals>
+  __device__ void add_slice(int slice, std::array<Totals, kVectorsPerSlice>& totals) const {
+    const auto* vectors = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
+#pragma unroll
+    for (int v = 0; v < kVectorsPerSlice; ++v) {
+      const uint4 vector = vectors[v * kWarpSize + Warp::member()];
+      totals[v].add(vector);
+    }
+    // Every thread's loads must be ordered before the next bulk copy into the buffer.
+    bulk::fence_shared();
+    Warp::sync();
+  }
+
+  template <typename Totals>
+  __device__ static void store_totals(const std::array<Totals, kVectorsPerSlice>& totals, int bytes,
+                                      std::byte* to) {
+#pragma unroll
+    for (int v = 0; v < kVectorsPerSlice; ++v) {
+      const int at = (v * kWarpSize + Warp::member()) * kVectorBytes;
+      if (at < bytes) __stcg(reinterpret_cast<uint4*>(to + at), totals[v].rounded());
+    }
+  }
+
+  Storage& storage_;
+  std::uint32_t parities_ = 0;  // One bit per barrier: the phase to wait for next.
+  int bytes_ = 0;               // Of the fetched piece.
+};
+
+}  // namespace shuttle::gpu

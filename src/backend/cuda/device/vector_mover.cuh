@@ -1,0 +1,127 @@
+// The mover of sm_80: 16-byte loads and stores through registers. They bypass the first-level
+// cache, since nothing is read twice. With eight vectors a thread, a block keeps up to 80 KB in
+// flight.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "backend/cuda/device/accumulator.cuh"
+#include "backend/cuda/device/threads.cuh"
+#include "protocol/base/topology.hpp"
+
+namespace shuttle::gpu {
+
+class VectorMover {
+  static constexpr int kWarpBytes = kWarpSize * kVectorBytes;
+  static constexpr int kDepth = 8;
+
+ public:
+  static constexpr int kWarps = protocol::kMaySpanNodes ? 16 : 20;  // Their lists must fit.
+
+  struct Storage {};
+
+  __device__ explicit VectorMover(Storage& /*storage*/) {}
+
+  __device__ void fetch(const std::byte* from, int bytes) {
+    fetched_ = from;
+    bytes_ = bytes;
+  }
+
+  template <typename To>
+  __device__ void scatter(int count, To to) const {
+    for (int at = own_offset(); at < bytes_; at += kDepth * kWarpBytes) {
+      const auto vectors = load<kDepth>(fetched_, at, bytes_);
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) store(to(i), at, bytes_, vectors);
+    }
+  }
+
+  template <typename From, typename To>
+  __device__ void copy(int count, int bytes, From from, To to) {
+    if (bytes >= kDepth * kWarpBytes / 2) {
+      for (int i = 0; i < count; ++i) {
+        fetch(from(i), bytes);
+        scatter(1, [&](int /*place*/) { return to(i); });
+      }
+      return;
+    }
+    // Short pieces fill the warp only if it runs over them as one array.
+    protocol::pipeline(
+        Warp{}, count * bytes / kVectorBytes,
+        [&](int i) { return load(from(i * kVectorBytes / bytes) + i * kVectorBytes % bytes); },
+        [&](int i, const uint4& vector) {
+          store(to(i * kVectorBytes / bytes) + i * kVectorBytes % bytes, vector);
+        });
+  }
+
+  template <typename From>
+  __device__ static void sum(Type type, int count, int bytes, From from, std::byte* to) {
+    with_accumulator(type, [&](auto empty) { sum_as<decltype(empty)>(count, bytes, from, to); });
+  }
+
+  __device__ static void acquire() {}
+  __device__ static void flush() { Warp::sync(); }
+
+ private:
+  __device__ static int own_offset() { return Warp::member() * kVectorBytes; }
+
+  __device__ static uint4 load(const std::byte* from) {
+    return __ldcg(reinterpret_cast<const uint4*>(from));
+  }
+  __device__ static void store(std::byte* to, const uint4& vector) {
+    __stcg(reinterpret_cast<uint4*>(to), vector);
+  }
+
+  /// This thread's next `kCount` vectors from offset `at`; zeros past the end.
+  template <std::size_t kCount>
+  __device__ static std::array<uint4, kCount> load(const std::byte* from, int at, int bytes) {
+    std::array<uint4, kCount> vectors{};
+#pragma unroll
+    for (uint4& vector : vectors) {
+      if (at < bytes) vector = load(from + at);
+      at += kWarpBytes;
+    }
+    return vectors;
+  }
+
+  template <std::size_t kCount>
+  __device__ static void store(std::byte* to, int at, int bytes,
+                               const std::array<uint4, kCount>& vectors) {
+#pragma unroll
+    for (const uint4& vector : vectors) {
+      if (at < bytes) store(to + at, vector);
+      at += kWarpBytes;
+    }
+  }
+
+  /// Loads from several rows at once, and then adds them in order.
+  template <typename Totals, typename From>
+  __device__ static void sum_as(int count, int bytes, From from, std::byte* to) {
+    constexpr int kWide = 2;
+    constexpr int kRows = kDepth / kWide;
+    for (int at = own_offset(); at < bytes; at += kWide * kWarpBytes) {
+      std::array<Totals, kWide> totals{};
+#pragma unroll 1
+      for (int first = 0; first < count; first += kRows) {
+        std::array<std::array<uint4, kWide>, kRows> rows{};
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          if (first + row < count) rows[row] = load<kWide>(from(first + row), at, bytes);
+        }
+        // A row past the last is zeros, and a total that began at +0 is never -0: no bit changes.
+#pragma unroll
+        for (const auto& row : rows) {
+          totals[0].add(row[0]);
+          totals[1].add(row[1]);
+        }
+      }
+      store(to, at, bytes, std::array{totals[0].rounded(), totals[1].rounded()});
+    }
+  }
+
+  const std::byte* fetched_ = nullptr;
+  int bytes_ = 0;
+};
+
+}  // namespace shuttle::gpu

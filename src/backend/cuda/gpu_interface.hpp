@@ -1,0 +1,39 @@
+// A rank's GPU, as the network needs it.
+#pragma once
+
+#include <string>
+
+#include "memory/cuda_driver.hpp"
+#include "memory/cuda_memory.hpp"
+#include "memory/gpu_interface.hpp"
+#include "memory/pinned_memory.hpp"
+
+namespace shuttle::gpu {
+
+class Accelerator final : public transport::Accelerator {
+ public:
+  /// `stream` serves to clear new memory, so it need only last until start-up ends.
+  Accelerator(const transport::Device& device, cudaStream_t stream);
+
+  [[nodiscard]] int ordinal() const override { return device_.ordinal(); }
+  [[nodiscard]] std::string pci_address() const override;
+
+  transport::MemorySystem& pinned_memory() override { return pinned_; }
+  transport::MemorySystem& registrable_memory() override { return registrable_; }
+  [[nodiscard]] transport::Descriptor dma_buf(const transport::Region& region) const override;
+  void publish_nic_writes() const noexcept override;
+  void expect_nic_writes_in_order() const override;
+
+  void* kernels() override;
+  /// One of those kernels, by its `extern "C"` name, and loaded on the device. It serves wherever
+  /// the CUDA runtime takes a kernel's address, for as long as the process lives.
+  const void* kernel(const char* name);
+
+ private:
+  transport::Device device_;
+  transport::PinnedMemory pinned_;
+  transport::CudaMemory registrable_;
+  bool flushes_;  // Whether a NIC's writes need the host's help to become visible.
+};
+
+}  // namespace shuttle::gpu

@@ -1,0 +1,14 @@
+#define SHUTTLE_WITHOUT_MASKS
+#include "backend/cuda/kernels/low_latency/bodies.cuh"
+
+namespace shuttle::gpu::low_latency {
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    shuttle_combine_send(const __grid_constant__ protocol::LowLatencyContext context,
+                         const __grid_constant__ stages::CombineArgs args) {
+  combine_send(context, args);
+}
+
+Kernel combine_send_kernel() { return kernel_of(SHUTTLE_ENTRY(shuttle_combine_send)); }
+
+}  // namespace shuttle::gpu::low_latency

@@ -1,0 +1,1 @@
+target_sources(shuttle PRIVATE fd_exchange.cpp)

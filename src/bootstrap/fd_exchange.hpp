@@ -1,0 +1,46 @@
+// Hands file descriptors to the other ranks of a host, over Unix sockets. Unlike pidfd_getfd or
+// /proc, that needs no ptrace rights; and an abstract socket leaves no file behind.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/file_descriptor.hpp"
+
+namespace shuttle::transport {
+
+class Courier {
+ public:
+  /// Random, and known only to the ranks of the communicator.
+  struct Address {
+    std::uint64_t name;
+    std::uint64_t password;  // Socket names are public; a delivery must also know this.
+  };
+  struct Parcel {
+    int rank = -1;
+    std::vector<Descriptor> descriptors;
+  };
+  using Deadline = std::chrono::steady_clock::time_point;
+  static constexpr std::size_t kMaxDescriptors = 2;
+
+  Courier();
+
+  [[nodiscard]] const Address& address() const { return address_; }
+
+  /// Returns without waiting for the receiver to take the parcel.
+  static void send(const Address& to, int from_rank, std::span<const int> descriptors);
+  /// The next parcel, or one of rank -1 at the deadline. Strangers' connections are dropped.
+  Parcel receive(Deadline deadline);
+
+ private:
+  Address address_;
+  Descriptor listener_;
+  std::vector<Descriptor> callers_;  // Connected, but yet to send.
+};
+
+std::uint64_t random_word();
+
+}  // namespace shuttle::transport

@@ -1,0 +1,259 @@
+#include "memory/peer_mapping.hpp"
+
+#include <algorithm>
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "bootstrap/fd_exchange.hpp"
+#include "common/host_id.hpp"
+
+namespace shuttle::transport {
+namespace {
+
+struct Hello {
+  HostId host;
+  std::array<std::uint64_t, 2> process;
+  DeviceId device;
+  std::uint64_t nonce;
+  bool fabric;
+
+  [[nodiscard]] bool sound() const { return are_flags(fabric); }
+};
+
+struct Offer {
+  std::size_t segment_bytes;
+  std::size_t heap_bytes;
+  FabricHandle segment;
+  FabricHandle heap;
+  Courier::Address address;
+};
+
+template <typename T>
+struct SegmentAndHeap {
+  T segment;
+  T heap;
+};
+
+Hello introduce(const MemorySystem& memory, bool allow_fabric) {
+  static const std::uint64_t kImage = random_word();  // With the pid, it also tells forks apart.
+  return {HostId::here(),
+          {kImage, static_cast<std::uint64_t>(::getpid())},
+          memory.device(),
+          random_word(),
+          allow_fabric && memory.has_fabric()};
+}
+
+/// Ranks that are threads of one process use one mapping. Each lists its regions here while the
+/// others look them up.
+class Listing {
+ public:
+  Listing(std::uint64_t key, const SegmentAndHeap<Region>& regions) : key_(key) {
+    const std::scoped_lock lock(mutex_);
+    entries_[key] = regions;
+  }
+  Listing(const Listing&) = delete;
+  Listing& operator=(const Listing&) = delete;
+  ~Listing() {
+    const std::scoped_lock lock(mutex_);
+    entries_.erase(key_);
+  }
+
+  static SegmentAndHeap<Region> find(std::uint64_t key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(key);
+    if (found != entries_.end()) return found->second;
+    throw Failure("its memory is not in this process", "check the all-gather");
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline std::map<std::uint64_t, SegmentAndHeap<Region>> entries_;
+  std::uint64_t key_;
+};
+
+class Connector {
+ public:
+  Connector(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request)
+      : rounds_(rounds),
+        memory_(memory),
+        request_(request),
+        size_(request.together),
+        me_(rounds.rank() % size_),
+        first_(rounds.rank() - me_) {
+    domain_.segments.resize(size_);
+    domain_.heaps.resize(size_);
+  }
+
+  Domain run() {
+    const auto all = rounds_.gather([&] { return introduce(memory_, request_.allow_fabric); });
+    hellos_ = of_members(all);
+    choose_sharing(all);
+    offers_ = of_members(rounds_.gather([&] { return create_regions(); }));
+    // Also the barrier that keeps every rank's listing and socket open until all have mapped.
+    rounds_.run([&] { map_peers(); });
+
+    // Handle ids count up from the identity, and must never be 0.
+    domain_.identity = all[0].nonce >> 2U;
+    domain_.ranks_on_device =
+        static_cast<int>(std::ranges::count(all, hellos_[me_].device, &Hello::device));
+    return std::move(domain_);
+  }
+
+ private:
+  template <typename T>
+  [[nodiscard]] std::vector<T> of_members(const std::vector<T>& all) const {
+    return {all.begin() + first_, all.begin() + first_ + size_};
+  }
+
+  /// Every rank looks at every domain, so that all fail alike.
+  void choose_sharing(const std::vector<Hello>& all) {
+    const auto like_first = [&](const Hello& hello) { return hello.process == hellos_[0].process; };
+    one_process_ = std::ranges::all_of(hellos_, like_first);
+    sharing_ = std::ranges::all_of(all, &Hello::fabric) ? Sharing::kFabric : Sharing::kDescriptor;
+    for (int rank = 0; rank < rounds_.ranks() && sharing_ != Sharing::kFabric; ++rank) {
+      const int first = rank - rank % size_;
+      if (all[rank].host == all[first].host) continue;
+      throw StartupFailure(rank, concat("it must share memory with rank ", first,
+                                        ", which is on another host; keep each node on one host "
+                                        "(SHUTTLE_RANKS_PER_NODE), or set "
+                                        "allow_mnnvl on every rank of a multi-node NVLink system"));
+    }
+  }
+
+  Offer create_regions() {
+    Region& segment = domain_.segments[me_];
+    Region& heap = domain_.heaps[me_];
+    segment =
+        memory_.create(request_.segment_bytes, request_.cleared_bytes, sharing_, own_.segment);
+    if (request_.heap_bytes > 0) heap = memory_.create(request_.heap_bytes, 0, sharing_, own_.heap);
+    Offer offer{segment.bytes, heap.bytes, own_.segment.fabric, own_.heap.fabric, {}};
+    if (one_process_) {
+      listing_.emplace(hellos_[me_].nonce, SegmentAndHeap<Region>{segment, heap});
+    } else if (sharing_ == Sharing::kDescriptor) {
+      offer.address = courier_.emplace().address();
+    }
+    return offer;
+  }
+
+  void map_peers() {
+    if (courier_) return trade_descriptors(*courier_);
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == me_) continue;
+      if (one_process_) {
+        borrow(peer);
+      } else {
+        attach(peer, {{{}, offers_[peer].segment}, {{}, offers_[peer].heap}});
+      }
+    }
+  }
+
+  /// Sends and receives in turn, because the kernel limits the descriptors in flight per user. An
+  /// error waits until the end, so that the peers still get their parcels and reach the next round.
+  void trade_descriptors(Courier& courier) {
+    const auto deadline = std::chrono::steady_clock::now() +
+                          std::min<std::chrono::nanoseconds>(request_.timeout, kParcelTimeout) +
+                          kParcelGrace;
+    std::vector<int> descriptors{own_.segment.descriptor.get()};
+    if (own_.heap.descriptor) descriptors.push_back(own_.heap.descriptor.get());
+
+    std::exception_ptr first_error;
+    const auto attempt = [&](auto action) {
+      try {
+        action();
+      } catch (const Failure&) {
+        if (!first_error) first_error = std::current_exception();
+      }
+    };
+    for (int step = 1; step < size_; ++step) {
+      const int peer = (me_ + step) % size_;
+      attempt(
+          [&] { about(peer, [&] { Courier::send(offers_[peer].address, me_, descriptors); }); });
+      if (!first_error) attempt([&] { unpack(courier.receive(deadline)); });
+    }
+    if (first_error) std::rethrow_exception(first_error);
+  }
+
+  void unpack(Courier::Parcel parcel) {
+    if (parcel.rank < 0 || parcel.rank >= size_) {
+      const auto missing = std::ranges::find(domain_.segments, nullptr, &Region::data);
+      throw Failure(concat("rank ", first_ + (missing - domain_.segments.begin()),
+                           " did not send its memory"),
+                    "check that it is alive");
+    }
+    if (parcel.descriptors.size() != (offers_[parcel.rank].heap_bytes > 0 ? 2U : 1U)) {
+      throw Failure(concat("the file descriptors of rank ", first_ + parcel.rank, " were dropped"),
+                    "raise the limit on open files (ulimit -n)");
+    }
+    parcel.descriptors.resize(2);
+    attach(parcel.rank, {{std::move(parcel.descriptors[0])}, {std::move(parcel.descriptors[1])}});
+  }
+
+  void attach(int peer, const SegmentAndHeap<Grant>& grants) {
+    about(peer, [&] {
+      const Offer& offer = offers_[peer];
+      expect_whole_segment(offer.segment_bytes);
+      domain_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
+      if (offer.heap_bytes == 0) return;
+      domain_.heaps[peer] = memory_.attach(grants.heap, offer.heap_bytes, sharing_);
+    });
+  }
+
+  void borrow(int peer) {
+    about(peer, [&] {
+      const auto [segment, heap] = Listing::find(hellos_[peer].nonce);
+      domain_.segments[peer] = segment;
+      domain_.heaps[peer] = heap;
+      expect_whole_segment(domain_.segments[peer].bytes);
+      if (hellos_[peer].device == hellos_[me_].device) return;
+      memory_.borrow(domain_.segments[peer]);
+      if (domain_.heaps[peer].bytes > 0) memory_.borrow(domain_.heaps[peer]);
+    });
+  }
+
+  /// A rank lays out its peers' segments as it does its own.
+  void expect_whole_segment(std::size_t bytes) const {
+    if (bytes >= request_.segment_bytes) return;
+    throw Failure(
+        concat("it offers ", bytes, " bytes, and ", request_.segment_bytes, " are needed"),
+        "give every rank the same options, and check the all-gather");
+  }
+
+  /// Names the peer in whatever `action` throws.
+  template <typename Action>
+  void about(int peer, Action action) const {
+    try {
+      action();
+    } catch (const Failure& failure) {
+      throw failure.within(concat("sharing memory with rank ", first_ + peer));
+    }
+  }
+
+  // Every rank has just left the same all-gather, so a parcel is never long in coming.
+  static constexpr std::chrono::seconds kParcelTimeout{50};
+  static constexpr std::chrono::seconds kParcelGrace{10};
+
+  const Rounds& rounds_;
+  MemorySystem& memory_;
+  const DomainRequest& request_;
+  int size_;
+  int me_;  // Like every peer here, it is counted from the first rank of the domain.
+  int first_;
+  std::vector<Hello> hellos_;
+  std::vector<Offer> offers_;
+  Sharing sharing_ = Sharing::kDescriptor;
+  bool one_process_ = false;
+  SegmentAndHeap<Grant> own_;
+  std::optional<Listing> listing_;
+  std::optional<Courier> courier_;
+  Domain domain_;
+};
+
+}  // namespace
+
+Domain connect(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request) {
+  return Connector(rounds, memory, request).run();
+}
+
+}  // namespace shuttle::transport

@@ -1,0 +1,33 @@
+// A peer-memory domain: ranks that have all mapped each other's memory.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "bootstrap/bootstrap.hpp"
+#include "memory/memory.hpp"
+
+namespace shuttle::transport {
+
+struct DomainRequest {
+  std::size_t segment_bytes;
+  std::size_t cleared_bytes;  // At the segment's start.
+  std::size_t heap_bytes;     // May be 0, and may differ between ranks.
+  bool allow_fabric;
+  std::chrono::nanoseconds timeout;
+  int together;  // Each block of this many consecutive ranks is a domain.
+};
+
+struct Domain {
+  std::vector<Region> segments;  // By place in the domain.
+  std::vector<Region> heaps;
+  std::uint64_t identity = 0;  // Random, and the same on every rank.
+  int ranks_on_device = 0;     // Of the whole group, this one included.
+};
+
+/// Collective. Throws the same StartupFailure on every rank.
+Domain connect(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request);
+
+}  // namespace shuttle::transport

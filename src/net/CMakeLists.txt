@@ -1,0 +1,5 @@
+target_sources(shuttle PRIVATE nics.cpp)
+add_subdirectory(proxy)
+add_subdirectory(libfabric)
+add_subdirectory(nvshmem)
+add_subdirectory(wire)

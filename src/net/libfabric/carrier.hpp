@@ -1,0 +1,76 @@
+// A write is one RMA write, and its chime the completion data that the target reads once the
+// write's bytes have landed.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "net/libfabric/endpoint.hpp"
+#include "net/proxy/carrier.hpp"
+
+namespace shuttle::transport::libfabric {
+
+class RmaCarrier final : public Carrier {
+ public:
+  /// Providers differ on writes of no bytes, so a chime alone carries a few from one half of a
+  /// *sink*, which follows the dock, to the other.
+  static constexpr std::size_t kSinkBytes = 32;
+
+  struct Plan {
+    Region dock;  // With its sink.
+    std::size_t sink;
+    const Accelerator* gpu;  // Null if the dock is in host memory.
+    std::vector<int> peers;
+  };
+
+  RmaCarrier(const Library& library, fi_info& info, const Plan& plan);
+
+  [[nodiscard]] const Endpoint& endpoint() const { return endpoint_; }
+  /// Takes every rank's card, and keeps only the peers'.
+  void meet(std::span<const Card> cards);
+
+  bool start(const protocol::Write& write, std::uint64_t id, bool more) override;
+  void progress(News& news) override;
+
+ private:
+  struct Peer {
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    std::uint64_t key = 0;
+    std::uint64_t start = 0;
+    std::size_t room = 0;  // For more writes under way.
+  };
+  /// A write that is under way.
+  struct Ticket {
+    fi_context2 scratch;  // The provider's.
+    int peer;
+    std::optional<std::uint64_t> id;  // None if it only ends a batch.
+  };
+
+  bool post(protocol::Write write, std::optional<std::uint64_t> id, bool more);
+  void end_batch();
+  void post_receives();
+  void complete(const fi_cq_data_entry& entry, News& news);
+  void read_error();
+  /// Takes back what an operation held. The ticket, if it was one of this rank's writes.
+  const Ticket* release(void* context);
+
+  Library library_;
+  Plan plan_;
+  std::size_t window_;  // Writes that may be under way to one peer.
+  bool batches_;
+
+  std::vector<Peer> peers_;  // By rank.
+  std::vector<Ticket> tickets_;
+  std::vector<Ticket*> free_tickets_;
+  std::vector<fi_context2> receives_;
+  std::vector<fi_context2*> spent_receives_;
+  std::vector<Loss> losses_;
+  int batched_ = 0;     // Writes that the provider may be holding back,
+  int batch_peer_ = 0;  // and the last one's peer.
+  bool broken_ = false;
+
+  Endpoint endpoint_;  // Last, so that it is closed before the tickets go.
+};
+
+}  // namespace shuttle::transport::libfabric

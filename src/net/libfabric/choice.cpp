@@ -1,0 +1,216 @@
+#include "net/libfabric/choice.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+#include <tuple>
+
+#include "common/failure.hpp"
+#include "protocol/state/net_command.hpp"
+
+namespace shuttle::transport::libfabric {
+namespace {
+
+using Candidates = std::vector<const Offer*>;
+
+template <typename Test>
+Candidates those(const Candidates& candidates, Test test) {
+  Candidates kept;
+  std::ranges::copy_if(candidates, std::back_inserter(kept),
+                       [&](const Offer* offer) { return test(*offer); });
+  return kept;
+}
+
+/// Whether FI_PROVIDER asks for it. A list that starts with ^ only rules providers out.
+bool asked_for(const Offer& offer, const Wishes& wishes) {
+  if (wishes.providers.starts_with('^')) return false;
+  std::string list = concat(',', wishes.providers, ',');
+  std::ranges::replace(list, ';', ',');
+  return list.find(concat(',', offer.core(), ',')) != std::string::npos;
+}
+
+std::set<std::string> nic_names(const Candidates& candidates) {
+  std::set<std::string> names;
+  for (const Offer* offer : candidates) names.insert(offer->nic);
+  return names;
+}
+
+std::string list_nics(const Candidates& candidates) {
+  constexpr std::size_t kLongest = 160;  // A round's record must still have room for the remedy.
+  std::string list;
+  for (const std::string& name : nic_names(candidates)) {
+    if (list.size() > kLongest) return list + " and more";
+    list += (list.empty() ? "" : ", ") + name;
+  }
+  return list.empty() ? "none" : list;
+}
+
+std::string under_settings(const Wishes& wishes) {
+  std::string text;
+  if (!wishes.providers.empty()) text += " FI_PROVIDER=" + wishes.providers;
+  if (!wishes.tcp_interface.empty()) text += " FI_TCP_IFACE=" + wishes.tcp_interface;
+  return text.empty() ? text : " with" + text;
+}
+
+Candidates on_nic(const Candidates& candidates, const std::string& name) {
+  return those(candidates, [&](const Offer& offer) { return offer.nic == name; });
+}
+
+Candidates on_named_nic(const Candidates& candidates, const std::string& name, const char* variable,
+                        const Wishes& wishes) {
+  Candidates named = on_nic(candidates, name);
+  if (!named.empty()) return named;
+  throw Failure(concat("libfabric offers no NIC called ", name, under_settings(wishes),
+                       " (it offers ", list_nics(candidates), ")"),
+                concat("set ", variable, " to one that it offers, or bring ", name,
+                       " up and give it an IP address"));
+}
+
+Nic find_nic(const Site& site, const std::string& name) {
+  const auto found = std::ranges::find(site.nics, name, &Nic::name);
+  return found != site.nics.end() ? *found : Nic{name, Nic::Kind::kOther, {}};
+}
+
+Candidates on_nearest_nic(const Candidates& candidates, const Site& site) {
+  const std::set<std::string> names = nic_names(candidates);
+  std::vector<Nic> nics;
+  nics.reserve(names.size());
+  for (const std::string& name : names) nics.push_back(find_nic(site, name));
+  return on_nic(candidates, nearest_nic(nics, site.gpu, site.place, site.sysfs).name);
+}
+
+Candidates on_interface(const Candidates& candidates, const Wishes& wishes, const Site& site) {
+  // The provider takes a name that it does not know as no name at all.
+  if (!wishes.tcp_interface.empty()) {
+    return on_named_nic(candidates, wishes.tcp_interface, "FI_TCP_IFACE", wishes);
+  }
+  Candidates loopback = those(candidates, [](const Offer& offer) { return offer.loopback; });
+  if (site.one_host && !loopback.empty()) return loopback;
+  const Candidates outward = those(candidates, [](const Offer& offer) { return !offer.loopback; });
+  if (outward.empty()) {
+    throw Failure("the group spans hosts or network namespaces, and this rank has only loopback",
+                  "bring an interface up, and give it an IP address");
+  }
+  // The others are often bridges to containers, which no other host can reach.
+  const Candidates routed = on_nic(outward, site.default_interface);
+  return routed.empty() ? outward : routed;
+}
+
+[[noreturn]] void refuse_tcp(const Nic& nic, const Wishes& wishes) {
+  const char* needs = nic.kind == Nic::Kind::kEfa
+                          ? "install a libfabric with the efa provider"
+                          : "install a libfabric with the verbs provider and rdma-core, give the "
+                            "NIC's interface an IP address";
+  throw Failure(concat("this host has the RDMA NIC ", nic.name, ", which libfabric does not offer",
+                       under_settings(wishes)),
+                concat("check that its port is active, ", needs,
+                       " and allow access to /dev/infiniband, or set FI_PROVIDER=tcp to "
+                       "do without RDMA"));
+}
+
+/// The offers of the NIC that the rank is to use.
+Candidates narrow(const Candidates& all, const Wishes& wishes, const Site& site) {
+  if (!wishes.nic.empty()) return on_named_nic(all, wishes.nic, "SHUTTLE_NIC", wishes);
+
+  const Candidates rdma = those(all, [](const Offer& offer) { return offer.rdma(); });
+  if (!rdma.empty()) return on_nearest_nic(rdma, site);
+
+  const Candidates tcp =
+      those(all, [](const Offer& offer) { return offer.family() == Family::kTcp; });
+  if (!tcp.empty() && (site.nics.empty() || asked_for(*tcp[0], wishes))) {
+    return on_interface(tcp, wishes, site);
+  }
+  const Candidates other =
+      those(all, [](const Offer& offer) { return offer.family() == Family::kOther; });
+  if (!other.empty()) {
+    const bool over_ip = other[0]->addressing != Addressing::kNative;
+    return over_ip ? on_interface(other, wishes, site) : on_nearest_nic(other, site);
+  }
+  if (!site.nics.empty()) refuse_tcp(site.nics[0], wishes);
+  throw Failure(concat("libfabric has no provider of one-sided writes", under_settings(wishes)),
+                "set FI_PROVIDER to verbs, efa or tcp, whichever `fi_info -t FI_EP_RDM` lists, or "
+                "install a libfabric that has one of them");
+}
+
+/// Among equals, libfabric's own order holds.
+const Offer& best_of(const Candidates& candidates) {
+  return **std::ranges::min_element(candidates, {}, [](const Offer* offer) {
+    return std::tuple(offer->family(), !offer->gpu_memory, !offer->ordered, offer->addressing);
+  });
+}
+
+void check_memory(const Offer& offer, const Wishes& wishes, const Site& site) {
+  if (site.gpu.empty() || wishes.host_staging || offer.family() == Family::kTcp) return;
+  const std::string staging = ", or set SHUTTLE_HOST_STAGING=1 to pass rows through host memory";
+  if (!offer.gpu_memory && (offer.rdma() || !site.nics.empty())) {
+    throw Failure(concat("libfabric's ", offer.provider, " takes no GPU memory on ", offer.nic),
+                  "install a libfabric built with CUDA and load nvidia-peermem" + staging);
+  }
+  if (offer.family() == Family::kEfa && site.release < Release{1, 18}) {
+    throw Failure(
+        "before libfabric 1.18, efa may copy GPU memory by CUDA calls that wait for kernels",
+        "install a later libfabric" + staging);
+  }
+}
+
+void check_order(const Offer& offer, const Site& site) {
+  const auto refuse = [](const std::string& reason, const std::string& remedy = "") {
+    throw Failure("eager delivery needs each packet's bytes to land in order, but " + reason,
+                  remedy + "turn it off (SHUTTLE_EAGER=0)");
+  };
+  switch (offer.family()) {
+    case Family::kTcp:
+      return refuse("tcp copies them from a socket in any order");
+    case Family::kEfa:
+      return refuse("EFA orders at most 128 bytes");
+    case Family::kOther:
+      return refuse(offer.provider + " does not promise that");
+    case Family::kVerbs:
+      break;
+  }
+  const Nic::Kind kind = find_nic(site, offer.nic).kind;
+  if (kind != Nic::Kind::kInfiniBand && kind != Nic::Kind::kRoce) {
+    refuse(offer.nic + " is not known to be an InfiniBand or RoCE NIC");
+  }
+  if (!offer.ordered) refuse(concat("libfabric may relax the order of writes on ", offer.nic));
+  if (offer.mtu != protocol::kPacketBytes) {
+    refuse(concat("the active MTU of ", offer.nic, " is ", offer.mtu, ", which splits a tile"),
+           concat("raise it to ", protocol::kPacketBytes, " on every NIC and switch, or "));
+  }
+}
+
+/// libfabric has traffic classes in place of service levels. Only efa acts on one, and only on one.
+bool needs_low_latency_class(const Offer& offer, int level, const Site& site) {
+  constexpr int kEfaLowLatency = 8;
+  const std::string unset = "unset SHUTTLE_SERVICE_LEVEL";
+  if (offer.family() == Family::kEfa) {
+    if (level == 0) return false;
+    if (level == kEfaLowLatency && site.release >= Release{2, 0}) return true;
+    throw Failure(
+        concat("efa cannot use service level ", level),
+        concat("choose 0, or with libfabric 2.0 or later ", kEfaLowLatency, " for low latency"));
+  }
+  if (offer.family() == Family::kVerbs) {
+    throw Failure("libfabric's verbs provider cannot choose a service level",
+                  "set SHUTTLE_NETWORK=nvshmem, or " + unset +
+                      " and set the level in the subnet manager (on RoCE, with cma_roce_tos)");
+  }
+  throw Failure(concat("libfabric's ", offer.provider, " has no service levels"), unset);
+}
+
+}  // namespace
+
+Choice choose(const std::vector<Offer>& offers, const Wishes& wishes, const Site& site) {
+  Candidates all;
+  for (const Offer& offer : offers) {
+    const bool expected = offer.family() != Family::kOther || asked_for(offer, wishes);
+    if (expected && offer.addressing != Addressing::kLinkLocal) all.push_back(&offer);
+  }
+  const Offer& offer = best_of(narrow(all, wishes, site));
+  check_memory(offer, wishes, site);
+  if (wishes.in_order) check_order(offer, site);
+  return {static_cast<std::size_t>(&offer - offers.data()),
+          wishes.service_level && needs_low_latency_class(offer, *wishes.service_level, site)};
+}
+
+}  // namespace shuttle::transport::libfabric

@@ -1,0 +1,43 @@
+// Which of libfabric's offers a rank takes. Nothing here touches a NIC or the library.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "net/libfabric/offer.hpp"
+#include "net/nics.hpp"
+
+namespace shuttle::transport::libfabric {
+
+/// What the user asked for.
+struct Wishes {
+  std::string providers{};      // FI_PROVIDER.
+  std::string tcp_interface{};  // FI_TCP_IFACE.
+  std::string nic{};
+  bool host_staging = false;
+  bool in_order = false;
+  std::optional<int> service_level{};
+};
+
+/// Where the rank finds itself.
+struct Site {
+  Release release{};  // Of libfabric.
+  std::vector<Nic> nics{};
+  std::string gpu{};  // Its PCI address; empty on the CPU.
+  int place = 0;
+  bool one_host = false;            // Whether loopback reaches the whole group.
+  std::string default_interface{};  // That of the default route.
+  std::filesystem::path sysfs = "/sys";
+};
+
+struct Choice {
+  std::size_t offer;
+  bool low_latency_class;
+};
+
+/// Throws a Failure rather than choose something slower or weaker than the user can expect.
+Choice choose(const std::vector<Offer>& offers, const Wishes& wishes, const Site& site);
+
+}  // namespace shuttle::transport::libfabric

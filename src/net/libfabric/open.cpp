@@ -1,0 +1,179 @@
+// The rounds in which the ranks agree on a provider, open their endpoints and learn of each
+// other's.
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <optional>
+#include <sstream>
+
+#include "common/host_id.hpp"
+#include "net/libfabric/carrier.hpp"
+#include "net/libfabric/catalogue.hpp"
+#include "net/libfabric/choice.hpp"
+#include "net/ports.hpp"
+#include "net/proxy/proxy.hpp"
+
+namespace shuttle::transport {
+namespace libfabric {
+namespace {
+
+std::string default_interface() {
+  std::ifstream routes("/proc/thread-self/net/route");
+  for (std::string line; std::getline(routes, line);) {
+    std::string interface;
+    std::string destination;
+    std::istringstream(line) >> interface >> destination;
+    if (destination == "00000000") return interface;
+  }
+  return {};
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
+/// What must be the same on every rank, in words.
+struct Terms : std::array<char, 128> {
+  [[nodiscard]] bool sound() const { return back() == '\0'; }
+};
+
+Terms terms_of(const Offer& offer) {
+  std::string text = offer.provider;
+  if (offer.addressing == Addressing::kIpv4) text += " over IPv4";
+  if (offer.addressing == Addressing::kIpv6) text += " over IPv6";
+  if (offer.gpu_memory) text += " with GPU memory";
+  Terms terms{};
+  text.copy(terms.data(), terms.size() - 1);
+  return terms;
+}
+
+class Opener {
+ public:
+  Opener(const Rounds& rounds, const PortRequest& request) : rounds_(rounds), request_(request) {}
+
+  Port run() {
+    const auto places = rounds_.gather(HostId::here);
+    const bool one_host = std::ranges::count(places, places[0]) == rounds_.ranks();
+    check_nodes(places);
+    check_agreement(rounds_.gather([&] { return select(one_host); }));
+
+    const int node_size = request_.geometry.node_size;
+    Domain docks = make_docks();
+    Domain belfries =
+        share_host_memory(rounds_, request_, Belfry::bytes(request_.bells), node_size);
+
+    std::unique_ptr<RmaCarrier> carrier;
+    const auto cards = rounds_.gather([&] {
+      carrier = std::make_unique<RmaCarrier>(
+          library_, *info_,
+          RmaCarrier::Plan{docks.segments[request_.geometry.place()], request_.dock_bytes,
+                           offer_.gpu_memory ? request_.accelerator.get() : nullptr,
+                           request_.peers()});
+      return carrier->endpoint().card();
+    });
+    rounds_.run([&] { carrier->meet(cards); });
+
+    std::string description = describe(carrier->endpoint());
+    return open_proxied(rounds_, request_,
+                        {std::move(carrier), std::move(docks), std::move(belfries),
+                         offer_.gpu_memory, std::move(description), remedy()});
+  }
+
+ private:
+  Terms select(bool one_host) {
+    library_ = Library::load();
+    const Accelerator* gpu = request_.accelerator.get();
+    const Wishes wishes{.providers = variable("FI_PROVIDER"),
+                        .tcp_interface = variable("FI_TCP_IFACE"),
+                        .nic = request_.nic,
+                        .host_staging = request_.host_staging,
+                        .in_order = request_.in_order,
+                        .service_level = request_.service_level};
+    const Site site{.release = {FI_MAJOR(library_.version), FI_MINOR(library_.version)},
+                    .nics = installed_rdma_nics(),
+                    .gpu = gpu != nullptr ? gpu->pci_address() : "",
+                    .place = request_.geometry.place(),
+                    .one_host = one_host,
+                    .default_interface = default_interface()};
+    const Catalogue& catalogue = catalogue_.emplace(
+        library_, Catalogue::Extras{gpu != nullptr && !wishes.host_staging, wishes.in_order});
+    const Choice choice = choose(catalogue.offers(), wishes, site);
+    if (wishes.in_order && request_.geometry.rails) {
+      throw Failure(
+          "with eager delivery on rails, a rank cannot tell when its neighbours' rows have landed, "
+          "and so when its endpoint may close",
+          "turn it off (SHUTTLE_EAGER=0), or set SHUTTLE_NETWORK=nvshmem");
+    }
+    offer_ = catalogue.offers()[choice.offer];
+    if (offer_.gpu_memory && wishes.in_order) gpu->expect_nic_writes_in_order();
+    info_ = &catalogue.info(choice.offer);
+    if (choice.low_latency_class) info_->tx_attr->tclass = FI_TC_LOW_LATENCY;
+    return terms_of(offer_);
+  }
+
+  void check_nodes(const std::vector<HostId>& hosts) const {
+    for (int rank = 0; rank < rounds_.ranks(); ++rank) {
+      if (hosts[rank] == hosts[rank - request_.geometry.place_of(rank)]) continue;
+      throw StartupFailure(
+          rank,
+          "its node spans hosts, and with libfabric a node's ranks share host memory; set "
+          "SHUTTLE_NETWORK=nvshmem, or make each host a node (SHUTTLE_RANKS_PER_NODE)");
+    }
+  }
+
+  static void check_agreement(const std::vector<Terms>& terms) {
+    for (int rank = 1; rank < std::ssize(terms); ++rank) {
+      if (terms[rank] == terms[0]) continue;
+      throw StartupFailure(
+          rank, concat("libfabric gives it ", terms[rank].data(), ", and rank 0 ", terms[0].data(),
+                       "; install the same libfabric on every host, and give all ranks the same "
+                       "FI_PROVIDER and the same kind of NIC (SHUTTLE_NIC)"));
+    }
+  }
+
+  [[nodiscard]] Domain make_docks() const {
+    const std::size_t bytes = request_.dock_bytes + RmaCarrier::kSinkBytes;
+    const int node_size = request_.geometry.node_size;
+    if (!offer_.gpu_memory) return share_host_memory(rounds_, request_, bytes, node_size);
+    MemorySystem* memory = nullptr;
+    rounds_.run([&] { memory = &request_.accelerator->registrable_memory(); });
+    return connect(rounds_, *memory,
+                   {.segment_bytes = bytes,
+                    .cleared_bytes = bytes,
+                    .heap_bytes = 0,
+                    .allow_fabric = request_.allow_fabric,
+                    .timeout = request_.timeout,
+                    .together = node_size});
+  }
+
+  [[nodiscard]] std::string describe(const Endpoint& endpoint) const {
+    std::string port = concat("libfabric (", offer_.provider, " on ", offer_.nic, ")");
+    if (!request_.accelerator) return port;
+    if (!offer_.gpu_memory) return port + ", staged through host memory";
+    return port + ", with GPU memory registered" + (endpoint.uses_dma_buf() ? " as a dma-buf" : "");
+  }
+
+  [[nodiscard]] std::string remedy() const {
+    return concat("check the route from ", offer_.nic,
+                  offer_.family() == Family::kEfa ? " and the security group" : " and any firewall",
+                  ", or name each rank's NIC in SHUTTLE_NIC");
+  }
+
+  const Rounds& rounds_;
+  const PortRequest& request_;
+  Library library_{};
+  std::optional<Catalogue> catalogue_;
+  Offer offer_;
+  fi_info* info_ = nullptr;
+};
+
+}  // namespace
+}  // namespace libfabric
+
+Port open_libfabric(const Rounds& rounds, const PortRequest& request) {
+  return libfabric::Opener(rounds, request).run();
+}
+
+}  // namespace shuttle::transport

@@ -1,0 +1,105 @@
+#include "net/nics.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <fstream>
+#include <optional>
+#include <utility>
+
+namespace shuttle::transport {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What sysfs does not show reads as empty: containers hide parts of it.
+std::string first_line(const fs::path& file) {
+  std::string line;
+  std::ifstream stream(file);
+  std::getline(stream, line);
+  return line;
+}
+
+fs::path resolved(const fs::path& link) {
+  std::error_code ignored;
+  return fs::canonical(link, ignored);
+}
+
+std::vector<fs::path> children(const fs::path& folder) {
+  std::error_code ignored;
+  std::vector<fs::path> found(fs::directory_iterator(folder, ignored), {});
+  std::ranges::sort(found);
+  return found;
+}
+
+std::optional<fs::path> active_port(const fs::path& nic) {
+  for (const fs::path& port : children(nic / "ports")) {
+    if (first_line(port / "state").ends_with(": ACTIVE")) return port;
+  }
+  return std::nullopt;
+}
+
+Nic::Kind kind_of(const fs::path& nic, const fs::path& port) {
+  if (resolved(nic / "device/driver").filename() == "efa") return Nic::Kind::kEfa;
+  const std::string link = first_line(port / "link_layer");
+  if (link == "InfiniBand") return Nic::Kind::kInfiniBand;
+  // An iWARP NIC's link is Ethernet too, but it is not a channel adapter.
+  if (link == "Ethernet" && first_line(nic / "node_type").ends_with(": CA")) {
+    return Nic::Kind::kRoce;
+  }
+  return Nic::Kind::kOther;
+}
+
+/// Greater is nearer.
+std::pair<std::ptrdiff_t, bool> nearness(const fs::path& gpu, const fs::path& nic) {
+  if (gpu.empty()) return {};
+  const auto fork = std::mismatch(gpu.begin(), gpu.end(), nic.begin(), nic.end()).first;
+  return {std::distance(gpu.begin(), fork),
+          first_line(gpu / "numa_node") == first_line(nic / "numa_node")};
+}
+
+fs::path find_gpu(std::string address, const fs::path& sysfs) {
+  if (address.empty()) return {};
+  // CUDA writes the digits in upper case.
+  for (char& letter : address) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return resolved(sysfs / "bus/pci/devices" / address);
+}
+
+}  // namespace
+
+std::vector<Nic> rdma_nics(const fs::path& sysfs) {
+  std::vector<Nic> nics;
+  for (const fs::path& nic : children(sysfs / "class/infiniband")) {
+    if (const auto port = active_port(nic)) {
+      nics.push_back({nic.filename(), kind_of(nic, *port), resolved(nic / "device")});
+    }
+  }
+  return nics;
+}
+
+std::vector<Nic> installed_rdma_nics(const fs::path& sysfs) {
+  std::vector<Nic> nics = rdma_nics(sysfs);
+  for (const fs::path& nic : children(sysfs / "class/infiniband")) {
+    if (!active_port(nic))
+      nics.push_back({nic.filename(), Nic::Kind::kOther, resolved(nic / "device")});
+  }
+  return nics;
+}
+
+Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int place,
+                const fs::path& sysfs) {
+  const fs::path gpu = find_gpu(gpu_pci_address, sysfs);
+  auto best = nearness(gpu, nics.at(0).device);
+  std::vector<const Nic*> nearest;
+  for (const Nic& nic : nics) {
+    const auto near = nearness(gpu, nic.device);
+    if (near < best) continue;
+    if (near > best) nearest.clear();
+    best = near;
+    nearest.push_back(&nic);
+  }
+  return *nearest[place % nearest.size()];
+}
+
+}  // namespace shuttle::transport

@@ -1,0 +1,80 @@
+// A rank's end of the network: its registered memory, and the means to write to its peers'.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bootstrap/bootstrap.hpp"
+#include "memory/gpu_interface.hpp"
+#include "protocol/base/topology.hpp"
+#include "protocol/state/net_command.hpp"
+
+namespace shuttle::transport {
+
+struct PortRequest {
+  protocol::Geometry geometry;
+  bool all_pairs;  // Whether it writes to every rank of the other nodes, or only along its rail.
+  std::size_t dock_bytes;
+  int bells;
+  bool in_order;  // Each packet's bytes must land in order; a port that cannot promise it refuses.
+  bool host_staging;
+  bool allow_fabric;
+  std::string nic;  // Empty for the nearest.
+  std::optional<int> service_level;
+  std::chrono::nanoseconds timeout;
+  std::shared_ptr<Accelerator> accelerator;  // Null on the CPU.
+
+  /// The ranks that this one may connect to, in staggered order.
+  [[nodiscard]] std::vector<int> peers() const {
+    std::vector<int> found;
+    for (int step = 0; step < geometry.ranks; ++step) {
+      const int peer = geometry.staggered(step);
+      if (geometry.is_neighbour(peer)) continue;
+      if (all_pairs || geometry.place_of(peer) == geometry.place()) found.push_back(peer);
+    }
+    return found;
+  }
+};
+
+/// Opening one is collective, and throws the same StartupFailure on every rank. Closing one is not.
+struct Port {
+  // Of each neighbour, by its place. They start as zeros, and are aligned to a packet.
+  std::vector<std::byte*> docks;
+  std::vector<protocol::Signal*> bells;
+
+  protocol::Queue* queue = nullptr;  // Null if the kernels write through `direct`.
+  protocol::DirectPort direct{};
+
+  std::size_t bytes = 0;        // That it holds on this rank.
+  std::string description;      // Such as "libfabric (tcp on eth0), staged through host memory".
+  std::shared_ptr<void> owner;  // Keeps all this open.
+};
+
+/// How long start-up waits for a peer's greeting.
+inline std::chrono::nanoseconds patience_for_routes(std::chrono::nanoseconds timeout) {
+  return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(3),
+                                              std::chrono::seconds(20));
+}
+
+/// How long a rank that ends waits for a peer to take its last writes.
+inline std::chrono::nanoseconds linger_for(std::chrono::nanoseconds timeout) {
+  return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(1),
+                                              std::chrono::seconds(10));
+}
+
+inline Failure no_route(const protocol::Geometry& geometry, int peer, const std::string& reason,
+                        const std::string& remedy) {
+  const bool crosses_rails = geometry.place_of(peer) != geometry.place();
+  return {concat("there is no route to rank ", peer, ": ", reason),
+          crosses_rails
+              ? "if only GPUs of the same index are connected, set SHUTTLE_TOPOLOGY=rails; else " +
+                    remedy
+              : remedy};
+}
+
+}  // namespace shuttle::transport

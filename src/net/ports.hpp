@@ -1,0 +1,18 @@
+// The ports that there are.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "net/port.hpp"
+
+namespace shuttle::transport {
+
+Port open_libfabric(const Rounds& rounds, const PortRequest& request);
+
+Port open_nvshmem(const Rounds& rounds, const PortRequest& request);
+/// Collective, and the same on every rank: why `open_nvshmem` would fail, as far as that is known
+/// without trying it.
+std::optional<std::string> nvshmem_obstacle(const Rounds& rounds, const PortRequest& request);
+
+}  // namespace shuttle::transport

@@ -1,0 +1,64 @@
+// A proxy's writes, from when it takes them until they have landed. Each peer has its own line, so
+// that one which is slow to connect, or dead, holds up no other.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "net/proxy/carrier.hpp"
+
+namespace shuttle::transport {
+
+class Backlog {
+ public:
+  struct Oldest {
+    int peer;
+    std::uint64_t commands_before;
+  };
+
+  explicit Backlog(int ranks) : lines_(ranks) {}
+
+  /// Joins the write to the last one for its peer if it continues that. It comes after
+  /// `commands_before` of the queue's commands.
+  void add(const protocol::Write& write, std::uint64_t commands_before);
+  /// Starts what the carrier will take, and returns whether there was any.
+  bool start(Carrier& carrier);
+  void land(std::uint64_t id);
+  /// Still sends the peer's writes so far, but no longer counts them as outstanding.
+  void excuse(int peer);
+  /// Gives up the peer's writes, and all its later ones. False if that was done before.
+  bool abandon(int peer);
+
+  /// The first write that is outstanding.
+  [[nodiscard]] std::optional<Oldest> oldest() const;
+
+ private:
+  struct Flight {
+    int peer;
+    bool over;
+    std::uint64_t commands_before;
+  };
+  struct Waiting {
+    protocol::Write write;
+    std::uint64_t number;  // Of its flight.
+  };
+  struct Line {
+    std::vector<Waiting> waiting;  // A deque would allocate for every twelfth write.
+    std::ptrdiff_t next = 0;       // The first that has not started; the last never has.
+    std::int64_t started = 0;      // And yet to land.
+    bool abandoned = false;
+  };
+
+  bool start_line(int peer, Carrier& carrier);
+  void forget_finished();
+
+  std::deque<Flight> flights_;
+  std::uint64_t first_number_ = 0;
+  std::vector<Line> lines_;
+  std::vector<int> busy_;  // The peers whose lines are not empty.
+};
+
+}  // namespace shuttle::transport

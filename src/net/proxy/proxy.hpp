@@ -1,0 +1,55 @@
+// The host thread between the stages and a carrier. It takes their commands, joins those that
+// continue each other, hands them over in batches, and rings the bells of the writes that land.
+//
+// It makes no CUDA call that could wait for a kernel: the kernels may be waiting for it.
+#pragma once
+
+#include <memory>
+
+#include "memory/peer_mapping.hpp"
+#include "net/port.hpp"
+#include "net/proxy/carrier.hpp"
+
+namespace shuttle::transport {
+
+/// The last two bells are the proxies' own.
+inline constexpr int kMostBells = protocol::Chime::kBells - 2;
+
+/// The host memory that a port with a proxy needs beside its dock. It starts as zeros.
+class Belfry {
+ public:
+  static std::size_t bytes(int bells) {
+    return sizeof(protocol::Queue) + bells * sizeof(protocol::Signal);
+  }
+
+  explicit Belfry(const Region& region) : start_(region.data()) {}
+
+  [[nodiscard]] protocol::Queue& queue() const {
+    return *reinterpret_cast<protocol::Queue*>(start_);
+  }
+  [[nodiscard]] protocol::Signal* bells() const {
+    return reinterpret_cast<protocol::Signal*>(&queue() + 1);
+  }
+
+ private:
+  std::byte* start_;
+};
+
+/// Collective. Gives each rank `bytes` of zeros in host memory, which the kernels of the `together`
+/// consecutive ranks around it can reach.
+Domain share_host_memory(const Rounds& rounds, const PortRequest& request, std::size_t bytes,
+                         int together);
+
+struct ProxyParts {
+  std::unique_ptr<Carrier> carrier;  // It is destroyed before the memory is.
+  Domain docks;
+  Domain belfries;
+  bool docks_on_gpu;
+  std::string description;
+  std::string remedy;  // For a peer that cannot be reached.
+};
+
+/// Collective. Starts the proxy, and checks that each of the request's peers can be reached.
+Port open_proxied(const Rounds& rounds, const PortRequest& request, ProxyParts parts);
+
+}  // namespace shuttle::transport

@@ -1,0 +1,1 @@
+target_sources(shuttle PRIVATE wire.cpp)

@@ -1,0 +1,132 @@
+// Every word that two threads may touch at once has one of these types. The type fixes its scope
+// and ordering, so a release always meets an acquire.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "protocol/base/platform.hpp"
+
+#ifdef __CUDACC__
+#include <cuda/atomic>
+#endif
+
+namespace shuttle::protocol {
+
+#ifdef __CUDA_ARCH__
+namespace order = ::cuda::std;
+template <typename T>
+using BlockRef = ::cuda::atomic_ref<T, ::cuda::thread_scope_block>;
+template <typename T>
+using RankRef = ::cuda::atomic_ref<T, ::cuda::thread_scope_device>;
+inline constexpr auto kSystemScope = SHUTTLE_FAULT(device_scope_across_ranks)
+                                         ? ::cuda::thread_scope_device
+                                         : ::cuda::thread_scope_system;
+template <typename T>
+using SystemRef = ::cuda::atomic_ref<T, kSystemScope>;
+#else
+namespace order = ::std;
+#ifdef SHUTTLE_TEST_HOOKS
+template <typename T>
+using SystemRef = hooks::Ref<T>;
+#else
+template <typename T>
+using SystemRef = std::atomic_ref<T>;
+#endif
+template <typename T>
+using BlockRef = SystemRef<T>;
+template <typename T>
+using RankRef = SystemRef<T>;
+#endif
+
+/// Tells another rank, or the host, that all accesses before it are complete. Its value only grows,
+/// so it is never cleared and an old value is never taken for a new one.
+struct Signal {
+  std::uint64_t word;
+
+  SHUTTLE_HD void post(std::uint64_t value) {
+    if (SHUTTLE_FAULT(signal_without_release)) {
+      return SystemRef<std::uint64_t>(word).store(value, order::memory_order_relaxed);
+    }
+    SystemRef<std::uint64_t>(word).store(value, order::memory_order_release);
+  }
+  [[nodiscard]] SHUTTLE_HD std::uint64_t read() {
+    return SystemRef<std::uint64_t>(word).load(order::memory_order_acquire);
+  }
+  [[nodiscard]] SHUTTLE_HD bool reached(std::uint64_t value) { return read() >= value; }
+};
+
+/// A word that another rank or the host may read at any time. It vouches for nothing else.
+struct Notice {
+  std::uint64_t word;
+
+  SHUTTLE_HD void write(std::uint64_t value) {
+    SystemRef<std::uint64_t>(word).store(value, order::memory_order_relaxed);
+  }
+  [[nodiscard]] SHUTTLE_HD std::uint64_t read() {
+    return SystemRef<std::uint64_t>(word).load(order::memory_order_relaxed);
+  }
+};
+
+/// A word that one rank's threads share. Only `arrive` orders other accesses.
+template <typename T>
+struct Counter {
+  T word;
+
+  [[nodiscard]] SHUTTLE_HD T read() { return RankRef<T>(word).load(order::memory_order_relaxed); }
+  /// Gives at least what earlier stages wrote. Unlike `read` it may be served by an SM's own cache,
+  /// so thousands of warps can ask at once without queueing for one line of L2.
+  [[nodiscard]] SHUTTLE_HD T glance() {
+    return BlockRef<T>(word).load(order::memory_order_relaxed);
+  }
+  SHUTTLE_HD void write(T value) { RankRef<T>(word).store(value, order::memory_order_relaxed); }
+  SHUTTLE_HD T add(T value) {
+    return RankRef<T>(word).fetch_add(value, order::memory_order_relaxed);
+  }
+  SHUTTLE_HD T swap(T value) {
+    return RankRef<T>(word).exchange(value, order::memory_order_relaxed);
+  }
+  /// Returns what it found, which is `expected` if it wrote.
+  SHUTTLE_HD T replace(T expected, T value) {
+    RankRef<T>(word).compare_exchange_strong(expected, value, order::memory_order_relaxed);
+    return expected;
+  }
+  SHUTTLE_HD void set_bits(T bits) { RankRef<T>(word).fetch_or(bits, order::memory_order_relaxed); }
+  SHUTTLE_HD void clear_bits(T bits) {
+    RankRef<T>(word).fetch_and(~bits, order::memory_order_relaxed);
+  }
+  SHUTTLE_HD void raise_to(T value) {
+    T seen = read();
+    while (seen < value &&
+           !RankRef<T>(word).compare_exchange_weak(seen, value, order::memory_order_relaxed)) {
+    }
+  }
+  /// Counts one arrival. Whoever comes later sees all that the earlier ones did.
+  SHUTTLE_HD T arrive(T weight = 1) {
+    return RankRef<T>(word).fetch_add(weight, order::memory_order_acq_rel);
+  }
+};
+
+/// Orders all of this thread's accesses before it with all after it, as every rank sees them.
+SHUTTLE_HD void full_fence() {
+#ifdef __CUDA_ARCH__
+  ::cuda::atomic_thread_fence(order::memory_order_seq_cst, kSystemScope);
+#elif defined(SHUTTLE_TEST_HOOKS)
+  hooks::fence(order::memory_order_seq_cst);
+#else
+  std::atomic_thread_fence(order::memory_order_seq_cst);
+#endif
+}
+
+/// Adds to a word in a block's own scratch memory, and returns what it held.
+SHUTTLE_HD std::int32_t tally(std::int32_t& count, std::int32_t amount = 1) {
+  return BlockRef<std::int32_t>(count).fetch_add(amount, order::memory_order_relaxed);
+}
+
+/// Sets a bit of such a word, and returns whether it was clear.
+SHUTTLE_HD bool mark(std::uint32_t& bits, int position) {
+  const std::uint32_t bit = 1U << position;
+  return (BlockRef<std::uint32_t>(bits).fetch_or(bit, order::memory_order_relaxed) & bit) == 0;
+}
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/base/platform.hpp"
+
+namespace shuttle::protocol {
+
+/// Divides by a multiplication. A GPU's own division takes a hundred cycles, and a small call's
+/// kernel has only a few thousand. It is exact for numbers below 2^24 and divisors up to 2^16.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value) : factor_((std::uint64_t{1} << kShift) / greater(value, 1) + 1) {}
+
+  SHUTTLE_HD friend int operator/(int number, Divisor divisor) {
+    return static_cast<int>(static_cast<std::uint32_t>(number) * divisor.factor_ >> kShift);
+  }
+
+ private:
+  static constexpr unsigned kShift = 40;
+
+  std::uint64_t factor_ = 0;
+};
+
+}  // namespace shuttle::protocol

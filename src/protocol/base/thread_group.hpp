@@ -1,0 +1,196 @@
+// Threads, as the protocol sees them. A back end runs a stage on several blocks, and a block is
+// made of warps. On a GPU these are what CUDA calls so. On the CPU a thread is a block of one warp
+// of one member, and the same loops then cover every index by themselves.
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstdint>
+
+#include "protocol/base/platform.hpp"
+
+namespace shuttle::protocol {
+
+/// Threads that split a loop between them.
+template <typename T>
+concept Crew = requires(const T crew) {
+  { crew.member() } -> std::same_as<int>;
+  { crew.size() } -> std::same_as<int>;
+};
+
+/// A crew that can meet. Both calls are barriers that order its members' memory accesses.
+template <typename T>
+concept Team = Crew<T> && requires(const T team) {
+  team.sync();
+  { team.all(true) } -> std::same_as<bool>;
+};
+
+/// A team of at most 32 that moves rows together. `broadcast` gives all the value of member 0,
+/// and `unite` the bits that any member has.
+template <typename T>
+concept Warp = Team<T> && requires(const T warp) {
+  { warp.ballot(true) } -> std::same_as<std::uint32_t>;
+  { warp.broadcast(0) } -> std::same_as<int>;
+  { warp.unite(0U) } -> std::same_as<std::uint32_t>;
+};
+
+/// One of `count()` teams that run a stage. They may not all be running at the same time.
+template <typename T>
+concept Block = Team<T> && requires(const T block) {
+  { block.index() } -> std::same_as<int>;
+  { block.count() } -> std::same_as<int>;
+  { block.warp() } -> Warp;
+};
+
+template <Crew C>
+SHUTTLE_HD bool leads(const C& crew) {
+  return crew.member() == 0;
+}
+
+/// This thread's warp, among those of its block.
+template <Block B>
+SHUTTLE_HD int warp_in_block(const B& block) {
+  return static_cast<int>(static_cast<unsigned>(block.member()) / block.warp().size());
+}
+
+template <Block B>
+SHUTTLE_HD int warps_in_block(const B& block) {
+  return block.size() / block.warp().size();
+}
+
+/// This thread's warp, among those of all blocks. Neighbours are in different blocks, so that a
+/// little work is spread over all of them.
+template <Block B>
+SHUTTLE_HD int warp_index(const B& block) {
+  return warp_in_block(block) * block.count() + block.index();
+}
+
+template <Block B>
+SHUTTLE_HD int warp_count(const B& block) {
+  return warps_in_block(block) * block.count();
+}
+
+/// A crew's members in another order. Short loops over different orders fall to different warps, so
+/// that their loads overlap.
+struct Reordered {
+  int place;
+  int members;
+
+  [[nodiscard]] SHUTTLE_HD int member() const { return place; }
+  [[nodiscard]] SHUTTLE_HD int size() const { return members; }
+};
+
+template <Crew C>
+SHUTTLE_HD Reordered backwards(const C& crew) {
+  return {crew.size() - 1 - crew.member(), crew.size()};
+}
+
+template <Block B>
+SHUTTLE_HD Reordered from_second_warp(const B& block) {
+  return {around(block.member() + block.size() - block.warp().size(), block.size()), block.size()};
+}
+
+/// The other members get no share of any loop.
+template <Crew C>
+SHUTTLE_HD Reordered middle_half(const C& crew) {
+  constexpr int kBeyondAll = 1 << 30;
+  const int place = crew.member() - crew.size() / 4;
+  const int members = ceil_div(crew.size(), 2);
+  return {place >= 0 && place < members ? place : kBeyondAll, members};
+}
+
+/// All threads of all blocks.
+struct Grid {
+  int thread;
+  int threads;
+
+  template <Block B>
+  SHUTTLE_HD explicit Grid(const B& block)
+      : thread(block.index() * block.size() + block.member()),
+        threads(block.count() * block.size()) {}
+  [[nodiscard]] SHUTTLE_HD int member() const { return thread; }
+  [[nodiscard]] SHUTTLE_HD int size() const { return threads; }
+};
+
+/// The indices below `last`, from `next` on, `step` apart. It is its own iterator.
+template <std::integral I>
+struct Stride {
+  I next;
+  I last;
+  I step;
+
+  [[nodiscard]] SHUTTLE_HD Stride begin() const { return *this; }
+  [[nodiscard]] SHUTTLE_HD I end() const { return last; }
+  SHUTTLE_HD I operator*() {
+    keep_rolled(next);
+    return next;
+  }
+  SHUTTLE_HD void operator++() { next += step; }
+  SHUTTLE_HD bool operator!=(I bound) const { return next < bound; }
+};
+
+/// All the indices below `count`, for one thread.
+SHUTTLE_HD Stride<int> below(int count) { return {0, count, 1}; }
+
+/// This member's part of the indices below `count`.
+template <Crew C, std::integral I>
+SHUTTLE_HD Stride<I> share(const C& crew, I count) {
+  return {static_cast<I>(crew.member()), count, static_cast<I>(crew.size())};
+}
+
+/// Calls `use(i, load(i))` for this member's share. Several loads are issued before the first use,
+/// so that their latencies overlap; a compiler may not hoist a load over a store by itself.
+template <Crew C, std::integral I, typename Load, typename Use>
+SHUTTLE_HD void pipeline(const C& crew, I count, Load load, Use use) {
+  constexpr int kDepth = 4;
+  const auto step = static_cast<I>(crew.size());
+  for (auto first = static_cast<I>(crew.member()); first < count; first += kDepth * step) {
+    std::array<decltype(load(first)), kDepth> values{};
+    SHUTTLE_UNROLL
+    for (int k = 0; k < kDepth; ++k) {
+      if (first + k * step < count) values[k] = load(first + k * step);
+    }
+    SHUTTLE_UNROLL
+    for (int k = 0; k < kDepth; ++k) {
+      if (first + k * step < count) use(first + k * step, values[k]);
+    }
+  }
+}
+
+/// Calls `keep(place, i)` for each i below `count` that is `wanted`, with places counting up from 0
+/// in the order of i. Returns how many there are.
+template <Warp W, typename Wanted, typename Keep>
+SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
+  int kept = 0;
+  warp.sync();  // Nobody still reads the list that this overwrites.
+  for (int first = 0; first < count; first += warp.size()) {
+    const int i = first + warp.member();
+    const bool mine = i < count && wanted(i);
+    const std::uint32_t votes = warp.ballot(mine);
+    if (mine) keep(kept + count_bits_below(votes, warp.member()), i);
+    kept += count_bits(votes);
+  }
+  warp.sync();
+  return kept;
+}
+
+/// The first i below `count` that is `wanted`, or -1 if there is none.
+template <Warp W, typename Wanted>
+SHUTTLE_HD int find_first(const W& warp, int count, Wanted wanted) {
+  for (int first = 0; first < count; first += warp.size()) {
+    const int i = first + warp.member();
+    const std::uint32_t votes = warp.ballot(i < count && wanted(i));
+    if (votes != 0) return first + lowest_bit(votes);
+  }
+  return -1;
+}
+
+/// The first i below `count` whose signal is not `ready`, or -1 if all are.
+template <Warp W, typename Ready>
+SHUTTLE_HD int first_unready(const W& warp, int count, Ready ready) {
+  const int unready = find_first(warp, count, [&](int i) { return !ready(i); });
+  warp.sync();  // What one member acquired now holds for all of them.
+  return unready;
+}
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,183 @@
+// The clerk's part of a dispatch's send: it tells each rank which rows it gets, and each row's
+// place among this rank's rows for the same expert. A receiver then only adds up the sources before
+// it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "protocol/low_latency/send.hpp"
+#include "protocol/sync/check_ids.hpp"
+
+namespace shuttle::protocol::low_latency {
+
+struct ListingScratch {
+  static constexpr int kWordTokens = 32;
+  static constexpr int kMaxWords = 4;
+
+  // Of one chunk of tokens.
+  PerExpert<std::uint32_t> chosen;  // [word][expert]: a bit for each token.
+  std::array<std::int16_t, kMaxWords * kWordTokens * kMaxTopK> experts;
+
+  PerExpert<std::uint16_t> counts;  // Of the chunks so far.
+  std::array<std::int32_t, kScratchRanks> listed;
+};
+
+template <Block B>
+class Listing {
+ public:
+  /// It touches only the scratch.
+  SHUTTLE_HD Listing(const B& team, const Context& context, const DispatchArgs& args,
+                     ListingScratch& scratch)
+      : team_(team),
+        context_(context),
+        args_(args),
+        scratch_(scratch),
+        ids_{args.ids, args.routes.tokens, args.routes.topk, args.routes.placement},
+        words_(lesser(lesser(kMaxExperts / ids_.placement.by_experts, ListingScratch::kMaxWords),
+                      ceil_div(ids_.tokens, kWordTokens))) {
+    for (const int rank : share(team_, context.ranks)) scratch_.listed[rank] = 0;
+    for (const int expert : share(team_, ids_.placement.experts)) start_chunk(expert, 0);
+    team_.sync();
+  }
+
+  /// Returns whether all was listed, and the brief posted. If not, the call has failed.
+  [[nodiscard]] SHUTTLE_HD bool run() {
+    if (const int second = team_.size() + team_.member(); second < ids_.entries())
+      ids_.ids.prefetch(second);
+    bool valid = mark_chunk(0);
+    const Send send(context_, Operation::kLowLatencyDispatch, args_.ticket);
+    const Call& call = send.call();
+    send.post_briefs(backwards(team_), args_.terms, handle_id(call));
+    for (int first = 0; team_.all(valid && send.allowed());) {
+      list_chunk(call, first);
+      first += words_ * kWordTokens;
+      if (first >= ids_.tokens) {
+        post_counts(call);
+        if (context_.spans_nodes()) ship_lists(call);
+        return true;
+      }
+      team_.sync();  // The bitmap and the counts have been read.
+      for (const int expert : share(team_, ids_.placement.experts))
+        start_chunk(expert, count(expert));
+      team_.sync();
+      valid = mark_chunk(first);
+    }
+    if (leads(team_)) ids_.report(call);
+    return false;
+  }
+
+ private:
+  static constexpr int kWordTokens = ListingScratch::kWordTokens;
+
+  [[nodiscard]] SHUTTLE_HD std::uint32_t& word(unsigned number, int expert) const {
+    return scratch_.chosen[number * ids_.placement.experts + expert];
+  }
+
+  [[nodiscard]] SHUTTLE_HD int entries(int first_token) const {
+    return lesser(words_ * kWordTokens, ids_.tokens - first_token) * ids_.topk;
+  }
+  /// The expert's rows before this chunk, and in its first `words` words.
+  [[nodiscard]] SHUTTLE_HD int count(int expert, unsigned words) const {
+    int rows = scratch_.counts[expert];
+    SHUTTLE_UNROLL
+    for (unsigned w = 0; w < ListingScratch::kMaxWords; ++w)
+      rows += w < words ? count_bits(word(w, expert)) : 0;
+    return rows;
+  }
+  [[nodiscard]] SHUTTLE_HD int count(int expert) const { return count(expert, words_); }
+
+  SHUTTLE_HD void start_chunk(int expert, int rows_before) {
+    scratch_.counts[expert] = static_cast<std::uint16_t>(rows_before);
+    for (const int w : below(words_)) word(w, expert) = 0;
+  }
+
+  /// Returns whether this member's ids were valid. Of the slots that repeat an expert, any one may
+  /// win its bit: that decides only where the row will wait on its way back.
+  SHUTTLE_HD bool mark_chunk(int first_token) {
+    const int first = first_token * ids_.topk;
+    bool valid = true;
+    for (const int i : share(team_, entries(first_token))) {
+      const std::int64_t id = ids_.ids[first + i];
+      int expert = ids_.expert(context_.state(), first + i, id);
+      const unsigned token = i / args_.by_topk;
+      valid &= expert == id;
+      if (expert != kNoExpert &&
+          !mark(word(token / kWordTokens, expert), static_cast<int>(token % kWordTokens)))
+        expert = flipped(expert);
+      scratch_.experts[i] = args_.routes.ids[first + i] = static_cast<std::int16_t>(expert);
+    }
+    return valid;
+  }
+
+  /// An atomic picks an entry's place in the list, but its row follows from the bitmap alone.
+  SHUTTLE_HD void list_chunk(const Call& call, int first_token) {
+    for (const int i : share(team_, entries(first_token))) {
+      const int expert = scratch_.experts[i];
+      if (expert < 0) continue;
+      const unsigned token = i / args_.by_topk;
+      const int index = count(expert, token / kWordTokens) +
+                        count_bits_below(word(token / kWordTokens, expert),
+                                         static_cast<int>(token % kWordTokens));
+      const int owner = ids_.placement.owner(expert);
+      if (!call.reaches(owner)) continue;
+      const int place = tally(scratch_.listed[owner]);
+      store_whole(list_for(call, owner) + args_.area.entry(place),
+                  Entry{static_cast<std::uint16_t>(first_token + token),
+                        static_cast<std::uint16_t>(i - token * ids_.topk),
+                        static_cast<std::uint16_t>(expert - ids_.placement.first(owner)),
+                        static_cast<std::uint16_t>(index)});
+    }
+  }
+
+  [[nodiscard]] SHUTTLE_HD std::byte* list_for(const Call& call, int owner) const {
+    if (!context_.is_neighbour(owner)) return outbox(call) + args_.area.outbox_list(owner);
+    return context_.area(context_.place_of(owner), call.epoch()) + args_.area.list(context_.rank);
+  }
+
+  SHUTTLE_HD void post_counts(const Call& call) {
+    const Placement& placement = ids_.placement;
+    const auto count_at = [&](int owner, int local) -> std::int32_t& {
+      if (counts_in_lists(context_)) {
+        return *reinterpret_cast<std::int32_t*>(list_for(call, owner) + args_.area.count(local));
+      }
+      return call.manifest(owner).counts[context_.rank * (placement.count(owner) + 1) + local];
+    };
+    for (const int expert : share(middle_half(team_), placement.experts)) {
+      const int owner = placement.owner(expert);
+      if (call.reaches(owner)) count_at(owner, expert - placement.first(owner)) = count(expert);
+    }
+    team_.sync();  // Every entry has its place.
+    for (const int owner : share(team_, placement.ranks)) {
+      if (!call.reaches(owner)) continue;
+      count_at(owner, placement.count(owner)) = scratch_.listed[owner];
+      if (context_.spans_nodes()) call.cover_for(owner).rows = scratch_.listed[owner];
+    }
+  }
+
+  /// An empty list is not sent: its cover says so.
+  SHUTTLE_HD void ship_lists(const Call& call) {
+    team_.sync();  // The lists and the covers are complete.
+    if (context_.eager()) ship_covers(backwards(team_), call);
+    const auto warp = team_.warp();
+    for (int step = warp_in_block(team_); step < context_.ranks; step += warps_in_block(team_)) {
+      const int owner = context_.staggered(step);
+      if (context_.is_neighbour(owner) || scratch_.listed[owner] == 0) continue;
+      const int extent = args_.area.list_extent(scratch_.listed[owner]);
+      if (context_.eager()) seal(warp, call, list_for(call, owner), extent);
+      ship(warp, call, 1, [&](int /*only*/) -> Parcel {
+        return {context_.lander_for(owner), extent, args_.area.outbox_list(owner),
+                args_.area.list(context_.berth(context_.rank, owner))};
+      });
+    }
+  }
+
+  B team_;
+  const Context& context_;
+  const DispatchArgs& args_;
+  ListingScratch& scratch_;
+  CheckedIds ids_;
+  int words_;  // For each expert.
+};
+
+}  // namespace shuttle::protocol::low_latency

@@ -1,0 +1,39 @@
+// The order of low-latency calls, and what their sends and receives share.
+//
+// Call n uses staging area n mod 4, and nothing tells a sender that the area is free. It is,
+// because a rank sends n only after it has received n - 2. That took every peer's signal of n - 2,
+// which every call posts even with nothing to send, and the peer sent it only after it had received
+// n - 4.
+//
+// The host refuses a call that comes too soon. It does not see a graph's replays, so the stages
+// check the same rule, by a ticket that each call holds from its send to its receive.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/low_latency/arguments.hpp"
+#include "protocol/sync/completion.hpp"
+
+namespace shuttle::protocol::low_latency {
+
+/// The block that does a stage's bookkeeping. Rows are dealt from the first, so it has the fewest.
+template <Block B>
+SHUTTLE_HD bool is_clerk(const B& block) {
+  return block.index() == block.count() - 1;
+}
+
+SHUTTLE_HD void raise_out_of_turn(const Call& call) {
+  call.raise({.cause = Cause::kOutOfTurn, .culprit = call.context().rank});
+}
+
+/// Of the state's `in_flight`.
+SHUTTLE_HD std::uint32_t flight_bits(int ticket, std::uint64_t epoch) {
+  return 1U << ticket | 1U << (kTickets + epoch % kAreas);
+}
+
+/// The same on every rank, different for every dispatch, and never 0.
+SHUTTLE_HD std::uint64_t handle_id(const Call& call) {
+  return (call.context().identity ^ call.epoch() << 1U) | 1U;
+}
+
+}  // namespace shuttle::protocol::low_latency

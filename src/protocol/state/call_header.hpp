@@ -1,0 +1,62 @@
+// What a rank tells every other at the start of a collective call.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "protocol/base/platform.hpp"
+
+namespace shuttle::protocol {
+
+enum class Operation : std::uint8_t {
+  kLayout,
+  kPlan,
+  kDispatch,
+  kCombine,
+  kLowLatencyDispatch,
+  kLowLatencyCombine,
+};
+
+SHUTTLE_HD constexpr bool is_low_latency(Operation operation) {
+  return operation >= Operation::kLowLatencyDispatch;
+}
+
+/// The terms on which all ranks must agree. The first that differs is the one reported.
+enum class Term : std::uint8_t {
+  kSequence,  // See `sequence.hpp`.
+  kOperation,
+  kHandle,  // The plan or dispatch that the handle came from. Another one explains any shape below.
+  kType,
+  kHidden,
+  kScaleType,
+  kScaleColumns,
+  kExperts,
+  kTopK,
+  kOrder,
+  kAlignment,
+  kWeights,
+  kMaxTokens,
+  kWireFormat,  // A Quantization, or kLogFmt.
+  kBackward,    // Whether a backward pass is to follow.
+};
+inline constexpr int kTerms = static_cast<int>(Term::kBackward) + 1;
+
+inline constexpr std::int64_t kLogFmt = 4;
+
+/// The value of an offset whose tensor is not in the heap.
+inline constexpr std::int64_t kNotInHeap = -1;
+
+struct Header {
+  std::array<std::int64_t, kTerms> terms;
+
+  // The tensor that receives a dispatch, or that a combine reads.
+  std::int64_t rows_needed;
+  std::int64_t rows_held;
+  std::int64_t x_offset;
+  std::int64_t scales_offset;
+
+  SHUTTLE_HD std::int64_t& operator[](Term term) { return terms[static_cast<int>(term)]; }
+  SHUTTLE_HD std::int64_t operator[](Term term) const { return terms[static_cast<int>(term)]; }
+};
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,117 @@
+// What every stage is given: the group's shape, and where its shared memory lies.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "protocol/state/control_block.hpp"
+#include "protocol/state/host_status.hpp"
+
+namespace shuttle::protocol {
+
+// What a block's scratch memory must have room for.
+constexpr int kScratchRanks = kMaySpanNodes ? kMaxRanks : kMaxRanksPerNode;
+constexpr int kScratchNodes = kMaySpanNodes ? kMaxNodes : 1;
+
+/// On one node the low-latency kernels also have a build in which the branches for masks fold
+/// away. They would add up to 3% to a call.
+#if defined(SHUTTLE_WITHOUT_MASKS) && !defined(SHUTTLE_ACROSS_NODES)
+constexpr bool kMayMask = false;
+#else
+constexpr bool kMayMask = true;
+#endif
+
+inline constexpr int kHeapPageBytes = 4096;
+
+/// A rank's port, and its neighbours' docks.
+struct NetworkView {
+  DockLayout layout;
+  bool all_pairs = false;  // Whether any write leaves its rail.
+  bool eager = false;
+  Queue* queue = nullptr;  // Null if the stages write through `direct`.
+  DirectPort direct{};
+  PerPlace<std::byte*> docks{};
+  PerPlace<Signal*> bells{};
+
+  template <typename T>
+  [[nodiscard]] SHUTTLE_HD T& at(int place, std::int64_t offset) const {
+    return *reinterpret_cast<T*>(docks[place] + offset);
+  }
+};
+
+/// A rank's view of its node: every address is in its own mapping, and is looked up by place.
+struct Context : Geometry {
+  std::uint64_t identity = 0;  // Random, and the same on every rank.
+  std::uint64_t timeout_ns = 0;
+  std::uint64_t warning_ns = 0;
+  std::int64_t window_bytes = 0;
+  std::int64_t area_bytes = 0;
+  Mailbox* mailbox = nullptr;
+  bool masks = false;  // Whether low-latency calls go on without a rank that is lost.
+  bool exits_on_graph_fault = false;
+  bool holds_on_fault = false;  // Whether an eager call that fails holds its stream.
+  bool captured = false;        // Of this launch, as is the next.
+  std::uint32_t launch = 0;     // The low bits of its number.
+  PerPlace<Control*> controls{};
+
+  /// Not in a low-latency stage.
+  [[nodiscard]] SHUTTLE_HD std::byte* heap(int owner) const;
+  [[nodiscard]] SHUTTLE_HD std::int64_t heap_bytes(int owner) const;
+
+  /// Only where the group spans nodes.
+  [[nodiscard]] SHUTTLE_HD const NetworkView& network() const;
+  /// Through the network.
+  [[nodiscard]] SHUTTLE_HD bool writes_to(int peer) const {
+    return !is_neighbour(peer) && (network().all_pairs || place_of(peer) == place());
+  }
+  [[nodiscard]] SHUTTLE_HD bool eager() const { return spans_nodes() && network().eager; }
+
+  [[nodiscard]] SHUTTLE_HD bool masking() const { return kMayMask && masks; }
+  /// A rank always serves itself.
+  [[nodiscard]] SHUTTLE_HD bool masked(int peer) const {
+    return masking() && peer != rank && state().masked[peer].read() != 0;
+  }
+
+  [[nodiscard]] SHUTTLE_HD Inbox& inbox(int owner) const { return controls[owner]->inbox; }
+  [[nodiscard]] SHUTTLE_HD Inbox& inbox() const { return inbox(place()); }
+  [[nodiscard]] SHUTTLE_HD State& state() const { return controls[place()]->state; }
+  [[nodiscard]] SHUTTLE_HD std::byte* window(int owner) const {
+    return reinterpret_cast<std::byte*>(controls[owner] + 1);
+  }
+  [[nodiscard]] SHUTTLE_HD std::byte* area(int owner, std::uint64_t epoch) const {
+    if (spans_nodes()) return network().docks[owner] + network().layout.area(epoch);
+    if (SHUTTLE_FAULT(staging_reused_too_soon)) epoch %= kAreas - 1;
+    return window(owner) + window_bytes + static_cast<std::int64_t>(epoch % kAreas) * area_bytes;
+  }
+};
+
+struct NodeContext : Context {
+  PerPlace<std::byte*> heaps{};
+  PerPlace<std::uint32_t> heap_pages{};
+};
+
+/// What the host holds. A launch takes longer the more parameters it has, so a kernel for one node
+/// takes only the base that it uses.
+struct GroupContext : NodeContext {
+  NetworkView network_view;
+};
+using KernelContext = std::conditional_t<kMaySpanNodes, GroupContext, NodeContext>;
+using LowLatencyContext = std::conditional_t<kMaySpanNodes, GroupContext, Context>;
+
+// NOLINTBEGIN(cppcoreguidelines-pro-type-static-cast-downcast): see GroupContext.
+SHUTTLE_HD std::byte* Context::heap(int owner) const {
+  return static_cast<const NodeContext*>(this)->heaps[owner];
+}
+
+SHUTTLE_HD std::int64_t Context::heap_bytes(int owner) const {
+  return std::int64_t{static_cast<const NodeContext*>(this)->heap_pages[owner]} * kHeapPageBytes;
+}
+
+SHUTTLE_HD const NetworkView& Context::network() const {
+  return static_cast<const GroupContext*>(this)->network_view;
+}
+// NOLINTEND(cppcoreguidelines-pro-type-static-cast-downcast)
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,119 @@
+// The signals and the state at the start of a rank's segment. All of it starts as zeros.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "protocol/base/topology.hpp"
+#include "protocol/state/flight_recorder.hpp"
+#include "protocol/state/messages.hpp"
+#include "protocol/state/rdma_layout.hpp"
+
+namespace shuttle::protocol {
+
+inline constexpr int kWindowSlots = kMaxRanksPerNode * kMaxSlots;
+inline constexpr int kTickets = 4;  // Two for eager low-latency calls, and two for captured ones.
+
+struct alignas(128) LetterBox {
+  Letter letter;
+  std::array<std::int32_t, kMaxRanksPerNode + kMaxExperts> counts;
+};
+
+/// What the ranks of one node say of the low-latency call in one staging area. No shape moves the
+/// briefs, so ranks that disagree about the shape cannot hide that from each other.
+struct alignas(128) Manifest {
+  PerPlace<Brief> briefs;
+  /// Dispatch only. [source][local experts + 1]: a source's rows for each expert, and their sum.
+  std::array<std::int32_t, kMaxExperts + 2 * kMaxRanksPerNode> counts;
+};
+
+/// Written by neighbours, each to its own entries, and polled by this rank alone. In a group that
+/// spans nodes, the letters and the manifests are in the docks instead.
+struct Inbox {
+  // By the epoch's parity. A rank posts epoch n + 2 only after it has every letter of n + 1, and
+  // those were posted by ranks that had finished with n.
+  std::array<PerPlace<LetterBox>, 2> letters;
+  PerPlace<Signal> done;     // The last epoch in which the peer finished with this rank's memory.
+  PerPlace<Signal> refused;  // The mark of the last call that the peer refused.
+  Signal any_alarm;          // Spares a waiting rank the look at every alarm.
+  PerPlace<Alarm> alarms;
+  std::array<Signal, kWindowSlots> filled;  // Slots of the rings in this window.
+  std::array<Signal, kWindowSlots> freed;  // Slots of this rank's rings in its neighbours' windows.
+
+  alignas(128) PerPlace<Signal> sent;  // The epoch of the last low-latency call that the peer sent.
+  std::array<Manifest, kAreas> manifests;
+  PerPlace<RejoinPoint> rejoin_points;
+};
+
+/// What a low-latency call holds from its send to its receive.
+struct TicketState {
+  enum Status : std::uint8_t { kReceived, kOpen, kLost };
+
+  std::uint64_t epoch;
+  Counter<std::uint32_t> status;
+};
+
+/// All that has passed between two rail peers in the calls so far, by Side of the chunks.
+struct LinkState {
+  std::array<std::uint64_t, 2> chunks;
+  std::array<std::uint64_t, 2> credits;
+};
+
+struct alignas(128) NetworkState {
+  Counter<std::uint64_t> commands;  // Handed to the proxy.
+  alignas(128) Counter<std::uint64_t> bytes;
+  alignas(128) Signal taken;      // A nearer copy of the queue's. It may lag, and even step back.
+  Counter<std::uint32_t> asking;  // Whether a thread is renewing it.
+  Counter<std::uint32_t> jammed;
+  PerRank<std::uint64_t> refused;  // The mark of the last refusal that went to the peer.
+  PerNode<LinkState> links;
+
+  // Shared by the blocks of one stage, which leave them zero.
+  alignas(128) Counter<std::int32_t> next_order;
+  alignas(128) PerNode<Counter<std::int32_t>> next_from_node;
+  std::array<std::array<Counter<std::int32_t>, kMaxChunks>, 2> slots_done;  // By Side.
+  PerRank<Counter<std::int32_t>> writes;  // Of a low-latency send, by the rank that they land on.
+};
+
+/// This rank's own. It is on the device, so that a replayed graph advances it.
+struct alignas(128) State {
+  std::uint64_t epoch;     // Throughput calls completed.
+  std::uint64_t sent;      // Low-latency calls sent.
+  std::uint64_t refusals;  // Calls refused, with a digest of their kinds; see `sequence.hpp`.
+  std::uint64_t stamp;     // No slot's signal is above this. The same on every rank.
+  std::array<TicketState, kTickets> tickets;
+  Counter<std::uint32_t> in_flight;  // A bit for each ticket and area whose call is not received.
+  Counter<std::uint32_t> failed;
+  SharedReason reason;  // Of the last refusal; neighbours read it.
+
+  // Shared by the blocks of one stage. The last block puts them back to zero.
+  alignas(128) Counter<std::int32_t> next_piece;
+  alignas(128) PerRank<Counter<std::int32_t>> next_in_ring;
+  alignas(128) Counter<std::int32_t> blocks_ended;
+  Counter<std::int64_t> bad_id;  // Entries from the first bad id to the end of its array.
+  PerRank<Counter<std::int32_t>> tokens_per_rank;
+  PerNode<Counter<std::int32_t>> tokens_per_node;
+  PerExpert<Counter<std::int32_t>> tokens_per_expert;
+
+  Counter<std::uint64_t> bytes_between_ranks;
+  NetworkState network;
+
+  // Only with masks.
+  PerRank<Counter<std::uint32_t>> masked;
+  PerRank<std::uint64_t> told;  // The epoch of the last low-latency call sent to the peer.
+  std::uint16_t rejoins;        // How often the caller has rejoined. It may wrap.
+  bool just_rejoined;           // Whether no call has been sent since.
+
+  std::array<Counter<std::uint32_t>, 2> hold_over;  // For eager calls, and for captured ones.
+  Counter<std::uint64_t> journal_copied;            // The position of the call that last did so.
+  Journal journal;
+};
+
+/// The start of a rank's segment, which its neighbours map. The window follows and, on one node,
+/// the staging.
+struct alignas(4096) Control {
+  Inbox inbox;
+  State state;
+};
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,61 @@
+// What ranks write to each other besides rows.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "protocol/base/atomics.hpp"
+#include "protocol/state/call_header.hpp"
+#include "protocol/state/fault.hpp"
+#include "protocol/state/packed_header.hpp"
+
+namespace shuttle::protocol {
+
+/// Opens a throughput call. A plan's counts follow it: the tokens for each of the routes' targets,
+/// and then those for each expert.
+struct alignas(16) Letter {
+  Signal posted;  // The epoch. In a dock, a bell takes its place.
+  Header header;
+
+  SHUTTLE_HD static constexpr int bytes(int counts) {
+    return round_up(static_cast<int>(sizeof(Letter)) + 4 * counts, 16);
+  }
+  [[nodiscard]] SHUTTLE_HD std::int32_t* counts() {
+    return reinterpret_cast<std::int32_t*>(this + 1);
+  }
+};
+
+inline constexpr int kReasonWords = 48;  // Of a refusal's text.
+using Reason = std::array<std::uint64_t, kReasonWords>;
+using SharedReason = std::array<Notice, kReasonWords>;
+
+struct alignas(16) Alarm {
+  Signal raised;  // The position of the call that failed.
+  Fault fault;
+  SharedReason reason;  // If the cause is a refusal.
+};
+
+/// How far a rank had come when it last rejoined; see `rejoin.hpp`.
+struct alignas(16) RejoinPoint {
+  Signal sent_and_rejoins;
+  Notice refusals;
+};
+
+inline constexpr int kAreas = 4;  // Of staging memory; `low_latency/staging_order.hpp` says why.
+
+/// Ends a packet of an eager write. If it holds the call's epoch, the packet has landed.
+struct alignas(16) Tag {
+  std::uint64_t copy;
+  Signal epoch;
+
+  SHUTTLE_HD static Tag of(std::uint64_t epoch) { return {epoch, {epoch}}; }
+};
+
+/// What a rank says of its low-latency call, in a group that spans nodes.
+struct alignas(64) Cover {
+  Brief brief;
+  std::int32_t rows;  // That a dispatch lists.
+  Tag tag;
+};
+
+}  // namespace shuttle::protocol

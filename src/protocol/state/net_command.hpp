@@ -1,0 +1,118 @@
+// The one thing that a port does, and the queue in which the stages ask a proxy for it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "protocol/base/atomics.hpp"
+#include "protocol/base/limits.hpp"
+#include "shuttle/types.hpp"
+
+namespace shuttle::protocol {
+
+/// A *bell* is a counter on the receiver, which a write raises once its own bytes have landed. It
+/// vouches for no other write. A bell's number and the amount fit a NIC's 32 bits of immediate
+/// data.
+struct Chime {
+  static constexpr int kAmountBits = 18;
+  static constexpr int kAmounts = 1 << kAmountBits;
+  static constexpr int kBells = 1 << (32 - kAmountBits);
+
+  std::uint32_t bits = 0;  // Silent: bell 0 is never rung.
+
+  SHUTTLE_HD static constexpr Chime of(int bell, int amount = 1) {
+    return {static_cast<std::uint32_t>(bell) << kAmountBits | static_cast<std::uint32_t>(amount)};
+  }
+  [[nodiscard]] SHUTTLE_HD constexpr bool silent() const { return bits == 0; }
+  [[nodiscard]] SHUTTLE_HD constexpr int bell() const {
+    return static_cast<int>(bits >> kAmountBits);
+  }
+  [[nodiscard]] SHUTTLE_HD constexpr int amount() const {
+    return static_cast<int>(bits % kAmounts);
+  }
+};
+
+/// With eager delivery a port must place each such part of a write, counted from its start, in the
+/// order of its bytes.
+inline constexpr int kPacketBytes = 4096;
+
+/// Copies from this rank's *dock*, the memory that its port has registered, to a peer's. Offsets
+/// and sizes are multiples of 16. There may be no bytes, or no chime. Writes land in any order,
+/// unless they are fenced.
+struct Write {
+  int peer;
+  int bytes;
+  std::int64_t from;
+  std::int64_t to;
+  Chime chime;
+  /// It starts only once all earlier writes to the peer have landed, and before any later one.
+  bool fenced = false;
+};
+
+/// In host memory. Any number of a rank's threads fill it, and its proxy empties it.
+///
+/// A command is two words, and each tells by itself whether it is of this lap. So a kernel's one
+/// fence comes before both, and never waits for a store to cross to the host.
+class Queue {
+ public:
+  static constexpr int kDepth = kProxyFifoDepth;
+  static constexpr std::int64_t kMostDockBytes = std::int64_t{1} << 35;
+
+  /// Writes the command that has `number` before it. That covers the bytes that it names.
+  SHUTTLE_HD void post(std::uint64_t number, const Write& write) {
+    const auto units = [](std::int64_t bytes) {
+      return static_cast<std::uint64_t>(bytes) / kVectorBytes;
+    };
+    const std::uint64_t what =
+        (2 * units(write.bytes) + (write.fenced ? 1 : 0)) * kMaxRanks + write.peer;
+    Command& command = commands_[number % kDepth];
+    command.source.post(what << 32U | units(write.from) << 1U | lap_of(number));
+    command.target.write(std::uint64_t{write.chime.bits} << 32U | units(write.to) << 1U |
+                         lap_of(number));
+  }
+
+  /// Nothing if that command has not been posted.
+  [[nodiscard]] std::optional<Write> peek(std::uint64_t number) {
+    Command& command = commands_[number % kDepth];
+    const std::uint64_t source = command.source.read();
+    const std::uint64_t target = command.target.read();
+    if (source % 2 != lap_of(number) || target % 2 != lap_of(number)) return std::nullopt;
+    const auto offset = [](std::uint64_t word) {
+      return std::int64_t{static_cast<std::uint32_t>(word) >> 1U} * kVectorBytes;
+    };
+    const auto what = static_cast<std::uint32_t>(source >> 32U);
+    return Write{static_cast<int>(what % kMaxRanks),
+                 static_cast<int>(what / kMaxRanks / 2 * kVectorBytes),
+                 offset(source),
+                 offset(target),
+                 {static_cast<std::uint32_t>(target >> 32U)},
+                 what / kMaxRanks % 2 != 0};
+  }
+
+  alignas(128) Signal taken;      // The proxy has read this many,
+  alignas(128) Signal delivered;  // and all of this many have landed, or never will.
+  Notice awaited;                 // The peer that the next to land is for.
+  /// Peers that may never take their writes. Nothing waits for those, but they are still sent.
+  alignas(128) std::array<Notice, kMaxRanks> excused;
+
+ private:
+  struct alignas(16) Command {
+    Signal source;
+    Notice target;
+  };
+
+  SHUTTLE_HD static std::uint64_t lap_of(std::uint64_t number) { return (number / kDepth + 1) % 2; }
+
+  alignas(128) std::array<Command, kDepth> commands_;
+};
+
+/// What a kernel needs to issue writes itself, through NVSHMEM.
+struct DirectPort {
+  std::byte* dock;  // Symmetric addresses.
+  Signal* bells;
+  int ranks_per_pe;  // A peer's PE is its rank divided by this.
+};
+
+}  // namespace shuttle::protocol

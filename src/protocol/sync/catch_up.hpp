@@ -1,0 +1,33 @@
+// What a rank owes a peer that it has unmasked, before the next call or refusal that it signals.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/sync/call.hpp"
+
+namespace shuttle::protocol {
+
+/// Signals the calls that a peer missed while it was masked. They have no briefs, so a peer that is
+/// still in one of them takes nothing from it. Across nodes the fence keeps this from vouching for
+/// an older call whose rows are on their way.
+SHUTTLE_HD void catch_up(const Call& call, int peer) {
+  const Context& context = call.context();
+  std::uint64_t& told = context.state().told[peer];
+  const std::uint64_t last = call.epoch() - 1;
+  if (told == last) return;
+  if (context.is_neighbour(peer)) {
+    context.inbox(context.place_of(peer)).sent[context.place()].post(last);
+  } else {
+    for (std::uint64_t first = told + 1; first <= lesser(last, told + kAreas); ++first) {
+      const int bell = context.network().layout.skipped_bell(first, context.rank);
+      for (std::uint64_t left = (last - first) / kAreas + 1; left > 0;) {
+        const auto amount = lesser<std::uint64_t>(left, Chime::kAmounts - 1);
+        call.send({peer, 0, 0, 0, Chime::of(bell, static_cast<int>(amount)), /*fenced=*/true});
+        left -= amount;
+      }
+    }
+  }
+  told = last;
+}
+
+}  // namespace shuttle::protocol

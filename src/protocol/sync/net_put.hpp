@@ -1,0 +1,127 @@
+// How a stage hands writes to its port: through the proxy's queue, or straight to NVSHMEM.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "protocol/base/thread_group.hpp"
+#include "protocol/state/context.hpp"
+
+namespace shuttle::protocol {
+
+#if defined(__CUDA_ARCH__) && defined(SHUTTLE_NVSHMEM)
+#define SHUTTLE_DIRECT(context, ...) \
+  if ((context).network().queue == nullptr) return __VA_ARGS__, true
+#else
+#define SHUTTLE_DIRECT(context, ...)
+#endif
+
+#ifdef __CUDACC__
+namespace direct {
+__device__ void put(const DirectPort& port, const Write& write);
+__device__ void put_by_warp(const DirectPort& port, const Write& write);
+__device__ void flush();
+}  // namespace direct
+#endif
+
+/// The deadline of a wait that needs only this rank's proxy, which a stop of the process stops too.
+/// On the CPU a stop is a long gap between two polls. A kernel polls on, so it also waits until the
+/// watchdog has been seen to run.
+class ProxyDeadline {
+ public:
+  [[nodiscard]] SHUTTLE_HD bool passed(const Context& context) {
+    constexpr std::uint64_t kLongestPollNanos = 10'000'000;
+    constexpr std::uint64_t kResumptionNanos = 500'000'000;
+    const std::uint64_t before = std::exchange(polled_, now_ns());
+    waited_ += before == 0 ? 0 : lesser(polled_ - before, kLongestPollNanos);
+    if (waited_ <= context.timeout_ns) return false;
+    const std::uint64_t running = context.mailbox->running_ns.read();
+    if (running_at_timeout_ == 0) running_at_timeout_ = running;
+    return running == 0 || running > running_at_timeout_ + kResumptionNanos ||
+           waited_ > context.timeout_ns + kLongestStopNanos;
+  }
+
+ private:
+  std::uint64_t polled_ = 0;
+  std::uint64_t waited_ = 0;
+  std::uint64_t running_at_timeout_ = 0;
+};
+
+namespace detail {
+
+/// Waits until the proxy has taken `count` commands. It needs no peer for that, so a deadline that
+/// passes here means that the proxy has stopped, and no later wait is worth starting.
+SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
+  NetworkState& state = context.state().network;
+  ProxyDeadline deadline;
+  for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
+    // One thread at a time asks the host. Thousands would queue for its one word.
+    if (state.asking.read() == 0 && state.asking.swap(1) == 0) {
+      state.taken.post(context.network().queue->taken.read());
+      state.asking.write(0);
+    }
+    if (deadline.passed(context)) state.jammed.write(1);
+    if (state.jammed.read() != 0) return false;
+  }
+  return true;
+}
+
+SHUTTLE_HD bool enqueue(const Context& context, const Write& write) {
+  NetworkState& state = context.state().network;
+  const std::uint64_t number = state.commands.add(1);
+  const std::uint64_t count = greater<std::uint64_t>(number + 1, Queue::kDepth) - Queue::kDepth;
+  if (!SHUTTLE_FAULT(command_posted_without_room)) {
+    if (!state.taken.reached(count) && !await_room(context, count)) return false;
+  }
+  context.network().queue->post(number, write);
+  return true;
+}
+
+}  // namespace detail
+
+/// Starts a write of bytes that this thread has stored or acquired. False if the port is stuck.
+[[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Write& write) {
+  context.state().network.bytes.add(write.bytes);
+  SHUTTLE_DIRECT(context, direct::put(context.network().direct, write));
+  return detail::enqueue(context, write);
+}
+
+/// The same for `count` writes, which `write_at(i)` describes, of bytes that any member has stored.
+template <Warp W, typename WriteAt>
+[[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context& context, int count,
+                                       WriteAt write_at) {
+  warp.sync();
+  SHUTTLE_DIRECT(context, [&] {
+    // Where the peer's memory is mapped, NVSHMEM copies with the threads that call it.
+    for (const int i : below(count)) {
+      const Write write = write_at(i);
+      if (leads(warp)) context.state().network.bytes.add(write.bytes);
+      direct::put_by_warp(context.network().direct, write);
+    }
+  }());
+  bool started = true;
+  for (const int i : share(warp, count)) started = put(context, write_at(i)) && started;
+  return warp.all(started);
+}
+
+/// Returns once all of the rank's writes so far have landed, or when `keep_waiting(peer)` is false.
+template <typename KeepWaiting>
+[[nodiscard]] SHUTTLE_HD bool flush(const Context& context, KeepWaiting keep_waiting) {
+  SHUTTLE_DIRECT(context, direct::flush());
+  Queue& queue = *context.network().queue;
+  const std::uint64_t count = context.state().network.commands.read();
+  while (!queue.delivered.reached(count)) {
+    if (!keep_waiting(static_cast<int>(queue.awaited.read()))) return false;
+  }
+  return true;
+}
+
+#undef SHUTTLE_DIRECT
+
+/// The write that copies what lies at `offset` to the same offset on a rail peer.
+SHUTTLE_HD Write along_rail(const Context& context, int step, std::int64_t offset, int bytes,
+                            Chime chime) {
+  return {context.rail_peer(context.staggered_node(step)), bytes, offset, offset, chime};
+}
+
+}  // namespace shuttle::protocol

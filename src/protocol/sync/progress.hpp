@@ -1,0 +1,48 @@
+// How a call that takes long shows that it still moves rows. The watchdog passes that on to the
+// ranks that wait for this one, whose deadlines then start again.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "protocol/sync/call.hpp"
+
+namespace shuttle::protocol {
+
+/// What the mailbox holds of it.
+struct ProgressReport {
+  std::uint32_t position;  // Its low bits.
+  std::uint32_t time;      // Only a change means anything.
+};
+
+/// For one thread. A call of a few milliseconds reports nothing, since a store to the host's memory
+/// would lengthen its fences.
+class Progress {
+ public:
+  /// Call after each piece that has moved.
+  SHUTTLE_HD void note(const Call& call) {
+    const auto now = static_cast<std::uint32_t>(now_ticks() >> kTickBits) | 1U;
+    if (last_ != 0 && now - last_ <= 2) return;
+    if (last_ != 0) report(call, now);
+    last_ = now;
+  }
+
+  /// For a stage that waits for nobody, and so can be slow only on a CPU.
+  SHUTTLE_HD void note_on_cpu([[maybe_unused]] const Call& call) {
+#ifndef __CUDA_ARCH__
+    note(call);
+#endif
+  }
+
+ private:
+  static constexpr int kTickBits = 23;
+
+  SHUTTLE_COLD static void report(Call call, std::uint32_t time) {
+    const ProgressReport report{static_cast<std::uint32_t>(call.position()), time};
+    call.context().mailbox->progress.write(std::bit_cast<std::uint64_t>(report));
+  }
+
+  std::uint32_t last_ = 0;
+};
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,80 @@
+// What a combine's stage is given.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/throughput/transfer.hpp"
+
+namespace shuttle::protocol {
+
+/// What follows the piece in a slot of combine's rings.
+struct SlotNote {
+  static constexpr std::int32_t kInSlot = -1;
+
+  std::int32_t row;  // The row of the writer's input to read in place, or kInSlot.
+  std::array<float, kMaxTopK> weights;
+};
+
+/// A token's part at one rank, in the word that a link's order gives it.
+class Pick {
+ public:
+  SHUTTLE_HD explicit Pick(std::int32_t word) : word_(word) {}
+  SHUTTLE_HD Pick(int position, int turn) : word_(position * kMaxTopK + turn) {}
+
+  [[nodiscard]] SHUTTLE_HD std::int32_t word() const { return word_; }
+  /// The token's among those of its source at that rank; negative if it has no part there.
+  [[nodiscard]] SHUTTLE_HD int position() const { return word_ < 0 ? -1 : word_ / kMaxTopK; }
+  [[nodiscard]] SHUTTLE_HD int turn() const { return word_ % kMaxTopK; }
+
+ private:
+  static_assert(std::int64_t{kMaxTokens} * kMaxTopK <= INT32_MAX);
+
+  std::int32_t word_;
+};
+
+struct CombineArgs : Transfer {
+  Type type;
+  int topk;  // Of the weights; 0 without them.
+  int biases;
+
+  const std::byte* x;
+  const float* weights;
+  std::array<const std::byte*, 2> bias;
+  IdArray<const void> order_by;
+  int order_slots;  // 0 if the sum goes by rank.
+
+  std::byte* x_out;
+  float* weights_out;
+
+  /// When the part of `ranks` ranks from `first` on is added: the token's last slot among their
+  /// experts. Parts of equal turns go by rank, so wrong ids can lose no part.
+  [[nodiscard]] SHUTTLE_HD int turn(int token, int first, int ranks) const {
+    if (order_slots == 0) return 0;
+    const int low = routes.placement.first(first);
+    const int high = routes.placement.first(first + ranks);
+    int last = 0;
+    for (const int slot : below(order_slots)) {
+      const std::int64_t id = order_by[std::int64_t{token} * order_slots + slot];
+      if (id >= low && id < high) last = slot;
+    }
+    return last;
+  }
+
+  /// Whether every token needs a note, wherever its rows are.
+  [[nodiscard]] SHUTTLE_HD bool needs_notes() const { return routes.expert_major || topk > 0; }
+  [[nodiscard]] SHUTTLE_HD int note_bytes() const { return needs_notes() ? 4 + 4 * topk : 0; }
+  [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
+    return cut.piece_bytes + static_cast<int>(sizeof(SlotNote));
+  }
+  /// On a link, where only the weights have a note.
+  [[nodiscard]] int link_content_bytes() const {
+    return cut.piece_bytes + (topk > 0 ? note_bytes() : 0);
+  }
+  [[nodiscard]] SHUTTLE_HD SlotNote& note(std::byte* slot) const {
+    return *reinterpret_cast<SlotNote*>(slot + cut.piece_bytes);
+  }
+};
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,78 @@
+// Combine. Each token's origin pulls its rows and adds them. Across nodes, its agent in each other
+// node does that first, and sends back one sum.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/base/vector_access.hpp"
+#include "protocol/throughput/combine/node_reducer.hpp"
+#include "protocol/throughput/combine/pusher.hpp"
+#include "protocol/throughput/combine/reducer.hpp"
+
+namespace shuttle::protocol {
+namespace detail {
+
+template <Block B, Mover M>
+SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const CombineArgs& args,
+                             Peers& peers, CombineScratch& scratch) {
+  const Context& context = call.context();
+  const auto offset_at = [&](int place) {
+    return call.letter(context.neighbour(place)).header.x_offset;
+  };
+  const auto ringed = [&](int host, int agent) {
+    return args.needs_notes() || (host != agent && offset_at(host) == kNotInHeap);
+  };
+  const auto reach = [&](int place) -> Tensors {
+    if (place == context.place()) return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
+    const std::int64_t offset = offset_at(place);
+    return {offset == kNotInHeap ? nullptr : context.heap(place) + offset, nullptr};
+  };
+  if (!meet_peers(block, call, args, [](int /*place*/) { return true; }, reach, ringed, peers))
+    return;
+  mover.acquire();
+
+  const auto warp = block.warp();
+  const int start = context.rank + 1 + warp_index(block);
+  const CombineRole<decltype(block.warp()), M> role(warp, mover, call, args, peers, scratch);
+  Reducer reducer(role);
+  Pusher pusher(role, window_rings(block, context, peers), start);
+  if (context.spans_nodes()) {
+    reducer.open_links();
+    Gatherer gatherer(role, start);
+    work(warp, call, reducer, gatherer, pusher);
+    count_traffic(context, gatherer.traffic());
+  } else {
+    work(warp, call, reducer, pusher);
+  }
+
+  mover.flush();
+  count_traffic(context, reducer.traffic());
+}
+
+}  // namespace detail
+
+template <Block B, Mover M>
+SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
+                            const CombineArgs& args, Peers& peers, CombineScratch& scratch) {
+  const Call call(context, Operation::kCombine);
+  Header header = args.full_header(context);
+  header.rows_needed = args.routes.summary->rows_used;
+  if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Term::kHandle] = 0;
+  if (agree(block, call, header, args.outline, /*speaks=*/block.index() == 0)) {
+    detail::move_and_add(block, mover, call, args, peers, scratch);
+  }
+  if (!ends_last(block, context.state())) return;
+
+  // The caller may overwrite the input once the call has ended, so it ends after the peers' reads.
+  post_done(block, call);
+  if (await_done(block, call) && inputs_held(block, call)) {
+    retire(block, call, args);
+    return;
+  }
+  fill(block, args.x_out, args.cut.row_bytes, 0, args.routes.tokens, kPoison);
+  fill(block, args.weights_out, 4 * std::int64_t{args.topk}, 0, args.routes.tokens, kPoison);
+  if (leads(block)) hold_stream(context);
+}
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,93 @@
+// The role that fills the rings with the rows that their agents cannot read in place, and with the
+// sum of a token's several expert-major rows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/throughput/combine/collector.hpp"
+
+namespace shuttle::protocol {
+
+template <Warp W, Mover M>
+class Pusher : CombineRole<W, M> {
+  using Base = CombineRole<W, M>;
+  using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_to, Base::scratch_,
+      Base::warp_;
+
+ public:
+  SHUTTLE_HD Pusher(const CombineRole<W, M>& role, const Rings& rings, int start)
+      : Base(role), rota_(warp_, rings, args_.batch, start, scratch_.holdings.in_rings.data()) {}
+
+  SHUTTLE_HD Step step() {
+    const Batch batch =
+        rota_.next([&](int source, int index) { return ring_of(source).writable(index); });
+    if (batch.count == 0) return Step::finished();
+    const Ring ring = ring_of(batch.ring);
+    const int agent = context_.place_of(batch.ring);
+    const auto writable = [&](int i) { return ring.writable(batch.first + i); };
+    if (first_unready(warp_, batch.count, writable) >= 0)
+      return Step::needs_credit_from(context_.neighbour(agent));
+    mover_.acquire();
+
+    // A batch is whole rows, or one piece of a row.
+    const int token = peers_.here[batch.ring].first + batch.first / args_.cut.pieces;
+    const int piece = batch.first % args_.cut.pieces;
+    const bool reachable = agent == context_.place() || args_.header.x_offset != kNotInHeap;
+    const auto slot = [&](int i) { return ring.slot(batch.first + i); };
+    if (args_.routes.expert_major) {
+      for (int i = 0; i < batch.count; ++i) fold(token + i, piece, reachable, slot(i));
+    } else if (!reachable) {
+      mover_.copy(
+          batch.count, args_.cut.bytes(piece), [&](int i) { return row(token + i, piece); }, slot);
+    }
+    if (piece == 0) push_weights(token, batch.count, slot);
+
+    mover_.flush();  // The signals say that the slots are complete.
+    for (const int i : share(warp_, batch.count)) ring.publish(batch.first + i);
+    rota_.drop();
+    return Step::moved();
+  }
+
+ private:
+  [[nodiscard]] SHUTTLE_HD Ring ring_of(int source) const {
+    return ring_to(context_.node_of(source), context_.place_of(source));
+  }
+
+  [[nodiscard]] SHUTTLE_HD const std::byte* row(int number, int piece) const {
+    return args_.x + args_.cut.offset(number, piece);
+  }
+
+  /// Sums a token's expert-major rows into the slot, unless it has one that can be read in place.
+  SHUTTLE_HD void fold(int token, int piece, bool reachable, std::byte* slot) {
+    const TokenRows& table = args_.token_rows;
+    const int rows = compact(
+        warp_, table.topk,
+        [&](int k) { return table.introduces(token, k, args_.header.rows_held); },
+        [&](int place, int k) { scratch_.rows[place] = table.of(token)[k]; });
+    const bool in_place = reachable && rows == 1;
+    if (leads(warp_)) args_.note(slot).row = in_place ? scratch_.rows[0] : SlotNote::kInSlot;
+    if (in_place) return;
+    mover_.sum(
+        args_.type, rows, args_.cut.bytes(piece),
+        [&](int i) { return row(scratch_.rows[i], piece); }, slot);
+  }
+
+  template <typename SlotAt>
+  SHUTTLE_HD void push_weights(int first_token, int count, SlotAt slot) {
+    const int topk = args_.topk;
+    pipeline(
+        warp_, count * topk,
+        [&](int i) {
+          const std::int64_t entry = static_cast<std::int64_t>(first_token) * topk + i;
+          if (!args_.routes.expert_major) return args_.weights[entry];
+          const int number = args_.token_rows.rows[entry];
+          return number >= 0 && number < args_.header.rows_held ? args_.weights[number] : 0.0F;
+        },
+        [&](int i, float weight) { args_.note(slot(i / topk)).weights[i % topk] = weight; });
+  }
+
+  Rota<W> rota_;
+};
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,189 @@
+// What dispatch's stages are given, and the record that travels beside each token.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/throughput/transfer.hpp"
+
+namespace shuttle::protocol {
+
+/// A token's small data, as 32-bit words: its slots' targets, their weights, and its index on the
+/// source. A target is a local expert or, in expert-major order, a row; it is -1 if the slot's
+/// expert is on another rank. A slot that repeats an earlier slot's row has it `flipped`.
+///
+/// Records always land in the window, and the receiver unpacks them. So only the payload needs the
+/// heap, and the small results that callers keep until the backward pass do not fragment it.
+struct RecordShape {
+  int topk;
+
+  [[nodiscard]] SHUTTLE_HD constexpr int weight_word(int slot) const { return topk + slot; }
+  [[nodiscard]] SHUTTLE_HD constexpr int token_word() const { return 2 * topk; }
+  /// Whole 32-byte sectors, so that no two senders write parts of one.
+  [[nodiscard]] SHUTTLE_HD constexpr int words() const { return round_up(2 * topk + 1, 8); }
+  [[nodiscard]] SHUTTLE_HD constexpr int bytes() const { return words() * 4; }
+};
+
+/// Scales of any strides, read in units of the widest size that they allow.
+struct ScaleSource {
+  const std::byte* data;
+  std::int64_t row_stride;   // In bytes.
+  std::int64_t unit_stride;  // In bytes.
+  int unit;
+
+  /// Those of a token, from the byte that is `offset` into a row of them once they are packed.
+  [[nodiscard]] SHUTTLE_HD ScaleSource from(int token, std::int64_t offset) const {
+    const int units = static_cast<int>(offset) >> lowest_bit(unit);
+    return {data + token * row_stride + units * unit_stride, row_stride, unit_stride, unit};
+  }
+};
+
+/// One top-k slot of a token.
+struct Choice {
+  std::int32_t owner;
+  std::int32_t target;
+  std::uint32_t weight;
+};
+
+/// What follows a piece on a link: all that the forwarder needs to deliver it.
+class Waybill {
+ public:
+  SHUTTLE_HD Waybill(std::byte* start, int topk)
+      : words_(reinterpret_cast<std::int32_t*>(start)), topk_(topk) {}
+
+  static int bytes(int topk, int neighbours) {
+    return 4 * (1 + neighbours) + topk * static_cast<int>(sizeof(Choice));
+  }
+
+  [[nodiscard]] SHUTTLE_HD std::int32_t& token() const { return words_[0]; }
+  [[nodiscard]] SHUTTLE_HD Choice& choice(int slot) const {
+    return reinterpret_cast<Choice*>(words_ + 1)[slot];
+  }
+  /// The token's among those of its source at that place, or -1.
+  [[nodiscard]] SHUTTLE_HD std::int32_t& position(int place) const {
+    return reinterpret_cast<std::int32_t*>(&choice(topk_))[place];
+  }
+
+ private:
+  std::int32_t* words_;
+  int topk_;
+};
+
+struct DispatchArgs : Transfer {
+  Cut scale_cut;
+  RecordShape record;
+
+  const std::byte* x;
+  ScaleSource scales;
+  IdArray<const void> ids;       // Rank-major only.
+  const std::uint32_t* weights;  // FP32 bits, or null.
+
+  std::byte* x_out;
+  std::byte* scales_out;
+  IdArray<void> ids_out;
+  std::uint32_t* weights_out;
+  std::int32_t* sources_out;
+  std::int32_t* counts_out;
+  std::int32_t* source_ends_out;
+
+  // A slot holds a piece of the row, the same piece of the scales, and the record; on a link, the
+  // waybill in its place.
+  [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return cut.piece_bytes; }
+  [[nodiscard]] SHUTTLE_HD int record_in_slot() const {
+    return round_up(cut.piece_bytes + scale_cut.piece_bytes, 32);
+  }
+  [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
+    return record_in_slot() + record.bytes();
+  }
+
+  [[nodiscard]] SHUTTLE_HD Waybill waybill(std::byte* slot) const {
+    return {slot + record_in_slot(), record.topk};
+  }
+
+  /// Whether peers write this rank's rows in place. Its window then holds no rings, but one record
+  /// per received token and, after those, the scales if their tensor is not in the heap.
+  [[nodiscard]] SHUTTLE_HD bool receives_in_place(const Context& context) const {
+    const Summary& summary = *routes.summary;
+    return header.x_offset != kNotInHeap &&
+           window_holds(context, header, summary.tokens_in, summary.rows_in);
+  }
+  /// Whether a neighbour that asks for that has the room.
+  [[nodiscard]] SHUTTLE_HD bool fits_in_place(const Context& context, int place,
+                                              const Header& theirs) const {
+    const int tokens = routes.first_token(context.ranks, context.neighbour(place));
+    return theirs.x_offset == kNotInHeap ||
+           (window_holds(context, theirs, tokens, theirs.rows_needed) &&
+            heap_holds(context, place, theirs.scales_offset, theirs.rows_needed,
+                       scale_cut.row_bytes));
+  }
+  [[nodiscard]] SHUTTLE_HD bool window_holds(const Context& context, const Header& receiver,
+                                             int tokens, std::int64_t rows) const {
+    const std::int64_t scales = stages_scales(receiver) ? rows * scale_cut.row_bytes : 0;
+    return record_offset(tokens) + scales <= context.window_bytes;
+  }
+  [[nodiscard]] SHUTTLE_HD static bool stages_scales(const Header& receiver) {
+    return receiver.scales_offset == kNotInHeap;
+  }
+  [[nodiscard]] SHUTTLE_HD std::int64_t record_offset(int token) const {
+    return static_cast<std::int64_t>(token) * record.bytes();
+  }
+  [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context& context, int place) const {
+    return context.window(place) +
+           record_offset(routes.first_token(context.ranks, context.neighbour(place)));
+  }
+};
+
+/// Unpacks `count` records, which `record_at(i)` finds, of the received tokens from `first` on.
+/// Returns one of this member's whose target is out of range, or -1.
+template <Crew C, typename RecordAt>
+[[nodiscard]] SHUTTLE_HD int unpack_records(const C& crew, const Context& context,
+                                            const DispatchArgs& args, int first, int count,
+                                            RecordAt record_at) {
+  struct Slot {
+    std::int32_t target;
+    std::uint32_t weight;
+    std::int32_t token;
+  };
+  // A power of two of jobs per record spares the divisions, which would be most of the work.
+  // Without ids there is still one job, for the token's index.
+  const RecordShape shape = args.record;
+  int shift = 0;
+  while (1 << shift < shape.topk) ++shift;
+  const int mask = (1 << shift) - 1;
+  const int targets = args.routes.expert_major ? static_cast<int>(args.header.rows_held)
+                                               : args.routes.placement.count(context.rank);
+  const int lowest = args.routes.expert_major ? flipped(targets - 1) : kNoExpert;
+  int bad = -1;
+  pipeline(
+      crew, count << shift,
+      [&](int job) {
+        const auto* words = reinterpret_cast<const std::uint32_t*>(record_at(job >> shift));
+        const int slot = (job & mask) < shape.topk ? job & mask : 0;
+        return Slot{static_cast<std::int32_t>(words[slot]), words[shape.weight_word(slot)],
+                    static_cast<std::int32_t>(words[shape.token_word()])};
+      },
+      [&](int job, const Slot& slot) {
+        const int token = first + (job >> shift);
+        if (!args.routes.expert_major && (job & mask) == 0 && args.sources_out != nullptr) {
+          args.sources_out[token] = slot.token;
+        }
+        if ((job & mask) >= shape.topk) return;
+        if (slot.target >= targets || slot.target < lowest) {
+          bad = token;
+          return;
+        }
+        const std::int64_t entry = static_cast<std::int64_t>(token) * shape.topk + (job & mask);
+        if (!args.routes.expert_major) {
+          args.ids_out.set(entry, slot.target);
+          if (args.weights_out != nullptr) args.weights_out[entry] = slot.weight;
+          return;
+        }
+        args.token_rows.rows[entry] = greater(slot.target, flipped(slot.target));
+        if (slot.target < 0) return;  // So each row has one writer.
+        if (args.weights_out != nullptr) args.weights_out[slot.target] = slot.weight;
+        if (args.sources_out != nullptr) args.sources_out[slot.target] = slot.token;
+      });
+  return bad;
+}
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,85 @@
+// Dispatch's second stage: once every sender is done, complete the results and end the call.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/base/vector_access.hpp"
+#include "protocol/throughput/dispatch/arguments.hpp"
+#include "protocol/throughput/plan.hpp"
+
+namespace shuttle::protocol {
+
+/// Marks rows `first` to `last` as holding no token: -1 ids and sources, and `weight` bytes.
+template <Crew C>
+SHUTTLE_HD void mark_unused(const C& crew, const DispatchArgs& args, std::int64_t first,
+                            std::int64_t last, std::uint8_t weight) {
+  const std::int64_t topk = args.record.topk;
+  fill(crew, args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4), first, last, kPoison);
+  fill(crew, args.weights_out, args.routes.expert_major ? 4 : topk * 4, first, last, weight);
+  fill(crew, args.sources_out, 4, first, last, kPoison);
+}
+
+/// Moves what the senders left in the window to the results.
+SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const DispatchArgs& args) {
+  const Context& context = call.context();
+  const Summary& summary = *args.routes.summary;
+  const std::byte* window = context.window(context.place());
+  const int bad = unpack_records(grid, context, args, 0, summary.tokens_in,
+                                 [&](int token) { return window + args.record_offset(token); });
+  if (bad >= 0) call.reject(args.routes.source_of(bad, context.rank));
+  if (!DispatchArgs::stages_scales(args.header)) return;
+  const std::byte* scales = args.staged_scales(context, context.place());
+  const auto bytes = static_cast<int>(summary.rows_in * args.scale_cut.row_bytes);
+  with_unit(widest_unit(bytes), [&]<typename U>(U /*unit*/) {
+    pipeline(
+        grid, bytes / U::kSize, [&](int i) { return U::load(scales + i * U::kSize); },
+        [&](int i, const U& value) { value.store(args.scales_out + i * U::kSize); });
+  });
+}
+
+/// The caller gets copies of the counts, since later calls trust the handle's own.
+template <Crew C>
+SHUTTLE_HD void copy_counts(const C& crew, int rank, const DispatchArgs& args, bool healthy) {
+  const Placement& placement = args.routes.placement;
+  const auto copy = [&](const std::int32_t* from, std::int32_t* to, int count) {
+    for (const int i : share(backwards(crew), to == nullptr ? 0 : count))
+      to[i] = healthy ? from[i] : 0;
+  };
+  copy(args.routes.counts, args.counts_out, placement.count(rank));
+  copy(args.routes.source_ends, args.source_ends_out, placement.ranks * placement.ranks);
+}
+
+template <Block B>
+SHUTTLE_HD void run_deliver(const B& block, const Context& context, const DispatchArgs& args) {
+  const Call call(context, Operation::kDispatch);
+  const std::int64_t rows_held = args.header.rows_held;
+
+  // The first stage has ended, so all of this rank's writes are complete.
+  if (block.index() == 0) post_done(block, call);
+  if (await_done(block, call)) {
+    const Grid grid(block);
+    const Summary& summary = *args.routes.summary;
+    if (args.receives_in_place(context)) unpack_window(grid, call, args);
+    mark_unused(grid, args, summary.rows_in, rows_held, kZeros);
+    copy_counts(grid, context.rank, args, /*healthy=*/true);
+  }
+
+  // One block gives the verdict, so that a call cannot time out in some blocks only.
+  if (!ends_last(block, context.state())) return;
+  if (block.all(!call.failed())) {
+    retire(block, call, args);
+    if (leads(block)) args.routes.summary->dispatched = 1;
+    return;
+  }
+  fill(block, args.x_out, args.cut.row_bytes, 0, rows_held, kPoison);
+  fill(block, args.scales_out, args.scale_cut.row_bytes, 0, rows_held, kPoison);
+  mark_unused(block, args, 0, rows_held, kPoison);
+  copy_counts(block, context.rank, args, /*healthy=*/false);
+  // A handle that has worked before stays good for the next communicator.
+  const Summary& summary = *args.routes.summary;
+  const bool spared = summary.dispatched != 0 || !summary.belongs_to(context);
+  if (!block.all(spared)) void_routes(block, context.rank, args.routes);
+  if (leads(block)) hold_stream(context);
+}
+
+}  // namespace shuttle::protocol

@@ -1,0 +1,59 @@
+// Rows, as the protocol sees them: pieces of bytes that a back end's mover carries.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/base/limits.hpp"
+#include "protocol/base/platform.hpp"
+#include "shuttle/types.hpp"
+
+namespace shuttle::protocol {
+
+/// A warp's means to move bytes. All members call it together, with the same arguments. Addresses
+/// and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
+template <typename T>
+concept Mover =
+    requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes) {
+      // Starts to read one piece, which the next `scatter` writes to `count` places. It has been
+      // read when that returns, as have the pieces of a `sum`.
+      mover.fetch(address, bytes);
+      mover.scatter(count, list);
+      // Copies `count` pieces.
+      mover.copy(count, bytes, list, list);
+      // Adds `count` pieces in FP32, from zero and in order, and rounds once.
+      mover.sum(Type::kBFloat16, count, bytes, list, address);
+      // Extends the signals that the warp has acquired to the mover's later accesses.
+      mover.acquire();
+      // Completes the mover's accesses, so that a signal from any member covers them.
+      mover.flush();
+    };
+
+/// How a row of any size is cut into pieces. Every rank derives the same cut from the header.
+struct Cut {
+  std::int64_t row_bytes;
+  int pieces;
+  int piece_bytes;  // Of all but the last piece, which may be shorter or empty.
+
+  /// The fewest pieces that hold `row_bytes`.
+  SHUTTLE_HD static constexpr std::int64_t pieces_for(std::int64_t row_bytes) {
+    return ceil_div<std::int64_t>(row_bytes, kPieceBytes);
+  }
+
+  SHUTTLE_HD static constexpr Cut into(std::int64_t row_bytes, int pieces) {
+    const auto even = ceil_div<std::int64_t>(row_bytes, pieces);
+    const std::int64_t grain = pieces == 1 ? kRowAlignment : 128;  // Whole cache lines.
+    return {row_bytes, pieces, static_cast<int>(round_up(even, grain))};
+  }
+
+  [[nodiscard]] SHUTTLE_HD std::int64_t offset(std::int64_t row, int piece) const {
+    return row * row_bytes + static_cast<std::int64_t>(piece) * piece_bytes;
+  }
+
+  [[nodiscard]] SHUTTLE_HD int bytes(int piece) const {
+    const auto left = greater<std::int64_t>(row_bytes - offset(0, piece), 0);
+    return static_cast<int>(lesser<std::int64_t>(left, piece_bytes));
+  }
+};
+
+}  // namespace shuttle::protocol

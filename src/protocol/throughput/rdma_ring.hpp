@@ -1,0 +1,164 @@
+// A link: the two rings between a rank and its rail peer in another node. Each ring lies in both
+// docks. Warps fill its slots in the sender's, and it crosses the network a *chunk* at a time.
+//
+// A chunk is sent only on its *credit*, which says that the chunk one lap before it has been read.
+// That also frees the sender's copy, so nothing waits for a write to complete. Every chunk of a
+// ring has its own two bells: neither chunks nor credits arrive in order.
+//
+// In a dispatch the first lap needs no credits, since the peer's letter said that its last call had
+// ended. In a combine every credit carries an *order*, which names the rows that the chunk is to
+// sum. A rank's handle therefore need not hold the routes of the tokens that it relays, whose
+// number is not known when the handle is allocated.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/state/context.hpp"
+
+namespace shuttle::protocol {
+
+/// How a call divides the links. Every rank derives the same from the header.
+struct LinkShape {
+  int slot_bytes;
+  int chunk_slots;
+  bool ordered;  // Whether credits carry orders.
+
+  static LinkShape fit(const Context& context, int content_bytes, bool ordered) {
+    if (!context.spans_nodes()) return {};
+    const int slot_bytes = round_up(content_bytes, 128);
+    const int slots = context.network().layout.chunk_bytes() / slot_bytes;
+    return {slot_bytes, ordered ? lesser(slots, kOrderBytes / (4 * context.neighbours())) : slots,
+            ordered};
+  }
+
+  [[nodiscard]] SHUTTLE_HD int chunks_for(int pieces) const {
+    return ceil_div(pieces, chunk_slots);
+  }
+  [[nodiscard]] SHUTTLE_HD int chunks_on_trust(const DockLayout& layout) const {
+    return ordered ? 0 : layout.chunks();
+  }
+};
+
+/// One call's use of one ring of a link, seen from the `kSide` that this rank is on.
+template <Side kSide>
+class Link {
+ public:
+  SHUTTLE_HD Link(const Context& context, LinkShape shape, int node, int pieces)
+      : context_(context),
+        layout_(context.network().layout),
+        shape_(shape),
+        node_(node),
+        pieces_(pieces),
+        first_chunk_(around((kSide == Side::kOut ? node - context.node() : context.node() - node) +
+                                context.nodes() - 1,
+                            context.nodes())
+                     << layout_.chunk_bits()) {}
+
+  [[nodiscard]] SHUTTLE_HD int chunk_of(int index) const { return index / shape_.chunk_slots; }
+  [[nodiscard]] SHUTTLE_HD int first_slot(int chunk) const { return chunk * shape_.chunk_slots; }
+  /// 0 past the last chunk.
+  [[nodiscard]] SHUTTLE_HD int slots_in(int chunk) const {
+    return greater(lesser(shape_.chunk_slots, pieces_ - first_slot(chunk)), 0);
+  }
+
+  [[nodiscard]] SHUTTLE_HD std::byte* slot(int index) const {
+    return dock() + slot_offset(kSide, index);
+  }
+  /// For each place, the word of a `Pick`: which of its source's tokens there the piece is of.
+  [[nodiscard]] SHUTTLE_HD std::int32_t* order(int index) const {
+    const int chunk = chunk_of(index);
+    auto* start = reinterpret_cast<std::int32_t*>(dock() + layout_.order(kFar, numbered(chunk)));
+    return start + std::ptrdiff_t{index - first_slot(chunk)} * context_.neighbours();
+  }
+
+  /// Whether the slot has its credit, on the way out; whether it has landed, on the way in.
+  [[nodiscard]] SHUTTLE_HD bool ready(int index) const {
+    const int chunk = chunk_of(index);
+    if (kSide == Side::kOut && chunk < shape_.chunks_on_trust(layout_)) return true;
+    const std::uint64_t number = kSide == Side::kOut ? credit_number(chunk) : chunk_number(chunk);
+    Signal& bell = context_.network().bells[context_.place()][bell_for(kSide, number)];
+    return bell.reached((number >> layout_.chunk_bits()) + 1);
+  }
+
+  /// Counts the slot as filled, or as read. True if it was the last of its chunk: the caller then
+  /// sees all that the others did, and is the one to send the chunk, or to return its credit.
+  [[nodiscard]] SHUTTLE_HD bool completes(int index) const {
+    const int chunk = chunk_of(index);
+    auto& done = context_.state().network.slots_done[kIndex][numbered(chunk)];
+    const bool early = SHUTTLE_FAULT(chunk_credited_by_its_first_reader) && kSide == Side::kIn;
+    const int arrived = done.arrive() + 1;
+    if (arrived < slots_in(chunk)) return early && arrived == 1;
+    done.write(0);  // The next lap cannot start before the caller's write.
+    return !early || arrived == 1;
+  }
+
+  [[nodiscard]] SHUTTLE_HD Write shipment(int chunk) const
+    requires(kSide == Side::kOut)
+  {
+    return {context_.rail_peer(node_), slots_in(chunk) * shape_.slot_bytes,
+            slot_offset(Side::kOut, first_slot(chunk)), slot_offset(Side::kIn, first_slot(chunk)),
+            Chime::of(bell_for(Side::kIn, chunk_number(chunk)))};
+  }
+
+  /// The chunk that takes the place of this slot's.
+  [[nodiscard]] SHUTTLE_HD int next_lap(int index) const {
+    return chunk_of(index) + layout_.chunks();
+  }
+  [[nodiscard]] SHUTTLE_HD Write credit(int chunk) const
+    requires(kSide == Side::kIn)
+  {
+    const int bytes =
+        shape_.ordered ? round_up(slots_in(chunk) * 4 * context_.neighbours(), 16) : 0;
+    return {context_.rail_peer(node_), bytes, layout_.order(Side::kOut, numbered(chunk)),
+            layout_.order(Side::kIn, numbered(chunk)),
+            Chime::of(bell_for(Side::kOut, credit_number(chunk)))};
+  }
+
+  /// Adds the call's chunks and credits to those so far, which is what the bells count from.
+  SHUTTLE_HD void retire() const {
+    const int chunks = shape_.chunks_for(pieces_);
+    history().chunks[kIndex] += chunks;
+    history().credits[kIndex] += greater(chunks - shape_.chunks_on_trust(layout_), 0);
+  }
+
+ private:
+  static constexpr int kIndex = static_cast<int>(kSide);
+  static constexpr Side kFar = kSide == Side::kOut ? Side::kIn : Side::kOut;
+
+  [[nodiscard]] SHUTTLE_HD std::byte* dock() const {
+    return context_.network().docks[context_.place()];
+  }
+  [[nodiscard]] SHUTTLE_HD LinkState& history() const {
+    return context_.state().network.links[node_];
+  }
+
+  /// Among the chunks of all links. The two ends agree: a ring is numbered by the nodes' distance.
+  [[nodiscard]] SHUTTLE_HD int numbered(std::uint64_t chunk) const {
+    return first_chunk_ + static_cast<int>(chunk & (layout_.chunks() - 1));
+  }
+  [[nodiscard]] SHUTTLE_HD std::int64_t slot_offset(Side side, int index) const {
+    const int in_ring = index % (shape_.chunk_slots << layout_.chunk_bits());
+    return layout_.ring(side, first_chunk_) + std::int64_t{in_ring} * shape_.slot_bytes;
+  }
+
+  // Bells take turns through all calls, so each is rung exactly once a lap.
+  [[nodiscard]] SHUTTLE_HD std::uint64_t chunk_number(int chunk) const {
+    return history().chunks[kIndex] + chunk;
+  }
+  [[nodiscard]] SHUTTLE_HD std::uint64_t credit_number(int chunk) const {
+    return history().credits[kIndex] + (chunk - shape_.chunks_on_trust(layout_));
+  }
+  [[nodiscard]] SHUTTLE_HD int bell_for(Side side, std::uint64_t number) const {
+    return layout_.chunk_bell(side, numbered(number));
+  }
+
+  const Context& context_;
+  const DockLayout& layout_;
+  LinkShape shape_;
+  int node_;
+  int pieces_;
+  int first_chunk_;
+};
+
+}  // namespace shuttle::protocol

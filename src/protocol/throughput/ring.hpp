@@ -1,0 +1,94 @@
+// The window: a fixed part of each rank's segment, holding one ring of slots per peer. Rows that
+// cannot be reached in place stream through it.
+//
+// The n-th piece from one rank to another uses slot n mod slots. Each slot has a `filled` signal at
+// its reader and a `freed` signal, the credit, at its writer. Warps can therefore serve one ring
+// together, in any order, and both ends poll only their own memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/state/context.hpp"
+
+namespace shuttle::protocol {
+
+/// The most pieces that a warp takes from one ring in one step.
+inline constexpr int kMaxBatch = 32;
+
+/// How a call divides the window. Every rank derives the same from the header.
+struct RingShape {
+  int slots;
+  int slot_bytes;
+
+  static constexpr RingShape fit(std::int64_t window_bytes, int ranks, int content_bytes) {
+    const int slot_bytes = round_up(content_bytes, 128);
+    const int most = lesser(kWindowSlots / ranks, kMaxSlots);
+    const auto slots = lesser<std::int64_t>(window_bytes / ranks / slot_bytes, most);
+    return {static_cast<int>(slots), slot_bytes};
+  }
+
+  /// A batch waits for all its slots at once, so it must fit the ring, with room to overlap.
+  [[nodiscard]] constexpr int batch(int wanted) const {
+    return greater(lesser(lesser(wanted, kMaxBatch), slots / 4), 1);
+  }
+};
+
+/// One call's use of a ring from the place `writer` to the place `reader`, in the reader's window.
+/// Two neighbours have one for each node that tokens come from, so that no source waits for
+/// another.
+class Ring {
+ public:
+  SHUTTLE_HD Ring(const Context& context, RingShape shape, std::uint64_t stamp, int node,
+                  int writer, int reader)
+      : context_(context),
+        shape_(shape),
+        stamp_(stamp),
+        node_(node),
+        writer_(writer),
+        reader_(reader) {}
+
+  [[nodiscard]] SHUTTLE_HD std::byte* slot(int index) const {
+    const std::int64_t number = numbered(writer_, index);
+    return context_.window(reader_) + number * shape_.slot_bytes;
+  }
+
+  /// The first lap needs no credit: the reader's letter said that its last call had ended.
+  [[nodiscard]] SHUTTLE_HD bool writable(int index) const {
+    const int laps = SHUTTLE_FAULT(slot_taken_a_lap_early) ? 2 : 1;
+    return index < shape_.slots || freed(index).reached(lap_stamp(index) - laps);
+  }
+  SHUTTLE_HD void publish(int index) const { filled(index).post(lap_stamp(index)); }
+
+  [[nodiscard]] SHUTTLE_HD bool readable(int index) const {
+    return filled(index).reached(lap_stamp(index));
+  }
+  /// Returns the slot's credit, if the ring's `total` pieces will need it again.
+  SHUTTLE_HD void release(int index, int total) const {
+    if (index + shape_.slots < total) freed(index).post(lap_stamp(index));
+  }
+
+ private:
+  [[nodiscard]] SHUTTLE_HD int numbered(int place, int index) const {
+    return context_.rank_at(node_, place) * shape_.slots + index % shape_.slots;
+  }
+  /// Above every stamp of earlier calls, whatever their shapes, and of earlier laps.
+  [[nodiscard]] SHUTTLE_HD std::uint64_t lap_stamp(int index) const {
+    return stamp_ + 1 + index / shape_.slots;
+  }
+  [[nodiscard]] SHUTTLE_HD Signal& filled(int index) const {
+    return context_.inbox(reader_).filled[numbered(writer_, index)];
+  }
+  [[nodiscard]] SHUTTLE_HD Signal& freed(int index) const {
+    return context_.inbox(writer_).freed[numbered(reader_, index)];
+  }
+
+  const Context& context_;
+  RingShape shape_;
+  std::uint64_t stamp_;
+  int node_;
+  int writer_;
+  int reader_;
+};
+
+}  // namespace shuttle::protocol

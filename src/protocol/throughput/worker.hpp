@@ -1,0 +1,217 @@
+// How warps share the moving of rows. Dispatch and combine each have three roles. One works through
+// this rank's own tokens, one through the rings that it has with its neighbours, and one, across
+// nodes, through the tokens that it relays. Every warp plays all of them, in turn.
+//
+// Why this cannot deadlock, with any number of warps:
+// - A step either moves all that it holds or returns at once. No role blocks another.
+// - Work is claimed in order, so a source's earliest unfinished piece is held by a running warp, on
+//   every rank that it has yet to pass.
+// - Every ring serves one source. That piece therefore needs only slots whose previous pieces are
+//   earlier still, and so are finished. A chunk also waits for later pieces, but their own credits
+//   depend only on chunks that ended before them.
+// - A warp holds one claim per ring, so a full ring never holds up another.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/sync/progress.hpp"
+#include "protocol/throughput/ring_scheduler.hpp"
+
+namespace shuttle::protocol {
+
+/// What came of one step of a role.
+struct Step {
+  enum class Kind : std::uint8_t { kCorrupt, kMoved, kStarved, kHeldUp, kFinished };
+  Kind kind;
+  int peer;  // The one that is awaited, or that sent a number out of range.
+
+  SHUTTLE_HD static Step rejects(int peer) { return {Kind::kCorrupt, peer}; }
+  SHUTTLE_HD static Step moved() { return {Kind::kMoved, 0}; }
+  SHUTTLE_HD static Step needs_rows_from(int peer) { return {Kind::kStarved, peer}; }
+  SHUTTLE_HD static Step needs_credit_from(int peer) { return {Kind::kHeldUp, peer}; }
+  SHUTTLE_HD static Step finished() { return {Kind::kFinished, 0}; }
+};
+
+/// What came of a step of each role.
+struct Turn {
+  bool moved = false;
+  int rejected = -1;
+  Awaited awaited;
+
+  SHUTTLE_HD void include(Step step) {
+    moved |= step.kind == Step::Kind::kMoved;
+    if (step.kind == Step::Kind::kCorrupt) rejected = step.peer;
+    if (SHUTTLE_FAULT(only_one_roles_wait_named) && awaited.any()) return;
+    if (step.kind == Step::Kind::kStarved) awaited.add(step.peer, Phase::kRows);
+    if (step.kind == Step::Kind::kHeldUp) awaited.add(step.peer, Phase::kCredit);
+  }
+};
+
+/// A piece of one of this rank's own tokens, on the link to a node.
+struct Hop {
+  std::int16_t node;
+  std::int16_t turn;  // In a combine's sum.
+  std::int32_t index;
+};
+
+/// The lists that a warp keeps from one step to the next.
+struct Holdings {
+  std::array<std::int32_t, kRotaRings> in_rings;
+  std::array<std::int32_t, kScratchNodes> in_links;
+  std::array<Hop, kScratchNodes> hops;
+};
+
+/// What a warp has to work with, in any role.
+template <Warp W, Mover M, typename Args, typename Scratch>
+class Role {
+ public:
+  SHUTTLE_HD Role(const W& warp, M& mover, const Call& call, const Args& args, const Peers& peers,
+                  Scratch& scratch)
+      : warp_(warp),
+        mover_(mover),
+        call_(call),
+        context_(call.context()),
+        args_(args),
+        peers_(peers),
+        scratch_(scratch),
+        stamp_(context_.state().stamp) {}
+
+ protected:
+  /// For the tokens that come from `node`.
+  [[nodiscard]] SHUTTLE_HD Ring ring_to(int node, int place) const {
+    return {context_, args_.ring, stamp_, node, context_.place(), place};
+  }
+  [[nodiscard]] SHUTTLE_HD Ring ring_from(int node, int place) const {
+    return {context_, args_.ring, stamp_, node, place, context_.place()};
+  }
+  [[nodiscard]] SHUTTLE_HD const Share& there(int node, int place) const {
+    return peers_.there[context_.rank_at(node, place)];
+  }
+
+  template <Side kSide>
+  [[nodiscard]] SHUTTLE_HD Link<kSide> own_link(int node) const {
+    return {context_, args_.link, node, peers_.sent[node]};
+  }
+  template <Side kSide>
+  [[nodiscard]] SHUTTLE_HD Link<kSide> relayed_link(int node) const {
+    return {context_, args_.link, node, peers_.relayed[node].pieces};
+  }
+
+  [[nodiscard]] SHUTTLE_HD Hop& hop(int i) const { return scratch_.holdings.hops[i]; }
+
+  /// Lists the piece's links, by ascending node, and returns how many there are.
+  SHUTTLE_HD int list_hops(const TokenClaim& claim) {
+    const Routes& routes = args_.routes;
+    int position = -1;
+    return compact(
+        warp_, context_.nodes(),
+        [&](int node) {
+          position = routes.by_rank.position(claim.token(), routes.node_target(node));
+          return position >= 0 && node != context_.node();
+        },
+        [&](int place, int node) {
+          hop(place) = {static_cast<std::int16_t>(node), 0,
+                        position * args_.cut.pieces + claim.piece()};
+        });
+  }
+
+  /// The rail peer of the first of those hops whose slot is not ready, or -1.
+  template <Side kSide>
+  [[nodiscard]] SHUTTLE_HD int awaited_rail_peer(int hops) const {
+    const int unready = first_unready(
+        warp_, hops, [&](int i) { return own_link<kSide>(hop(i).node).ready(hop(i).index); });
+    return unready < 0 ? -1 : context_.rail_peer(hop(unready).node);
+  }
+
+  /// Counts the hops' slots as done, and keeps only the hops that complete a chunk.
+  template <Side kSide>
+  SHUTTLE_HD int complete_hops(int hops) {
+    Hop one{};
+    return compact(
+        warp_, hops,
+        [&](int i) {
+          one = hop(i);
+          return own_link<kSide>(one.node).completes(one.index);
+        },
+        [&](int place, int /*i*/) { hop(place) = one; });
+  }
+
+  /// A piece of a token that this rank relays.
+  struct Relayed {
+    int node;
+    int index;
+    bool any;  // False when no link has any left.
+    bool ready;
+  };
+
+  [[nodiscard]] SHUTTLE_HD Rota<W> relay_rota(int start) const {
+    const Rings links{0, context_.nodes(), peers_.relayed.data(),
+                      context_.state().network.next_from_node.data()};
+    return {warp_, links, 1, start, scratch_.holdings.in_links.data()};
+  }
+
+  /// Whether each `position_at(place)` that came from the rail peer in `node` is one of its tokens.
+  template <typename PositionAt>
+  [[nodiscard]] SHUTTLE_HD bool positions_in_range(int node, PositionAt position_at) const {
+    bool sound = true;
+    for (const int place : share(warp_, context_.neighbours())) {
+      sound &= position_at(place) <
+               args_.routes.tokens_between(context_.rail_peer(node), context_.neighbour(place));
+    }
+    return warp_.all(sound);
+  }
+
+  template <Side kSide>
+  SHUTTLE_HD Relayed next_relayed(Rota<W>& rota) const {
+    const auto ready = [&](int node, int index) { return relayed_link<kSide>(node).ready(index); };
+    const Batch batch = rota.next(ready);
+    const bool any = batch.count > 0;
+    return {batch.ring, batch.first, any,
+            any && warp_.all(!leads(warp_) || ready(batch.ring, batch.first))};
+  }
+
+  /// Whether the one slot that the whole warp has worked on completes its chunk.
+  template <Side kSide>
+  [[nodiscard]] SHUTTLE_HD bool completes(const Link<kSide>& link, int index) const {
+    warp_.sync();  // The leader's release must cover every member's accesses.
+    return !warp_.all(!leads(warp_) || !link.completes(index));
+  }
+
+  W warp_;
+  M& mover_;
+  const Call& call_;
+  const Context& context_;
+  const Args& args_;
+  const Peers& peers_;
+  Scratch& scratch_;
+
+ private:
+  std::uint64_t stamp_;
+};
+
+/// Steps the roles until all have finished or the call has failed. They go downstream first: rows
+/// that leave a ring soon after they came are still in cache.
+template <Warp W, typename... Roles>
+SHUTTLE_HD void work(const W& warp, const Call& call, Roles&... roles) {
+  Patience patience;
+  Progress progress;
+  while (true) {
+    Turn turn;
+    (turn.include(roles.step()), ...);
+    if (turn.rejected >= 0) {
+      if (leads(warp)) call.reject(turn.rejected);
+      return;
+    }
+    if (turn.moved) {
+      patience.renew();
+      progress.note(call);
+      continue;
+    }
+    if (!turn.awaited.any()) return;
+    if (!warp.all(!leads(warp) || patience.keep_waiting(call, turn.awaited))) return;
+  }
+}
+
+}  // namespace shuttle::protocol

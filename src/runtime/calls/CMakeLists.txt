@@ -1,0 +1,1 @@
+shuttle_compile_together(shuttle calls low_latency.cpp throughput.cpp)

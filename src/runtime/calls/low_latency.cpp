@@ -1,0 +1,216 @@
+#include "runtime/calls/low_latency.hpp"
+
+#include <algorithm>
+
+#include "protocol/low_latency/logfmt.hpp"
+#include "runtime/calls/checks.hpp"
+#include "runtime/setup/footprint.hpp"
+#include "runtime/setup/network_settings.hpp"
+
+namespace shuttle::runtime {
+namespace {
+
+namespace stages = protocol::low_latency;
+using protocol::Brief;
+using protocol::Context;
+using protocol::Operation;
+using protocol::Term;
+
+int checked_row(std::int64_t hidden, Type type) {
+  expect(type <= Type::kFloat32, "x is ", name_of(type), "; pass bfloat16, float16 or float32");
+  expect_range("the hidden size", hidden, 1, kMaxLowLatencyHidden);
+  return static_cast<int>(checked_row_bytes(hidden, type));
+}
+
+/// A call's writes to one dock must be fewer than its bell counts for a whole call.
+void expect_countable(const Context& context, const stages::Shape& shape) {
+  constexpr int kMostRows = protocol::Chime::kAmounts - 129;
+  static_assert(kMostRows + protocol::kMaxRanksPerNode < protocol::kWholeCall);
+  const int most = kMostRows / stages::Carriage::of(context).origins;
+  expect(!context.spans_nodes() || shape.max_tokens * shape.topk <= most, "max_tokens is ",
+         shape.max_tokens, " and top-k is ", shape.topk,
+         "; across these nodes their product must be at most ", most, ", so split the batch");
+}
+
+/// The least area that holds both calls.
+std::int64_t area_bytes_for(const StagingShape& shape, const stages::Carriage& carriage) {
+  // Tiles hide the room that a dock has for the counts, so eager lists count their own.
+  const int experts = carriage.plots           ? shape.experts
+                      : carriage.tiling.tagged ? protocol::kMaxExperts
+                                               : 1;
+  const stages::Shape largest = shape_of(
+      shape.ranks, {.max_tokens = shape.max_tokens, .experts = experts, .topk = shape.topk});
+  const int row_bytes = checked_row(shape.hidden, shape.type);
+  return std::max(
+      stages::DispatchArea(largest, row_bytes, carriage).bytes(),
+      stages::CombineArea(largest, static_cast<int>(shape.hidden), row_bytes, carriage).bytes());
+}
+
+/// What dispatch and combine share.
+stages::Exchange exchange_of(const Context& context, Operation operation,
+                             const LowLatencyHandle& handle, std::int64_t hidden, Type type,
+                             std::int64_t* waits) {
+  stages::Exchange exchange{};
+  const stages::Shape shape = shape_of(context.ranks, handle);
+  expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
+  expect_array("the array of waits", waits, waits == nullptr ? 0 : 1, 8);
+  exchange.routes = stages::Routes::at(handle.memory, shape);
+  exchange.row_bytes = checked_row(hidden, type);
+  exchange.hidden = static_cast<int>(hidden);
+  exchange.outline = {shape.tokens,   exchange.hidden,
+                      handle.experts, static_cast<std::uint16_t>(handle.topk),
+                      type,           operation};
+  exchange.by_topk = protocol::Divisor(handle.topk);
+  exchange.waits = waits;
+  exchange.tiling = {context.eager()};
+  expect_countable(context, shape);
+  exchange.terms =
+      Brief::pack(Term::kOperation, static_cast<std::int64_t>(operation)) |
+      Brief::pack(Term::kType, static_cast<std::int64_t>(type)) |
+      Brief::pack(Term::kHidden, hidden) | Brief::pack(Term::kExperts, handle.experts) |
+      Brief::pack(Term::kTopK, handle.topk) | Brief::pack(Term::kMaxTokens, handle.max_tokens);
+  return exchange;
+}
+
+/// Every rank has the same staging, so what fits this one's fits the receivers'.
+void expect_room(const Context& context, const stages::Exchange& exchange, Type type,
+                 std::int64_t area_bytes) {
+  if (area_bytes <= context.area_bytes) return;
+  const stages::Routes& routes = exchange.routes;
+  const std::int64_t held =
+      std::max<std::int64_t>(context.area_bytes - room_for_counts(context), 0);
+  const std::int64_t wanted = area_bytes_for({context.ranks,
+                                              routes.max_tokens,
+                                              exchange.hidden,
+                                              routes.topk,
+                                              type,
+                                              {},
+                                              context.masks,
+                                              routes.placement.experts},
+                                             stages::Carriage::of(context));
+  throw BadArgument(concat(routes.max_tokens, " tokens of hidden size ", exchange.hidden,
+                           " and top-", routes.topk, " do not fit ", held * protocol::kAreas,
+                           " bytes of staging; set staging_bytes (num_rdma_bytes) to ",
+                           wanted * protocol::kAreas, " on every rank"));
+}
+
+protocol::IdArray<const void> checked_ids(const ExpertIds& ids, const LowLatencyHandle& handle) {
+  expect_ids(ids, handle.tokens);
+  expect(ids.topk == handle.topk, "top-k is ", ids.topk, " but the handle's is ", handle.topk,
+         "; pass the same");
+  return id_array(ids);
+}
+
+void expect_quantisable(const LowLatencyDispatchInput& input) {
+  expect(input.quantization <= Quantization::kUe8m0,
+         "the quantisation is unknown; pass a named one");
+  expect(input.type == Type::kBFloat16, "x is ", name_of(input.type), "; pass bfloat16 for FP8");
+  expect(input.hidden % protocol::kGroupChannels == 0, "the hidden size is ", input.hidden,
+         "; FP8 needs a multiple of ", protocol::kGroupChannels, ", so pad it or send bfloat16");
+}
+
+}  // namespace
+
+std::size_t staging_bytes_for(const StagingShape& shape) {
+  expect_range("the number of ranks", shape.ranks, 1, protocol::kMaxRanks);
+  constexpr int kUsualNodeSize = 8;
+  const NetworkSettings network = resolve(shape.network);
+  const int node_size = network.ranks_per_node == 0 ? kUsualNodeSize : network.ranks_per_node;
+  const bool one_node = network.ranks_per_node >= shape.ranks;
+  const bool eager = network.eager && !one_node;
+  const int origins =
+      network.rails && !one_node ? std::max(std::min(node_size, shape.ranks / 2), 1) : 1;
+  return protocol::kAreas * area_bytes_for(shape, {eager, {eager}, origins, shape.masks});
+}
+
+stages::Shape shape_of(int ranks, const LowLatencyHandle& handle) {
+  expect_range("max_tokens", handle.max_tokens, 1, kMaxLowLatencyTokens);
+  expect(handle.tokens <= handle.max_tokens, handle.tokens, " tokens exceed the agreed ",
+         handle.max_tokens,
+         "; split the batch, or raise max_tokens (num_max_dispatch_tokens_per_rank) on every rank");
+  expect_range("the number of tokens", handle.tokens, 0, handle.max_tokens);
+  expect_range("the number of experts", handle.experts, 1, protocol::kMaxExperts);
+  expect_range("top-k", handle.topk, 1, kMaxTopK);
+  return {static_cast<int>(handle.tokens), handle.max_tokens, handle.topk, {handle.experts, ranks}};
+}
+
+stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHandle& handle,
+                                      const LowLatencyDispatchInput& input,
+                                      const LowLatencyDispatchOutput& output) {
+  stages::DispatchArgs args{};
+  static_cast<stages::Exchange&>(args) = exchange_of(
+      context, Operation::kLowLatencyDispatch, handle, input.hidden, input.type, output.waits);
+  const int local = args.routes.placement.count(context.rank);
+  args.quantization = input.quantization;
+  args.terms |= Brief::pack(Term::kWireFormat, static_cast<std::int64_t>(input.quantization));
+  args.data_bytes = args.row_bytes;
+  if (input.quantization != Quantization::kNone) {
+    expect_quantisable(input);
+    expect_array("the output for scales", output.scales, local, 4);
+    args.data_bytes = args.hidden;
+    args.groups = args.hidden / protocol::kGroupChannels;
+  }
+  for (int i = 0; i < stages::kMaxSteps; ++i)
+    args.token_pieces[i] = {args.row_bytes, (i + 1) * stages::kStepBytes};
+  if (args.tiling.tagged && args.groups == 0)
+    args.token_pieces.back() = stages::Pieces::to_copy(args.row_bytes, args.tiling);
+  args.row_pieces = stages::Pieces::to_copy(args.data_bytes, args.tiling);
+  args.area = {args.routes, args.wire_bytes(), stages::Carriage::of(context)};
+  expect_room(context, args, input.type, args.area.bytes());
+  expect(
+      !context.spans_nodes() || args.area.outbox_bytes() <= context.network().layout.outbox_bytes(),
+      "max_tokens is ", handle.max_tokens, " and top-k is ", handle.topk,
+      ", which is more than one rank can list for ", context.ranks, " ranks; split the batch");
+
+  args.ids = checked_ids(input.ids, handle);
+  expect_array("x", input.x, handle.tokens, kRowAlignment);
+  expect_array("the output", output.x, local, kRowAlignment);
+  expect_array("the output for counts", output.counts, local, 4);
+  args.x = static_cast<const std::byte*>(input.x);
+  args.x_out = static_cast<std::byte*>(output.x);
+  args.scales_out = static_cast<std::uint32_t*>(output.scales);
+  args.counts = output.counts;
+  args.source_tokens = output.source_tokens;
+  args.runs = output.runs;
+  args.total_counts = output.total_counts;
+  return args;
+}
+
+stages::CombineArgs low_latency_task(const Context& context, const LowLatencyHandle& handle,
+                                     const LowLatencyCombineInput& input,
+                                     const LowLatencyCombineOutput& output) {
+  stages::CombineArgs args{};
+  static_cast<stages::Exchange&>(args) = exchange_of(context, Operation::kLowLatencyCombine, handle,
+                                                     input.hidden, input.type, output.waits);
+  expect(!input.logfmt || input.type == Type::kBFloat16, "x is ", name_of(input.type),
+         "; pass bfloat16 for LogFMT");
+  args.type = input.type;
+  args.verbatim = !input.logfmt;
+  args.terms |= Brief::pack(Term::kWireFormat, input.logfmt ? protocol::kLogFmt : 0);
+  const int stretch =
+      stages::logfmt::Wire(args.hidden, args.tiling).stretch() * protocol::kVectorBytes;
+  args.pieces = input.logfmt ? stages::Pieces{args.row_bytes, stretch}
+                             : stages::Pieces::to_copy(args.row_bytes, args.tiling);
+  args.area = {args.routes, args.hidden, args.row_bytes, stages::Carriage::of(context)};
+  expect_room(context, args, input.type, args.area.bytes());
+  if (context.spans_nodes()) {
+    args.outbox_slots = static_cast<int>(std::min<std::int64_t>(
+        context.network().layout.outbox_bytes() / args.area.slot_bytes(), args.routes.most_rows));
+  }
+
+  expect_range("the row stride", input.row_stride, 0, INT32_MAX);
+  args.row_stride = input.row_stride == 0 ? args.row_bytes : input.row_stride * size_of(input.type);
+  expect(args.row_stride % kRowAlignment == 0, "the rows of x are ", args.row_stride,
+         " bytes apart; make that a multiple of 16");
+  if (input.ids.data != nullptr) args.ids = checked_ids(input.ids, handle);
+  expect_array("x", input.x, args.routes.placement.count(context.rank), kRowAlignment);
+  expect_array("the array of weights", input.weights, handle.tokens, 4);
+  expect_array("the output", output.x, handle.tokens, kRowAlignment);
+  args.x = static_cast<const std::byte*>(input.x);
+  args.x_out = static_cast<std::byte*>(output.x);
+  args.weights = input.weights;
+  args.incomplete = output.incomplete;
+  return args;
+}
+
+}  // namespace shuttle::runtime

@@ -1,0 +1,290 @@
+#include "runtime/calls/throughput.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "protocol/base/vector_access.hpp"
+#include "runtime/calls/checks.hpp"
+
+namespace shuttle::runtime {
+namespace {
+
+using protocol::Context;
+using protocol::Cut;
+using protocol::kNotInHeap;
+using protocol::Term;
+
+constexpr std::int64_t kMostPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
+constexpr std::int64_t kMostMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
+
+protocol::Routes routes_of(const Context& context, const Handle& handle) {
+  const bool expert_major = handle.order == Order::kExpertMajor;
+  expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
+  expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
+  expect_range("the number of rows to receive", handle.rows, 0, protocol::kTooManyRows - 1);
+  expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
+               protocol::kMaxExperts);
+  if (expert_major) {
+    expect_range("the handle's top-k", handle.topk, 1, kMaxTopK);
+    expect_range("the handle's alignment", handle.alignment, 1, kMaxAlignment);
+    expect_array("the handle's token_rows", handle.token_rows, handle.rows, 4);
+  }
+  return protocol::Routes::at(handle.memory, {static_cast<int>(handle.tokens),
+                                              handle.topk,
+                                              {handle.experts, context.ranks},
+                                              expert_major,
+                                              handle.alignment,
+                                              context.nodes()});
+}
+
+/// What dispatch and combine share, but for the ring. `widest` is the longest row of any array.
+protocol::Transfer transfer_of(const Context& context, const Handle& handle, std::int64_t hidden,
+                               Type type, std::int64_t widest) {
+  protocol::Transfer transfer{};
+  transfer.routes = routes_of(context, handle);
+  transfer.token_rows = {handle.token_rows, handle.topk};
+  const std::int64_t row_bytes = checked_row_bytes(hidden, type);
+  const std::int64_t pieces = Cut::pieces_for(std::max(row_bytes, widest));
+  expect(handle.tokens * pieces <= kMostPieces, handle.tokens, " rows of ", row_bytes,
+         " bytes are more than one call can carry; split the batch");
+  transfer.cut = Cut::into(row_bytes, static_cast<int>(pieces));
+  transfer.header[Term::kOrder] = static_cast<std::int64_t>(handle.order);
+  transfer.header.rows_held = handle.rows;
+  return transfer;
+}
+
+// Each batch costs a fence at system scope, which takes as long as a row, so a batch is several
+// rows; more would only make the ring's reader wait.
+constexpr int kCopiedPieces = 4;
+constexpr int kSummedPieces = 2;  // Expert-major slots are filled one by one, from several rows.
+constexpr int kNoPieces = 0;      // The ring role only writes notes.
+
+/// A batch is as many rows as fill `pieces` of the largest size.
+void shape_ring(const Context& context, protocol::Transfer& transfer, int slot_bytes, int pieces) {
+  transfer.ring = protocol::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
+  const int rows = pieces == kNoPieces ? protocol::kMaxBatch
+                                       : pieces * protocol::kPieceBytes / transfer.cut.piece_bytes;
+  transfer.batch = transfer.cut.pieces > 1 ? 1 : transfer.ring.batch(rows);
+}
+
+bool overlap(const void* first, const void* second, std::int64_t bytes) {
+  return std::abs(std::bit_cast<std::intptr_t>(first) - std::bit_cast<std::intptr_t>(second)) <
+         bytes;
+}
+
+protocol::ScaleSource scale_source(const Scales& scales, std::int64_t tokens) {
+  const std::int64_t size = size_of(scales.type);
+  expect(size <= 4, "the scales are ", name_of(scales.type), "; pass a type of 1, 2 or 4 bytes");
+  expect_range("the number of scales per token", scales.columns, 0, kMostRowBytes / size);
+  expect_array("the array of scales", scales.data, tokens * scales.columns, static_cast<int>(size));
+  const auto* data = static_cast<const std::byte*>(scales.data);
+  const std::int64_t row_stride = scales.row_stride * size;
+  if (scales.column_stride != 1) {
+    return {data, row_stride, scales.column_stride * size, static_cast<int>(size)};
+  }
+  const int unit = protocol::widest_unit(reinterpret_cast<std::uintptr_t>(data) | row_stride |
+                                         (scales.columns * size));
+  return {data, row_stride, unit, unit};
+}
+
+/// Notes the terms of a payload on which ranks must agree.
+void describe_payload(protocol::Header& header, const DispatchInput& input) {
+  header[Term::kType] = static_cast<std::int64_t>(input.type);
+  header[Term::kHidden] = input.hidden;
+  header[Term::kScaleType] = input.scales ? static_cast<std::int64_t>(input.scales->type) : -1;
+  header[Term::kScaleColumns] = input.scales ? input.scales->columns : 0;
+  header[Term::kWeights] = input.weights ? 1 : 0;
+  header[Term::kBackward] = input.backward ? 1 : 0;
+}
+
+protocol::Outline outline_of(protocol::Operation operation, const protocol::Header& header,
+                             const protocol::Routes& routes) {
+  return {routes.tokens,
+          static_cast<std::int32_t>(header[Term::kHidden]),
+          routes.placement.experts,
+          static_cast<std::uint16_t>(routes.topk),
+          static_cast<Type>(header[Term::kType]),
+          operation};
+}
+
+void expect_plans_ids(const ExpertIds& ids, const Handle& handle) {
+  expect_ids(ids, handle.tokens);
+  expect(handle.experts > 0, "the handle has no number of experts; pass it as plan returned it");
+}
+
+/// Fills in what travels in the records, and where it is unpacked to.
+void add_records(protocol::DispatchArgs& args, const Handle& handle, const DispatchInput& input,
+                 const DispatchOutput& output) {
+  if (args.routes.expert_major) {
+    args.record.topk = handle.topk;
+  } else if (input.ids) {
+    expect_plans_ids(*input.ids, handle);
+    expect_array("the output for ids", output.ids, handle.rows, size_of(input.ids->type));
+    args.record.topk = input.ids->topk;
+    args.ids = id_array(*input.ids);
+    args.ids_out = {output.ids, args.ids.wide};
+  }
+  if (input.weights) {
+    expect(args.record.topk > 0, "there are weights but no expert ids; pass both or neither");
+    expect_array("the array of weights", *input.weights, handle.tokens, 4);
+    expect_array("the output for weights", output.weights, handle.rows, 4);
+    args.weights = reinterpret_cast<const std::uint32_t*>(*input.weights);
+    args.weights_out = reinterpret_cast<std::uint32_t*>(output.weights);
+  }
+  args.sources_out = output.source_tokens;
+  expect(output.counts == nullptr || handle.experts > 0,
+         "the handle has no number of experts; pass it as plan returned it");
+  args.counts_out = output.counts;
+  args.source_ends_out = output.source_ends;
+  args.header[Term::kTopK] = args.record.topk;
+}
+
+}  // namespace
+
+protocol::LayoutArgs layout_task(const Context& context, const ExpertIds& ids, std::int64_t tokens,
+                                 int experts, const LayoutOutput& output) {
+  const protocol::RouteShape shape =
+      route_shape(context, {.tokens = tokens, .experts = experts, .ids = ids});
+  expect_array("tokens_per_rank", output.tokens_per_rank, context.ranks, 4);
+  expect_array("tokens_per_expert", output.tokens_per_expert, experts, 4);
+  expect_array("token_in_rank", output.token_in_rank, tokens, 1);
+  expect_array("tokens_per_node", output.tokens_per_node, output.tokens_per_node == nullptr ? 0 : 1,
+               4);
+  return {{id_array(ids), shape.tokens, shape.topk, shape.placement},
+          output.tokens_per_rank,
+          output.tokens_per_expert,
+          output.token_in_rank,
+          output.tokens_per_node};
+}
+
+protocol::RouteShape route_shape(const Context& context, const Routing& routing) {
+  const bool expert_major = routing.order == Order::kExpertMajor;
+  expect_range("the number of tokens", routing.tokens, 0, kMaxTokens);
+  expect_range("the number of experts", routing.experts, 1, protocol::kMaxExperts);
+  expect_range("the alignment", routing.alignment, 1, kMaxAlignment);
+  if (routing.ids) expect_ids(*routing.ids, routing.tokens);
+  if (routing.max_rows) expect_range("max_rows", *routing.max_rows, 0, protocol::kTooManyRows - 1);
+  if (expert_major) {
+    expect(routing.ids && !routing.token_in_rank && !routing.tokens_per_expert,
+           "expert-major order routes by expert ids alone; pass them, and no layout");
+  } else {
+    expect(routing.alignment == 1, "the alignment is ", routing.alignment,
+           " but the order is rank-major; ask for expert-major order");
+    expect(routing.ids || routing.token_in_rank, "there is no routing; pass expert ids");
+  }
+  return {static_cast<int>(routing.tokens),
+          routing.ids ? routing.ids->topk : 0,
+          {routing.experts, context.ranks},
+          expert_major,
+          routing.alignment,
+          context.nodes()};
+}
+
+protocol::PlanArgs plan_task(const Context& context, const Routing& routing, void* memory) {
+  const protocol::RouteShape shape = route_shape(context, routing);
+  expect_array("the handle's memory", memory, 1, kRowAlignment);
+  protocol::PlanArgs args{};
+  args.routes = protocol::Routes::at(memory, shape);
+  args.ids = {id_array(routing.ids.value_or(ExpertIds{})), shape.tokens, shape.topk,
+              shape.placement};
+  if (routing.token_in_rank) {
+    expect_array("token_in_rank", *routing.token_in_rank, routing.tokens, 1);
+    expect(routing.tokens * context.ranks <= kMostMaskEntries, "token_in_rank has ", routing.tokens,
+           " x ", context.ranks, " entries, which is more than one call can take; split the batch");
+    args.token_in_rank = *routing.token_in_rank;
+  }
+  if (routing.tokens_per_expert) {
+    expect_array("tokens_per_expert", *routing.tokens_per_expert, routing.experts, 4);
+    args.tokens_per_expert = *routing.tokens_per_expert;
+  }
+  if (routing.payload) {
+    std::ignore = checked_row_bytes(routing.payload->hidden, routing.payload->type);
+    describe_payload(args.header, *routing.payload);
+  }
+  args.header[Term::kExperts] = routing.experts;
+  args.header[Term::kTopK] = shape.topk;
+  args.header[Term::kOrder] = static_cast<std::int64_t>(routing.order);
+  args.header[Term::kAlignment] = routing.alignment;
+  args.outline = outline_of(protocol::Operation::kPlan, args.header, args.routes);
+  return args;
+}
+
+protocol::DispatchArgs dispatch_task(const Context& context, const Heap& heap, const Handle& handle,
+                                     const DispatchInput& input, const DispatchOutput& output) {
+  protocol::DispatchArgs args{};
+  const Scales scales = input.scales.value_or(Scales{});
+  args.scales = scale_source(scales, handle.tokens);
+  const std::int64_t scale_bytes = scales.columns * size_of(scales.type);
+  static_cast<protocol::Transfer&>(args) =
+      transfer_of(context, handle, input.hidden, input.type, scale_bytes);
+  args.scale_cut = Cut::into(scale_bytes, args.cut.pieces);
+  describe_payload(args.header, input);
+  args.outline = outline_of(protocol::Operation::kDispatch, args.header, args.routes);
+
+  expect_array("x", input.x, handle.tokens, kRowAlignment);
+  expect_array("the output", output.x, handle.rows, kRowAlignment);
+  expect_array("the output for scales", output.scales, handle.rows * scale_bytes, kRowAlignment);
+  args.x = static_cast<const std::byte*>(input.x);
+  args.x_out = static_cast<std::byte*>(output.x);
+  args.scales_out = static_cast<std::byte*>(output.scales);
+  add_records(args, handle, input, output);
+
+  args.header.scales_offset = heap.offset_of(output.scales, handle.rows * scale_bytes);
+  args.header.x_offset = heap.offset_of(output.x, handle.rows * args.cut.row_bytes);
+  shape_ring(context, args, args.slot_content_bytes(), kCopiedPieces);
+  const int waybill = protocol::Waybill::bytes(args.record.topk, context.neighbours());
+  args.link = protocol::LinkShape::fit(context, args.record_in_slot() + waybill, /*ordered=*/false);
+  return args;
+}
+
+protocol::CombineArgs combine_task(const Context& context, const Heap& heap, const Handle& handle,
+                                   const CombineInput& input, const CombineOutput& output) {
+  expect(input.type <= Type::kFloat32, "x is ", name_of(input.type),
+         ", which cannot be summed; pass bfloat16, float16 or float32");
+  protocol::CombineArgs args{};
+  static_cast<protocol::Transfer&>(args) =
+      transfer_of(context, handle, input.hidden, input.type, 0);
+  expect_array("x", input.x, handle.rows, kRowAlignment);
+  expect_array("the output", output.x, handle.tokens, kRowAlignment);
+  args.type = input.type;
+  args.x = static_cast<const std::byte*>(input.x);
+  args.x_out = static_cast<std::byte*>(output.x);
+  for (const void* bias : input.biases) {
+    if (bias == nullptr) continue;
+    expect_array("a bias", bias, handle.tokens, kRowAlignment);
+    expect(
+        !context.spans_nodes() || !overlap(bias, output.x, handle.tokens * args.cut.row_bytes),
+        "a bias overlaps the output, which across nodes holds partial sums; pass separate arrays");
+    args.bias[args.biases++] = static_cast<const std::byte*>(bias);
+  }
+  if (input.weights) {
+    expect_range("top-k", input.topk, 1, kMaxTopK);
+    expect(!args.routes.expert_major || input.topk == handle.topk, "top-k is ", input.topk,
+           " but was ", handle.topk, " in the dispatch; pass the same");
+    expect_array("the array of weights", *input.weights, handle.rows, 4);
+    expect_array("the output for weights", output.weights, handle.tokens, 4);
+    args.topk = input.topk;
+    args.weights = *input.weights;
+    args.weights_out = output.weights;
+  }
+  if (input.order_by) {
+    expect_plans_ids(*input.order_by, handle);
+    args.order_by = id_array(*input.order_by);
+    args.order_slots = input.order_by->topk;
+  }
+  describe_payload(args.header, {.hidden = input.hidden,
+                                 .type = input.type,
+                                 .weights = input.weights,
+                                 .backward = input.backward});
+  args.header[Term::kTopK] = args.topk;
+  args.outline = outline_of(protocol::Operation::kCombine, args.header, args.routes);
+  args.header.x_offset = heap.offset_of(input.x, handle.rows * args.cut.row_bytes);
+  const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
+  shape_ring(context, args, args.slot_content_bytes(),
+             args.routes.expert_major ? kSummedPieces : rank_major_pieces);
+  args.link = protocol::LinkShape::fit(context, args.link_content_bytes(), /*ordered=*/true);
+  return args;
+}
+
+}  // namespace shuttle::runtime

@@ -1,0 +1,106 @@
+// Finds out who is at fault when the stages wait long. It asks each awaited rank's host, which
+// answers with what it has itself found out, so the name of the culprit travels up a chain of ranks
+// that wait for each other. So does word of a rank that is slow but makes progress.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "common/running_clock.hpp"
+#include "protocol/state/context.hpp"
+#include "runtime/health/heartbeat.hpp"
+
+namespace shuttle::runtime {
+
+class Inquiry {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kTick{40};
+
+  struct Wait {
+    int peer;
+    protocol::Lateness late;
+    Clock::time_point since;
+    protocol::Verdict verdict;
+  };
+
+  Inquiry(const protocol::Context& context, transport::Hotline& hotline);
+
+  /// Asks and answers for one tick, and then gives the stages its verdicts.
+  void tick();
+  /// From now on the rank answers that it has ended, or that it has closed and so will make no call
+  /// but a graph's. Any thread may call these.
+  void hang_up() { hung_up_ = true; }
+  void note_closing() { closed_ = true; }
+  [[nodiscard]] const std::vector<Wait>& waits() const { return waits_; }
+  /// As of the last tick, without the time in which the process was stopped.
+  [[nodiscard]] std::chrono::nanoseconds running() const { return running_; }
+
+ private:
+  /// A rank has been seen to move rows, for the `count`-th time.
+  struct Advance {
+    std::uint16_t rank = 0;
+    std::uint16_t count = 0;
+
+    bool operator==(const Advance&) const = default;
+  };
+  /// What a rank answers.
+  struct Standing {
+    Advance advance{};           // The last that it knows of: its own, or of a rank that it awaits.
+    std::uint16_t position = 0;  // Of its wait if `waiting`, and else of its last progress.
+    std::uint8_t closed = 0;
+    protocol::Phase phase{};
+    protocol::Verdict suspect{};  // Its hops are 0 if the rank waits for nobody.
+
+    [[nodiscard]] bool waiting() const { return suspect.hops > 0; }
+  };
+  struct Peer {
+    // Of this rank's wait for it.
+    std::uint64_t word = 0;
+    Clock::time_point renewed;
+    std::optional<Clock::time_point> since;
+    bool held_up = false;
+    std::optional<std::chrono::nanoseconds> stalled_since;  // On the running clock.
+    std::uint16_t advances = 0;  // The count of its last Advance, from whichever rank.
+
+    // Of the questions to it.
+    bool wanted = false;
+    std::uint16_t ending = 0;  // Ends are numbered from 1, as this host learns of them.
+    int unanswered = 0;
+    Clock::time_point first_unanswered;
+    std::optional<Standing> standing;
+    std::optional<Clock::time_point> idle_since;
+  };
+
+  void find_waits();
+  void ask();
+  void hear(const transport::Hotline::Reply& reply);
+  void hear_of_progress(Peer& peer, const Standing& standing);
+  void judge();
+  void find_own_progress();
+  /// The neighbour that what the awaited peer sends must land on, if that is not this rank.
+  [[nodiscard]] std::optional<int> lander_of(const Wait& wait) const;
+  [[nodiscard]] protocol::Finding finding_on(int peer) const;
+  [[nodiscard]] bool unreachable(int peer) const;
+  [[nodiscard]] protocol::Verdict trace(const Wait& wait) const;
+
+  const protocol::Context& context_;
+  transport::Hotline& hotline_;
+  std::vector<Peer> peers_;
+  std::vector<Wait> waits_;
+  Standing own_;
+  Advance advance_;
+  std::uint64_t progress_ = 0;  // As last seen in the mailbox.
+  std::atomic<bool> hung_up_ = false;
+  std::atomic<bool> closed_ = false;
+  int next_to_ask_ = 0;
+  std::uint16_t endings_ = 0;
+  Clock::time_point now_;
+  transport::RunningClock clock_;
+  std::chrono::nanoseconds running_{};
+};
+
+}  // namespace shuttle::runtime

@@ -1,0 +1,24 @@
+// What a rank can tell of its last calls, from the journal's copy in its mailbox.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "runtime/health/blame.hpp"
+#include "shuttle/error.hpp"
+
+namespace shuttle::runtime {
+
+/// The rank's failure, if it has one, ending with its last calls.
+std::optional<Error> failure_of(const protocol::Context& context);
+
+/// JSON, as `docs/failures.md` describes it.
+std::string dump(const protocol::Context& context, std::span<const Inquiry::Wait> waits);
+
+/// Replaces the rank's file in that folder, and returns its path. Throws a Failure.
+std::filesystem::path save_dump(const protocol::Context& context, const std::string& text,
+                                const std::filesystem::path& folder);
+
+}  // namespace shuttle::runtime

@@ -1,0 +1,180 @@
+#include "runtime/health/watchdog.hpp"
+
+#include <sysexits.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <thread>
+
+#include "runtime/health/dump.hpp"
+#include "runtime/health/messages.hpp"
+#include "runtime/setup/environment.hpp"
+
+namespace shuttle::runtime {
+namespace {
+
+using namespace std::chrono_literals;
+using protocol::Mask;
+
+constexpr auto kLongestDelivery = 5s;
+constexpr auto kLongestFlush = 3s;
+
+void print(const std::string& line) { std::ignore = std::fputs((line + "\n").c_str(), stderr); }
+
+/// For the caller's code, which may never return. Unlike that of `std::async`, this future does not
+/// wait for it when it is destroyed.
+template <typename Action>
+std::future<void> start_detached(Action action) {
+  std::packaged_task<void()> task(std::move(action));
+  std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  return done;
+}
+
+}  // namespace
+
+Watchdog::Watchdog(const transport::Rounds& rounds, const protocol::GroupContext& context,
+                   const Options& options)
+    : context_(context),
+      dump_folder_(path_variable("SHUTTLE_DUMP_DIR")),
+      on_fault_(options.on_fault),
+      before_exit_(options.before_exit),
+      hotline_(rounds),
+      inquiry_(context_, hotline_),
+      warned_(context.ranks),
+      masks_(context.ranks),
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {
+  if (hotline_.spans_hosts()) rounds.run([] {});  // No rank leaves while another looks for it.
+}
+
+void Watchdog::watch(const std::stop_token& stop) {
+  for (int peer = 0; peer < context_.ranks && context_.place() == 0; ++peer) {
+    if (hotline_.reaches(peer)) continue;
+    print(describe_missing_hotline(context_.rank, peer));
+    break;
+  }
+  const std::stop_callback waker(stop, [&] { hotline_.wake(); });
+  protocol::Mailbox& mailbox = *context_.mailbox;
+  while (!stop.stop_requested()) {
+    hang_up_if_aborted();
+    inquiry_.tick();
+    const bool failed = mailbox.failed.reached(1);
+    if (!failed) {
+      const std::scoped_lock lock(mutex_);
+      waits_ = inquiry_.waits();
+    }
+    if (!failed) warn_of_waits();
+    report_losses();
+    const auto error = mailbox.halted.reached(1) ? failure_of(context_) : std::nullopt;
+    if (error && mailbox.aborted.read() == 0) {
+      end_process(*error,
+                  "a graph's replay cannot raise this; to poll for faults instead, set "
+                  "SHUTTLE_EXIT_ON_GRAPH_FAULT=0");
+    }
+    if (failed) save_failure();
+    deliver_error();
+  }
+  // If the process is exiting, a stage may still wait for a verdict, or hold its stream.
+  mailbox.aborted.write(1);
+  mailbox.released.write(1);
+}
+
+void Watchdog::note_closing() {
+  inquiry_.note_closing();
+  if (context_.mailbox->failed_or_aborted()) inquiry_.hang_up();
+}
+
+/// Lets an eager call's stream go on once the caller knows that the call has failed.
+void Watchdog::deliver_error() {
+  protocol::Mailbox& mailbox = *context_.mailbox;
+  const std::uint64_t held = mailbox.held.read();
+  const auto error =
+      held != 0 && mailbox.released.read() == 0 ? failure_of(context_) : std::nullopt;
+  if (!error) return;
+  if (!delivery_.valid()) {
+    const std::uint64_t latest = mailbox.launches.read();  // The kernel had only its low bits.
+    const std::uint64_t launch = latest - static_cast<std::uint32_t>(latest - (held - 1));
+    delivery_ = start_detached([on_fault = on_fault_, error, launch] { on_fault(*error, launch); });
+    delivery_start_ = inquiry_.running();
+  }
+  const char* const remedy = "; to poll for faults instead, set SHUTTLE_ASYNC_ERRORS=0";
+  if (delivery_.wait_for(Inquiry::kTick) != std::future_status::ready) {
+    if (inquiry_.running() - delivery_start_ < kLongestDelivery) return;
+    end_process(*error, concat("the caller could not be told of this in time", remedy));
+  }
+  try {
+    delivery_.get();
+  } catch (const std::exception& obstacle) {
+    end_process(*error, concat("the caller could not be told of this: ", obstacle.what(), remedy));
+  }
+  mailbox.released.write(1);
+}
+
+/// A wait that the abort ends sends an alarm, which says more, and gets a head start. But the rank
+/// may be idle, or its kernel may find all that it awaits and never look.
+void Watchdog::hang_up_if_aborted() {
+  constexpr std::chrono::milliseconds kHeadStart{500};
+  if (context_.mailbox->aborted.read() == 0) return;
+  const auto now = Inquiry::Clock::now();
+  if (!aborted_since_) aborted_since_ = now;
+  if (now - *aborted_since_ >= kHeadStart) inquiry_.hang_up();
+}
+
+void Watchdog::warn_of_waits() {
+  const auto now = Inquiry::Clock::now();
+  for (const Inquiry::Wait& wait : inquiry_.waits()) {
+    const auto due =
+        std::max(wait.since, warned_[wait.peer]) + std::chrono::nanoseconds(context_.warning_ns);
+    if (now < due || wait.peer == context_.rank) continue;
+    warned_[wait.peer] = now;
+    const std::chrono::duration<double> waited = now - wait.since;
+    print(describe_wait(context_.rank, wait.peer, wait.late, wait.verdict, waited.count()));
+  }
+}
+
+void Watchdog::report_losses() {
+  bool any = false;
+  for (int peer = 0; peer < context_.ranks && context_.masks; ++peer) {
+    const auto mask = static_cast<Mask>(context_.mailbox->masks[peer].read());
+    if (std::exchange(masks_[peer], mask) > Mask::kByCaller || mask <= Mask::kByCaller) continue;
+    print(describe_loss(context_.rank, peer, mask));
+    any = true;
+  }
+  if (any && dump_folder_) save(*dump_folder_);
+}
+
+std::string Watchdog::dump() const {
+  const std::scoped_lock lock(mutex_);
+  return runtime::dump(context_, waits_);
+}
+
+void Watchdog::save_failure() {
+  if (!dump_folder_ || !failure_of(context_)) return;
+  std::call_once(failure_saved_, [&] { save(*dump_folder_); });
+}
+
+void Watchdog::save(const std::string& folder) const {
+  try {
+    print(message(context_.rank, "dump", "wrote " + save_dump(context_, dump(), folder).string()));
+  } catch (const Failure& failure) {
+    print(message(context_.rank, "dump", failure.what()));
+  }
+}
+
+/// It runs no exit handler: CUDA's would wait for the kernel that is waiting for this.
+void Watchdog::end_process(const Error& error, const std::string& why) {
+  print(error.what());
+  print(message(context_.rank, "ending the process, so that nothing uses the failed call's results",
+                why));
+  std::call_once(failure_saved_,
+                 [&] { save(dump_folder_.value_or(variable("TMPDIR").value_or("/tmp"))); });
+  // Either can wait for a lock that the caller's thread holds.
+  const auto end = std::chrono::steady_clock::now() + kLongestFlush;
+  const auto callers_files = start_detached(before_exit_ ? before_exit_ : [] {});
+  start_detached([] { std::ignore = std::fflush(nullptr); }).wait_until(end);
+  callers_files.wait_until(end);
+  std::this_thread::sleep_for(200ms);  // For the alarm to reach all nodes.
+  ::_exit(EX_SOFTWARE);
+}
+
+}  // namespace shuttle::runtime

@@ -1,0 +1,9 @@
+shuttle_compile_together(shuttle setup
+  connect.cpp
+  drain.cpp
+  environment.cpp
+  footprint.cpp
+  network_settings.cpp
+  nodes.cpp
+  probe.cpp
+  settings.cpp)

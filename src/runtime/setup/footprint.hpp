@@ -1,0 +1,24 @@
+// The memory that a rank's communicator takes, beside its heap.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/state/context.hpp"
+
+namespace shuttle::runtime {
+
+/// What the staging is for a caller, it is for every network: a dock's areas get room on top for
+/// the counts that lead its lists.
+std::int64_t room_for_counts(const protocol::Geometry& geometry);
+
+struct Footprint {
+  Footprint(const protocol::Geometry& geometry, std::size_t window_bytes,
+            std::size_t staging_bytes);
+
+  std::size_t segment_bytes;  // Signals, the window and, on one node, the staging.
+  std::int64_t area_bytes;    // Of each staging area.
+  protocol::DockLayout dock;  // Empty on one node.
+};
+
+}  // namespace shuttle::runtime

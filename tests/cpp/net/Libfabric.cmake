@@ -1,0 +1,21 @@
+# These tests reach below the public API.
+add_executable(libfabric_tests)
+shuttle_compile_together(libfabric_tests net
+  net/nics_test.cpp
+  net/proxy_test.cpp
+  net/stuck_proxy_test.cpp)
+target_include_directories(libfabric_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(libfabric_tests PRIVATE shuttle::shuttle GTest::gtest_main Threads::Threads)
+shuttle_warnings(libfabric_tests)
+if(SHUTTLE_HAS_LIBFABRIC)
+  shuttle_compile_together(libfabric_tests net
+    net/libfabric/choice_test.cpp
+    net/libfabric/strict_provider.cpp
+    net/libfabric/strict_test.cpp
+    net/libfabric/tcp_test.cpp)
+  target_include_directories(libfabric_tests SYSTEM PRIVATE ${SHUTTLE_LIBFABRIC_HEADERS})
+endif()
+target_compile_options(libfabric_tests PRIVATE -O0)
+
+add_test(NAME libfabric_tests COMMAND libfabric_tests)
+set_tests_properties(libfabric_tests PROPERTIES TIMEOUT 300)

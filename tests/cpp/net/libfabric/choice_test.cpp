@@ -1,0 +1,182 @@
+#include "net/libfabric/choice.hpp"
+
+#include <gtest/gtest.h>
+
+#include "net/libfabric/fake_sysfs.hpp"
+#include "net/libfabric/refusal.hpp"
+
+namespace shuttle::test {
+namespace {
+
+using transport::Nic;
+using transport::libfabric::Addressing;
+using transport::libfabric::Offer;
+using transport::libfabric::Site;
+using transport::libfabric::Wishes;
+
+constexpr const char* kGpu = "0000:81:00.0";
+
+/// Starts as a host with Ethernet alone.
+class Choice : public testing::Test {
+ protected:
+  void add_verbs(bool gpu_memory = true, std::size_t mtu = 4096) {
+    sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:01.0/0000:01:00.0", {});
+    sysfs.add_nic("mlx5_1", "pci0000:80/0000:80:01.0/0000:82:00.0", {});
+    sysfs.add_device(std::string("pci0000:80/0000:80:01.0/") + kGpu, 0);
+    site.nics = transport::rdma_nics(sysfs.root());
+    site.gpu = kGpu;
+    for (const char* nic : {"mlx5_0", "mlx5_1"}) {
+      offers.push_back({.provider = "verbs;ofi_rxm", .nic = nic, .mtu = mtu});
+      offers.push_back({"verbs;ofi_rxm", nic, Addressing::kIpv4, false, gpu_memory, true, mtu});
+    }
+  }
+  void add_efa() {
+    site.nics = {{"rdmap1", Nic::Kind::kEfa, {}}};
+    site.gpu = kGpu;
+    offers.push_back({"efa", "rdmap1", Addressing::kNative, false, true, true, 8192});
+  }
+
+  [[nodiscard]] const Offer& chosen() const { return offers[choose(offers, wishes, site).offer]; }
+  [[nodiscard]] std::string route() const { return chosen().provider + " " + chosen().nic; }
+  [[nodiscard]] auto refused(std::initializer_list<std::string_view> phrases) const {
+    return refuses([&] { choose(offers, wishes, site); }, phrases);
+  }
+
+  FakeSysfs sysfs;
+  Wishes wishes;
+  Site site{.release = {2, 1}, .default_interface = "eth0", .sysfs = sysfs.root()};
+  std::vector<Offer> offers{{"shm", "shm", Addressing::kNative},
+                            {"sockets", "eth0"},
+                            {"tcp", "docker0"},
+                            {"tcp", "eth0", Addressing::kLinkLocal},
+                            {"tcp", "eth0", Addressing::kIpv6},
+                            {"tcp", "eth0"},
+                            {"tcp", "eth1"},
+                            {"tcp", "ifb0", Addressing::kLinkLocal},
+                            {"tcp", "lo", Addressing::kIpv4, true}};
+};
+
+TEST_F(Choice, WithoutRdmaOneHostUsesLoopback) {
+  site.one_host = true;
+  EXPECT_EQ(route(), "tcp lo");
+}
+
+TEST_F(Choice, WithoutRdmaSeveralHostsUseTheDefaultRouteAndIpv4) {
+  EXPECT_EQ(route(), "tcp eth0");
+  EXPECT_EQ(chosen().addressing, Addressing::kIpv4);
+}
+
+TEST_F(Choice, SeveralHostsNeverUseLoopback) {
+  site.default_interface.clear();
+  offers = {offers.back(), {"tcp", "eth1"}};
+  EXPECT_EQ(route(), "tcp eth1");
+  offers.pop_back();
+  EXPECT_TRUE(refused({"only loopback"}));
+}
+
+TEST_F(Choice, ANamedInterfaceIsUsedOrMissed) {
+  site.one_host = true;
+  wishes.tcp_interface = "eth1";
+  EXPECT_EQ(route(), "tcp eth1");
+  wishes.tcp_interface = "eth7";
+  EXPECT_TRUE(refused({"no NIC called eth7", "docker0, eth0, eth1, lo", "set FI_TCP_IFACE"}));
+  wishes = {.nic = "eth0"};
+  EXPECT_EQ(route(), "tcp eth0");
+  wishes = {.nic = "ifb0"};
+  EXPECT_TRUE(refused({"no NIC called ifb0", "set SHUTTLE_NIC"}));
+}
+
+TEST_F(Choice, OtherProvidersAreUsedOnlyByName) {
+  offers.resize(1);
+  EXPECT_TRUE(refused({"no provider", "FI_PROVIDER"}));
+  wishes.providers = "shm";
+  EXPECT_EQ(route(), "shm shm");
+}
+
+TEST_F(Choice, TheRdmaNicNearestTheGpuTakesItsMemory) {
+  add_verbs();
+  site.one_host = true;
+  wishes.tcp_interface = "eth0";
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_1");
+  EXPECT_TRUE(chosen().gpu_memory);
+  wishes.nic = "mlx5_0";
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
+}
+
+TEST_F(Choice, AnRdmaNicThatIsNotOfferedDoesNotFallToTcp) {
+  site.nics = {{"mlx5_0", Nic::Kind::kRoce, {}}};
+  site.gpu = kGpu;
+  for (const char* providers : {"", "^psm3", "^psm3,tcp", "verbs"}) {
+    wishes = {.providers = providers, .tcp_interface = "eth0"};
+    EXPECT_TRUE(refused({"mlx5_0", "verbs provider", "FI_PROVIDER=tcp"})) << providers;
+  }
+  for (const char* providers : {"tcp", "tcp;ofi_rxm", "verbs,tcp"}) {
+    wishes = {.providers = providers};
+    EXPECT_EQ(route(), "tcp eth0") << providers;
+  }
+  wishes = {.nic = "eth1"};
+  EXPECT_EQ(route(), "tcp eth1");
+}
+
+TEST_F(Choice, AnRdmaNicStagesOnlyIfAskedOrWithoutAGpu) {
+  add_verbs(/*gpu_memory=*/false);
+  EXPECT_TRUE(refused({"no GPU memory on mlx5_1", "SHUTTLE_HOST_STAGING=1"}));
+  wishes.host_staging = true;
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_1");
+  wishes.host_staging = false;
+  site.gpu.clear();
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
+}
+
+TEST_F(Choice, EfaTakesGpuMemoryOnlyWhereCudaCallsCanBeForbidden) {
+  add_efa();
+  site.release = {1, 18};
+  EXPECT_EQ(route(), "efa rdmap1");
+  site.release = {1, 17};
+  EXPECT_TRUE(refused({"1.18", "SHUTTLE_HOST_STAGING=1"}));
+}
+
+TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
+  wishes.in_order = true;
+  EXPECT_TRUE(refused({"eager", "tcp", "SHUTTLE_EAGER=0"}));
+  add_verbs();
+  EXPECT_TRUE(chosen().ordered);
+  offers.back().ordered = false;
+  EXPECT_TRUE(refused({"eager", "relax"}));
+  site.nics[1].kind = Nic::Kind::kOther;
+  EXPECT_TRUE(refused({"eager", "InfiniBand or RoCE"}));
+}
+
+TEST_F(Choice, EagerDeliveryNeedsATileToBeOnePacket) {
+  wishes.in_order = true;
+  add_verbs(/*gpu_memory=*/true, /*mtu=*/1024);
+  EXPECT_TRUE(refused({"MTU of mlx5_1 is 1024", "raise it to 4096"}));
+}
+
+TEST_F(Choice, EagerDeliveryRefusesEfa) {
+  wishes.in_order = true;
+  add_efa();
+  EXPECT_TRUE(refused({"eager", "EFA"}));
+}
+
+TEST_F(Choice, AServiceLevelIsRefusedWhereItWouldBeIgnored) {
+  wishes.service_level = 3;
+  EXPECT_TRUE(refused({"tcp has no service levels", "unset SHUTTLE_SERVICE_LEVEL"}));
+  add_verbs();
+  EXPECT_TRUE(refused({"verbs", "SHUTTLE_NETWORK=nvshmem"}));
+}
+
+TEST_F(Choice, EfaHasTwoServiceLevels) {
+  add_efa();
+  wishes.service_level = 0;
+  EXPECT_FALSE(choose(offers, wishes, site).low_latency_class);
+  wishes.service_level = 3;
+  EXPECT_TRUE(refused({"service level 3"}));
+  wishes.service_level = 8;
+  EXPECT_TRUE(choose(offers, wishes, site).low_latency_class);
+  site.release = {1, 22};
+  EXPECT_TRUE(refused({"2.0 or later"}));
+}
+
+}  // namespace
+}  // namespace shuttle::test

@@ -1,0 +1,132 @@
+// The paths that only a NIC would take, on a provider that plays one.
+#include <fcntl.h>
+
+#include "net/libfabric/carriers.hpp"
+#include "net/libfabric/refusal.hpp"
+#include "net/libfabric/strict_provider.hpp"
+
+namespace shuttle::test {
+namespace {
+
+using Ids = std::vector<std::uint64_t>;
+
+constexpr protocol::Write write_to(int peer) { return {peer, 16, 0, Carriers::kDockBytes / 2, {}}; }
+
+/// Has only what registering its memory takes.
+class FakeGpu final : public transport::Accelerator {
+ public:
+  [[nodiscard]] int ordinal() const override { return 5; }
+  [[nodiscard]] transport::Descriptor dma_buf(const transport::Region& /*region*/) const override {
+    descriptor = exports ? ::open("/dev/null", O_RDONLY | O_CLOEXEC) : -1;
+    return transport::Descriptor(descriptor);
+  }
+
+  [[nodiscard]] std::string pci_address() const override { unexpected(); }
+  transport::MemorySystem& pinned_memory() override { unexpected(); }
+  transport::MemorySystem& registrable_memory() override { unexpected(); }
+  void expect_nic_writes_in_order() const override {}
+  void publish_nic_writes() const noexcept override {}
+  void* kernels() override { unexpected(); }
+
+  bool exports = true;
+  mutable int descriptor = -1;
+
+ private:
+  [[noreturn]] static void unexpected() { throw std::logic_error("not part of registering"); }
+};
+
+class Strict : public testing::Test {
+ protected:
+  Carriers open(const std::vector<std::vector<int>>& peers, const FakeGpu* on = nullptr) {
+    return {provider.library, provider.info, peers, on};
+  }
+  std::string register_gpu_memory() {
+    open({{}}, &gpu);
+    return provider.registered.back();
+  }
+
+  StrictProvider provider;
+  FakeGpu gpu;
+};
+
+TEST_F(Strict, WritesAreExactUnderEveryMode) {
+  open({{1}, {0}}).expect_exact_writes();
+  EXPECT_GT(provider.batched_writes, 0);
+}
+
+TEST_F(Strict, WritesAreExactThroughADmaBuf) { open({{1}, {0}}, &gpu).expect_exact_writes(); }
+
+TEST_F(Strict, OnlyPeersAreAddressed) {
+  Carriers ranks = open({{2}, {}, {}});
+  EXPECT_EQ(provider.inserted, std::vector<fi_addr_t>{2});
+  EXPECT_FALSE(ranks[0].carrier->start(write_to(1), 0, false));
+}
+
+TEST_F(Strict, ARefusedWriteDoesNotHoldBackItsBatch) {
+  Carriers ranks = open({{1, 2}, {0}, {0}});
+  provider.busy = {2};
+  ASSERT_TRUE(ranks[0].carrier->start(write_to(1), 7, true));
+  ASSERT_FALSE(ranks[0].carrier->start(write_to(2), 8, false));
+  ranks.progress();
+  EXPECT_EQ(ranks[0].news.delivered, Ids{7});
+  EXPECT_TRUE(ranks[1].news.chimes.empty());
+}
+
+TEST_F(Strict, ABatchEndsOnceTheProviderHasRoomAgain) {
+  Carriers ranks = open({{1}, {0}});
+  ASSERT_TRUE(ranks[0].carrier->start(write_to(1), 7, true));
+  provider.busy = {1};
+  ASSERT_FALSE(ranks[0].carrier->start(write_to(1), 8, false));
+  provider.busy = {};
+  ASSERT_TRUE(ranks.progress_until([&] { return !ranks[0].news.delivered.empty(); }));
+  EXPECT_EQ(ranks[0].news.delivered, Ids{7});
+}
+
+TEST_F(Strict, AStoppedPeerDoesNotFillTheSendQueue) {
+  Carriers ranks = open({{1, 2}, {0}, {0}});
+  provider.stopped = {1};
+  std::uint64_t id = 0;
+  while (ranks[0].carrier->start(write_to(1), id, true)) ++id;
+  ASSERT_TRUE(ranks[0].carrier->start(write_to(2), id, false));
+  ranks.progress();
+  EXPECT_EQ(ranks[0].news.delivered, Ids{id});
+}
+
+TEST_F(Strict, AFailedWriteIsALossOfItsPeerAlone) {
+  Carriers ranks = open({{1, 2}, {0}, {0}});
+  provider.dead = {2};
+  ASSERT_TRUE(ranks.start(0, write_to(2), 0) && ranks.start(0, write_to(1), 1));
+  const auto& news = ranks[0].news;
+  ASSERT_TRUE(ranks.progress_until([&] { return !news.delivered.empty(); }));
+  EXPECT_EQ(news.delivered, Ids{1});
+  ASSERT_EQ(news.losses.size(), 1U);
+  EXPECT_EQ(news.losses[0].peer, 2);
+  EXPECT_EQ(news.losses[0].reason, "unreachable");
+}
+
+TEST_F(Strict, GpuMemoryIsADmaBufWhereAllAllowIt) {
+  const std::string how = register_gpu_memory();
+  EXPECT_EQ(how, concat("dma-buf:", gpu.descriptor));
+}
+
+TEST_F(Strict, GpuMemoryIsOtherwiseRegisteredByAddress) {
+  provider.library.version = FI_VERSION(1, 19);
+  EXPECT_EQ(register_gpu_memory(), "cuda:5");
+  provider.library.version = FI_VERSION(1, 20);
+  gpu.exports = false;
+  EXPECT_EQ(register_gpu_memory(), "cuda:5");
+  gpu.exports = true;
+  provider.takes_dma_bufs = false;
+  EXPECT_EQ(register_gpu_memory(), "cuda:5");
+}
+
+TEST_F(Strict, GpuMemoryThatTheNicCannotReachIsAnError) {
+  provider.takes_dma_bufs = provider.takes_gpu_addresses = false;
+  EXPECT_TRUE(
+      refuses([&] { register_gpu_memory(); }, {"nvidia-peermem", "SHUTTLE_HOST_STAGING=1"}));
+  provider.needs_cuda_calls = true;
+  EXPECT_TRUE(refuses([&] { register_gpu_memory(); }, {"without CUDA calls"}));
+}
+
+}  // namespace
+}  // namespace shuttle::test

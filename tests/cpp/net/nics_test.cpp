@@ -1,0 +1,80 @@
+#include "net/nics.hpp"
+
+#include <gtest/gtest.h>
+
+#include "net/libfabric/fake_sysfs.hpp"
+
+namespace shuttle::test {
+namespace {
+
+using transport::Nic;
+using transport::rdma_nics;
+
+std::string nearest(const FakeSysfs& sysfs, const std::string& gpu, int place = 0) {
+  return transport::nearest_nic(rdma_nics(sysfs.root()), gpu, place, sysfs.root()).name;
+}
+
+TEST(Nics, AHostWithoutRdmaHasNone) { EXPECT_TRUE(rdma_nics(FakeSysfs().root()).empty()); }
+
+TEST(Nics, ActiveOnesAreListedByNameWithTheirKinds) {
+  const FakeSysfs sysfs;
+  sysfs.add_nic("rdmap1", "pci0000:00/0000:00:01.0",
+                {.link_layer = "Unknown", .node_type = "7: unspecified", .driver = "efa"});
+  sysfs.add_nic("mlx5_2", "pci0000:00/0000:00:02.0", {.state = "1: DOWN"});
+  sysfs.add_nic("mlx5_1", "pci0000:00/0000:00:03.0", {.link_layer = "Ethernet"});
+  sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:04.0", {});
+  sysfs.add_nic("cxgb4_0", "pci0000:00/0000:00:05.0",
+                {.link_layer = "Ethernet", .node_type = "4: RNIC", .driver = "cxgb4"});
+
+  std::vector<std::pair<std::string, Nic::Kind>> found;
+  for (const Nic& nic : rdma_nics(sysfs.root())) found.emplace_back(nic.name, nic.kind);
+  const decltype(found) expected{{"cxgb4_0", Nic::Kind::kOther},
+                                 {"mlx5_0", Nic::Kind::kInfiniBand},
+                                 {"mlx5_1", Nic::Kind::kRoce},
+                                 {"rdmap1", Nic::Kind::kEfa}};
+  EXPECT_EQ(found, expected);
+  // One that is down must still keep a job from falling to tcp unasked.
+  EXPECT_EQ(transport::installed_rdma_nics(sysfs.root()).back().name, "mlx5_2");
+}
+
+TEST(Nics, OneOnTheGpusSwitchBeatsOneOnItsRootComplex) {
+  const FakeSysfs sysfs;
+  sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:02.0/0000:09:00.0", {});
+  sysfs.add_nic("mlx5_1", "pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:01.0/0000:04:00.0", {});
+  sysfs.add_nic("mlx5_2", "pci0000:80/0000:80:01.0/0000:81:00.0", {});
+  sysfs.add_device("pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0/0000:03:00.0", 0);
+  sysfs.add_device("pci0000:80/0000:80:02.0/0000:8a:00.0", 0);
+
+  for (int place = 0; place < 3; ++place) {
+    EXPECT_EQ(nearest(sysfs, "0000:03:00.0", place), "mlx5_1");
+    EXPECT_EQ(nearest(sysfs, "0000:8A:00.0", place), "mlx5_2");
+  }
+}
+
+TEST(Nics, AcrossRootComplexesTheNumaNodeDecides) {
+  const FakeSysfs sysfs;
+  sysfs.add_nic("mlx5_0", "pci0000:10/0000:10:00.0", {.numa_node = 0});
+  sysfs.add_nic("mlx5_1", "pci0000:90/0000:90:00.0", {.numa_node = 1});
+  sysfs.add_device("pci0000:a0/0000:a0:00.0", 1);
+
+  EXPECT_EQ(nearest(sysfs, "0000:a0:00.0"), "mlx5_1");
+}
+
+TEST(Nics, RanksTakeEquallyNearOnesInTurn) {
+  const FakeSysfs sysfs;
+  sysfs.add_nic("mlx5_0", "pci0000:80/0000:80:00.0", {});
+  sysfs.add_nic("mlx5_1", "pci0000:00/0000:00:01.0/0000:01:01.0", {});
+  sysfs.add_nic("mlx5_2", "pci0000:00/0000:00:01.0/0000:01:02.0", {});
+  sysfs.add_device("pci0000:00/0000:00:01.0/0000:01:03.0", 0);
+
+  EXPECT_EQ(nearest(sysfs, "0000:01:03.0", 2), "mlx5_1");
+  EXPECT_EQ(nearest(sysfs, "0000:01:03.0", 3), "mlx5_2");
+  for (const char* unplaced : {"", "0000:ff:00.0"}) {
+    EXPECT_EQ(nearest(sysfs, unplaced, 0), "mlx5_0");
+    EXPECT_EQ(nearest(sysfs, unplaced, 2), "mlx5_2");
+    EXPECT_EQ(nearest(sysfs, unplaced, 4), "mlx5_1");
+  }
+}
+
+}  // namespace
+}  // namespace shuttle::test
