@@ -10,7 +10,7 @@ constexpr int kThreads = 512;
 
 __global__ void __launch_bounds__(kThreads)
     issue_kernel(const __grid_constant__ protocol::GroupContext context, int tokens) {
-  issue(gpu::Block<kThreads>(), context, tokens);
+  issue(cuda_backend::Block<kThreads>(), context, tokens);
 }
 
 void finish(cudaError_t status) {
@@ -20,7 +20,9 @@ void finish(cudaError_t status) {
 
 }  // namespace
 
-void clear_on_gpu(protocol::Control* control) { finish(cudaMemset(control, 0, sizeof(*control))); }
+void clear_on_gpu(protocol::ControlBlock* control) {
+  finish(cudaMemset(control, 0, sizeof(*control)));
+}
 
 void issue_on_gpu(const protocol::GroupContext& context, int tokens, int blocks) {
   cudaLaunchConfig_t config{};

@@ -11,10 +11,10 @@ inline constexpr int kPeers = 8;
 inline constexpr int kTokenBytes = 7168;
 
 /// No two are alike, and the gaps between them keep the proxy from joining any.
-SHUTTLE_HD protocol::Write write_of(int token, int peer_index) {
+SHUTTLE_HD protocol::Put put_of(int token, int peer_index) {
   const std::int64_t offset = std::int64_t{token} * 2 * kTokenBytes;
   return {1 + peer_index, kTokenBytes, offset, offset + kTokenBytes * peer_index,
-          protocol::Chime::of(1)};
+          protocol::SignalOp::of(1)};
 }
 
 /// A warp sends each of its tokens to every peer, as a low-latency dispatch does.
@@ -22,13 +22,13 @@ template <protocol::Block B>
 SHUTTLE_HD void issue(const B& block, const protocol::Context& context, int tokens) {
   for (int token = protocol::warp_index(block); token < tokens;
        token += protocol::warp_count(block)) {
-    const auto write_at = [token](int peer_index) { return write_of(token, peer_index); };
-    if (!protocol::put_each(block.warp(), context, kPeers, write_at)) return;
+    const auto put_at = [token](int peer_index) { return put_of(token, peer_index); };
+    if (!protocol::put_each(block.warp(), context, kPeers, put_at)) return;
   }
 }
 
 /// These two exist only in a build with CUDA. Each returns when the GPU has finished.
-void clear_on_gpu(protocol::Control* control);
+void clear_on_gpu(protocol::ControlBlock* control);
 void issue_on_gpu(const protocol::GroupContext& context, int tokens, int blocks);
 
 }  // namespace shuttle::benchmark

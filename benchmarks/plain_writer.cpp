@@ -26,7 +26,7 @@ void create(Owner& owner, const char* call, Make make) {
 
 std::uint8_t filling(int rank) { return static_cast<std::uint8_t>(rank % 255 + 1); }
 
-struct Card {
+struct Contact {
   std::array<char, FI_NAME_MAX> name;
   std::uint64_t buffers;
   std::uint64_t key;
@@ -34,24 +34,24 @@ struct Card {
 
 }  // namespace
 
-PlainWriter::PlainWriter(ThreadGroup& group, int rank, const std::vector<int>& peers)
+PlainWriter::PlainWriter(RankThreads& group, int rank, const std::vector<int>& peers)
     : rank_(rank), buffers_(offset(group.ranks())) {
   std::fill_n(&buffers_[offset(rank)], offset(1), filling(rank));
   open();
 
-  Card mine{.name = {}, .buffers = 0, .key = fi_mr_key(region_.get())};
+  Contact mine{.name = {}, .buffers = 0, .key = fi_mr_key(region_.get())};
   if ((info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0) {
     mine.buffers = reinterpret_cast<std::uint64_t>(buffers_.data());
   }
   std::size_t length = mine.name.size();
   require(fi_getname(&endpoint_->fid, mine.name.data(), &length), "fi_getname");
-  const std::vector<Card> cards = group.gather(rank, mine);
+  const std::vector<Contact> contacts = group.gather(rank, mine);
   for (const int peer : peers) {
-    const Card& card = cards[peer];
+    const Contact& contact = contacts[peer];
     fi_addr_t address = FI_ADDR_NOTAVAIL;
-    require(fi_av_insert(addresses_.get(), card.name.data(), 1, &address, 0, nullptr),
+    require(fi_av_insert(addresses_.get(), contact.name.data(), 1, &address, 0, nullptr),
             "fi_av_insert");
-    peers_.push_back({peer, address, card.buffers + offset(rank), card.key});
+    peers_.push_back({peer, address, contact.buffers + offset(rank), contact.key});
   }
 }
 

@@ -21,7 +21,7 @@ class PlainWriter {
   static constexpr int kInFlight = 8;  // To each peer.
 
   /// Each of `peers` must have this rank among its own.
-  PlainWriter(ThreadGroup& group, int rank, const std::vector<int>& peers);
+  PlainWriter(RankThreads& group, int rank, const std::vector<int>& peers);
 
   [[nodiscard]] std::string provider() const { return info_->fabric_attr->prov_name; }
 

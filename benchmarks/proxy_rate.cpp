@@ -29,10 +29,10 @@ struct Tally {
   std::uint64_t count = 0;
   std::uint64_t checksum = 0;
 
-  void add(const protocol::Write& write) {
-    std::uint64_t hash = write.chime.bits;
+  void add(const protocol::Put& put) {
+    std::uint64_t hash = put.signal_op.bits;
     for (const std::int64_t field :
-         {std::int64_t{write.peer}, std::int64_t{write.bytes}, write.from, write.to}) {
+         {std::int64_t{put.peer}, std::int64_t{put.bytes}, put.from, put.to}) {
       hash = (hash + field) * 0x9e37'79b9'7f4a'7c15;
       hash ^= hash >> 32U;
     }
@@ -46,14 +46,14 @@ class Discarder final : public transport::Carrier {
  public:
   explicit Discarder(Tally& tally) : tally_(tally) {}
 
-  bool start(const protocol::Write& write, std::uint64_t id, bool /*more*/) override {
-    if (write.bytes > 0) tally_.add(write);  // The proxy's own greetings have none.
+  bool start(const protocol::Put& put, std::uint64_t id, bool /*more*/) override {
+    if (put.bytes > 0) tally_.add(put);  // The proxy's own greetings have none.
     started_.push_back(id);
     return true;
   }
 
-  void progress(News& news) override {
-    news.delivered.insert(news.delivered.end(), started_.begin(), started_.end());
+  void progress(Events& events) override {
+    events.delivered.insert(events.delivered.end(), started_.begin(), started_.end());
     started_.clear();
   }
 
@@ -72,14 +72,15 @@ class Sender {
  public:
   explicit Sender(bool on_gpu)
       : on_gpu_(on_gpu),
-        executor_(on_gpu ? gpu::make_executor(nullptr, false) : cpu::make_executor()),
-        control_(executor_->allocate(2 * sizeof(protocol::Control))) {
-    static_cast<protocol::Geometry&>(context_) = {.rank = 0, .ranks = 1 + kPeers, .node_size = 1};
+        executor_(on_gpu ? cuda_backend::make_executor(nullptr, false) : cpu::make_executor()),
+        control_(executor_->allocate(2 * sizeof(protocol::ControlBlock))) {
+    static_cast<protocol::RankTopology&>(context_) = {
+        .rank = 0, .ranks = 1 + kPeers, .node_size = 1};
     context_.timeout_ns = std::chrono::nanoseconds(kTimeout).count();
     void* start = control_.get();
-    std::size_t room = 2 * sizeof(protocol::Control);
-    std::align(alignof(protocol::Control), sizeof(protocol::Control), start, room);
-    context_.controls[0] = static_cast<protocol::Control*>(start);
+    std::size_t room = 2 * sizeof(protocol::ControlBlock);
+    std::align(alignof(protocol::ControlBlock), sizeof(protocol::ControlBlock), start, room);
+    context_.controls[0] = static_cast<protocol::ControlBlock*>(start);
     if (!on_gpu) {
       std::construct_at(context_.controls[0]);
     } else if constexpr (kHasCuda) {
@@ -93,7 +94,7 @@ class Sender {
   /// The seconds from the launch until the carrier has had every command.
   double send(int tokens, int blocks) {
     for (int token = 0; token < tokens; ++token) {
-      for (int peer = 0; peer < kPeers; ++peer) issued_.add(write_of(token, peer));
+      for (int peer = 0; peer < kPeers; ++peer) issued_.add(put_of(token, peer));
     }
     const auto start = Clock::now();
     if (!on_gpu_) {
@@ -101,7 +102,7 @@ class Sender {
     } else if constexpr (kHasCuda) {
       issue_on_gpu(context_, tokens, blocks);
     }
-    while (!port_.queue->delivered.reached(issued_.count)) {
+    while (!port_.fifo->delivered.reached(issued_.count)) {
       if (Clock::now() > start + kTimeout) throw std::runtime_error("the proxy timed out");
       std::this_thread::yield();
     }
@@ -112,23 +113,24 @@ class Sender {
 
  private:
   void open_port() {
-    ThreadGroup alone(1);
+    RankThreads alone(1);
     const AllGather all_gather = alone.all_gather(0);
-    const transport::Rounds rounds(0, 1, all_gather);
+    const transport::Bootstrap bootstrap(0, 1, all_gather);
     transport::PortRequest request{};
-    request.geometry = context_;
-    request.bells = 2;
+    request.topology = context_;
+    request.signals = 2;
     request.timeout = kTimeout;
-    request.accelerator = executor_->span_nodes();
+    request.gpu = executor_->span_nodes();
     transport::ProxyParts parts{};
     parts.carrier = std::make_unique<Discarder>(discarded_);
-    parts.docks = share_host_memory(rounds, request, protocol::kPacketBytes, 1);
-    parts.belfries = share_host_memory(rounds, request, transport::Belfry::bytes(request.bells), 1);
+    parts.rdma_buffers = share_host_memory(bootstrap, request, protocol::kPacketBytes, 1);
+    parts.proxy_memory =
+        share_host_memory(bootstrap, request, transport::ProxyMemory::bytes(request.signals), 1);
 
     const int before = threads_in_process();
-    port_ = open_proxied(rounds, request, std::move(parts));
+    port_ = open_proxied(bootstrap, request, std::move(parts));
     proxy_threads_ = threads_in_process() - before;
-    context_.network_view.queue = port_.queue;
+    context_.network_view.fifo = port_.fifo;
   }
 
   alignas(128) Tally discarded_;  // The proxy's thread writes it, and `delivered` covers that.

@@ -28,28 +28,28 @@ constexpr double kLinkBytesPerSecond = 400e9 / 8;
 class Model {
  public:
   Model(int ranks, Topology topology, bool staging)
-      : geometry_{0, ranks, kNodeSize, topology == Topology::kRails},
+      : topology_{0, ranks, kNodeSize, topology == Topology::kRails},
         experts_(std::max(256, ranks)),
         staging_(staging),
-        window_bytes_(runtime::default_window_bytes(geometry_, /*decodes=*/false)),
-        footprint_(geometry_, window_bytes_, staging ? staging_for(ranks, topology) : 0) {
-    static_cast<protocol::Geometry&>(context_) = geometry_;
+        window_bytes_(runtime::default_window_bytes(topology_, /*decodes=*/false)),
+        footprint_(topology_, window_bytes_, staging ? staging_for(ranks, topology) : 0) {
+    static_cast<protocol::RankTopology&>(context_) = topology_;
     context_.window_bytes = static_cast<std::int64_t>(window_bytes_);
-    context_.area_bytes = footprint_.area_bytes;
-    context_.network_view.layout = footprint_.dock;
+    context_.staging_buffer_bytes = footprint_.staging_buffer_bytes;
+    context_.network_view.layout = footprint_.rdma_layout;
   }
 
   [[nodiscard]] double signal_bytes() const {
     return footprint_.segment_bytes - window_bytes_ +
-           transport::Belfry::bytes(footprint_.dock.bells());
+           transport::ProxyMemory::bytes(footprint_.rdma_layout.signals());
   }
   [[nodiscard]] double window_bytes() const { return window_bytes_; }
-  [[nodiscard]] double dock_bytes() const { return footprint_.dock.bytes(); }
+  [[nodiscard]] double rdma_bytes() const { return footprint_.rdma_layout.bytes(); }
 
   [[nodiscard]] std::size_t connections() const {
     transport::PortRequest request{};
-    request.geometry = geometry_;
-    request.all_pairs = staging_ && !geometry_.rails;
+    request.topology = topology_;
+    request.all_pairs = staging_ && !topology_.rails;
     return request.peers().size();
   }
 
@@ -61,13 +61,13 @@ class Model {
         context_, heap_, handle(),
         {unread_, kHidden, Type::kFloat8E4M3, scales, ids(), unread<float>()},
         {unread_, unread_, unread_, unread<float>()});
-    return kTokens * copies(kNodeSize) * task.cut.pieces * task.link.slot_bytes;
+    return kTokens * copies(kNodeSize) * task.split.pieces * task.rdma_ring.slot_bytes;
   }
 
   [[nodiscard]] double combine_bytes() const {
     const auto task =
         runtime::combine_task(context_, heap_, handle(), {unread_, kHidden}, {unread_});
-    return kTokens * copies(kNodeSize) * task.cut.pieces * task.link.slot_bytes;
+    return kTokens * copies(kNodeSize) * task.split.pieces * task.rdma_ring.slot_bytes;
   }
 
   [[nodiscard]] double low_latency_dispatch_bytes() const {
@@ -75,7 +75,7 @@ class Model {
         context_, low_latency_handle(),
         LowLatencyDispatchInput{unread_, kHidden, Type::kBFloat16, ids(), Quantization::kPlain},
         {unread_, unread_, unread<std::int32_t>()});
-    return kDecodeTokens * copies(geometry_.rails ? kNodeSize : 1) * task.area.slot_bytes();
+    return kDecodeTokens * copies(topology_.rails ? kNodeSize : 1) * task.staging.slot_bytes();
   }
 
   [[nodiscard]] double low_latency_combine_bytes() const {
@@ -83,7 +83,7 @@ class Model {
         context_, low_latency_handle(),
         LowLatencyCombineInput{.x = unread_, .hidden = kHidden, .weights = unread<float>()},
         {unread_});
-    const double far = static_cast<double>(geometry_.ranks - kNodeSize) / geometry_.ranks;
+    const double far = static_cast<double>(topology_.ranks - kNodeSize) / topology_.ranks;
     return kDecodeTokens * kTopK * far * task.sent_extent();
   }
 
@@ -95,11 +95,11 @@ class Model {
 
   /// How many blocks of that many ranks, outside its own node, a token reaches on average.
   [[nodiscard]] double copies(int block) const {
-    const int held = experts_ / geometry_.ranks * block;
+    const int held = experts_ / topology_.ranks * block;
     double missed = 1;
     for (int k = 0; k < kTopK; ++k)
       missed *= static_cast<double>(experts_ - held - k) / (experts_ - k);
-    const int blocks = (geometry_.ranks - kNodeSize) / block;
+    const int blocks = (topology_.ranks - kNodeSize) / block;
     return blocks * (1 - missed);
   }
 
@@ -113,7 +113,7 @@ class Model {
     return {unread_, kDecodeTokens, kDecodeTokens, experts_, kTopK};
   }
 
-  protocol::Geometry geometry_;
+  protocol::RankTopology topology_;
   int experts_;
   bool staging_;
   std::size_t window_bytes_;
@@ -146,8 +146,8 @@ void print_tables() {
   print_table(
       {"Signals", "Window", "Dock", "Dock with staging, mesh", "Dock with staging, rails"},
       [](Case plain, Case mesh, Case rails) {
-        for (const double bytes : {plain.signal_bytes(), plain.window_bytes(), plain.dock_bytes(),
-                                   mesh.dock_bytes(), rails.dock_bytes()}) {
+        for (const double bytes : {plain.signal_bytes(), plain.window_bytes(), plain.rdma_bytes(),
+                                   mesh.rdma_bytes(), rails.rdma_bytes()}) {
           std::printf(" %.1f |", megabytes(bytes));
         }
       });

@@ -49,9 +49,9 @@ inline void parse_flags(int argc, char** argv, const std::map<std::string_view, 
   }
 }
 
-class ThreadGroup {
+class RankThreads {
  public:
-  explicit ThreadGroup(int ranks) : barrier_(ranks), parts_(ranks) {}
+  explicit RankThreads(int ranks) : barrier_(ranks), parts_(ranks) {}
 
   [[nodiscard]] int ranks() const { return static_cast<int>(parts_.size()); }
 

@@ -120,7 +120,7 @@ struct Result {
 
 class Rank {
  public:
-  Rank(const Setup& setup, ThreadGroup& group, int rank)
+  Rank(const Setup& setup, RankThreads& group, int rank)
       : setup_(setup), group_(group), rank_(rank) {}
 
   [[nodiscard]] std::vector<Result> measure_shuttle() const {
@@ -200,7 +200,7 @@ class Rank {
   }
 
   const Setup& setup_;
-  ThreadGroup& group_;
+  RankThreads& group_;
   int rank_;
 };
 
@@ -235,7 +235,7 @@ void run(int argc, char** argv) {
   std::printf("%d ranks as %d nodes on the %s, %u cores; %d BF16 tokens each, hidden %d\n",
               setup.ranks(), setup.nodes, default_backend() == Backend::kCuda ? "GPU" : "CPU",
               std::thread::hardware_concurrency(), setup.tokens, setup.hidden);
-  ThreadGroup group(setup.ranks());
+  RankThreads group(setup.ranks());
   group.run([&](int index) {
     const Rank rank(setup, group, index);
     std::vector<Result> results = rank.measure_shuttle();

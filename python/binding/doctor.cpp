@@ -55,10 +55,11 @@ nb::list nics(const std::string& sysfs) {
   return found;
 }
 
-nb::object nearest_nic(const std::string& sysfs, const std::string& gpu_pci_address, int place) {
+nb::object nearest_nic(const std::string& sysfs, const std::string& gpu_pci_address,
+                       int local_rank) {
   const std::vector<transport::Nic> active = transport::rdma_nics(sysfs);
   if (active.empty()) return nb::none();
-  return text(transport::nearest_nic(active, gpu_pci_address, place, sysfs).name);
+  return text(transport::nearest_nic(active, gpu_pci_address, local_rank, sysfs).name);
 }
 
 nb::tuple libfabric(bool for_gpus) {
@@ -71,22 +72,22 @@ nb::tuple libfabric(bool for_gpus) {
   return nb::make_tuple(nb::make_tuple(found.release.first, found.release.second), offers);
 }
 
-nb::tuple rehearse(int rank, int ranks, const nb::callable& gather, bool cuda) {
+nb::tuple probe_startup(int rank, int ranks, const nb::callable& gather, bool cuda) {
   const AllGather all_gather = all_gather_of(gather);
-  const runtime::Rehearsal found = reported([&] {
-    return runtime::rehearse(transport::Rounds(rank, ranks, all_gather),
-                             cuda ? Backend::kCuda : Backend::kCpu);
+  const runtime::StartupProbe found = reported([&] {
+    return runtime::probe_startup(transport::Bootstrap(rank, ranks, all_gather),
+                                  cuda ? Backend::kCuda : Backend::kCpu);
   });
-  const protocol::Geometry& geometry = found.geometry;
+  const protocol::RankTopology& topology = found.topology;
   nb::list hops;
   for (int peer = 0; peer < ranks; ++peer) {
-    hops.append(geometry.is_neighbour(peer)
+    hops.append(topology.same_node(peer)
                     ? nb::none()
-                    : nb::object(nb::make_tuple(geometry.rail_peer(geometry.node_of(peer)),
-                                                geometry.lander_for(peer))));
+                    : nb::object(nb::make_tuple(topology.rail_peer(topology.node_of(peer)),
+                                                topology.first_hop(peer))));
   }
-  return nb::make_tuple(geometry.node_size, geometry.rails, text(found.port), text(found.aside),
-                        hops);
+  return nb::make_tuple(topology.node_size, topology.rails, text(found.port),
+                        text(found.fallback_reason), hops);
 }
 
 }  // namespace
@@ -97,7 +98,7 @@ void bind_doctor(nb::module_& module) {
   module.def("nearest_nic", nearest_nic);
   module.def("libfabric", libfabric);
   module.def("nvshmem", [] { return reported(find_nvshmem); });
-  module.def("rehearse", rehearse);
+  module.def("rehearse", probe_startup);
 }
 
 }  // namespace shuttle::binding

@@ -25,7 +25,7 @@ namespace {
   const transport::AllGather alone = [](auto mine, auto all) {
     std::ranges::copy(mine, all.begin());
   };
-  open(transport::Rounds(0, 1, alone), {});
+  open(transport::Bootstrap(0, 1, alone), {});
   throw std::logic_error("a port that was not built has opened");
 }
 
@@ -70,7 +70,7 @@ std::vector<Gpu> find_gpus() {
   gpus.reserve(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) gpus.push_back(describe_gpu(ordinal, count));
 #else
-  gpu::make_executor(nullptr, /*force_vectors=*/false);  // Its stand-in throws.
+  cuda_backend::make_executor(nullptr, /*force_vectors=*/false);  // Its stand-in throws.
 #endif
   return gpus;
 }

@@ -31,7 +31,7 @@ namespace {
 int find_ranks_per_node(int rank, int ranks, const nb::callable& gather) {
   const AllGather all_gather = all_gather_of(gather);
   try {
-    return runtime::find_ranks_per_node(transport::Rounds(rank, ranks, all_gather));
+    return runtime::find_ranks_per_node(transport::Bootstrap(rank, ranks, all_gather));
   } catch (const transport::StartupFailure& error) {
     throw Error(ErrorCode::kSystem, error.culprit(),
                 concat("shuttle: rank ", rank, ": finding the nodes: on rank ", error.culprit(),
@@ -53,15 +53,16 @@ auto outside_a_group(Action action) {
 void add_parts(const Array& rows, const MaybeArray& bias0, const MaybeArray& bias1,
                const Array& sums, std::optional<Address> stream) {
   if (sums.rows == 0) return;
-  const backend::Parts parts{type_of(sums),
-                             sums.rows,
-                             sums.columns * item_bytes(sums),
-                             static_cast<int>(rows.rows / sums.rows),
-                             {data_of<const std::byte>(bias0), data_of<const std::byte>(bias1)},
-                             static_cast<const std::byte*>(rows.data),
-                             static_cast<std::byte*>(sums.data)};
+  const protocol::throughput::Parts parts{
+      type_of(sums),
+      sums.rows,
+      sums.columns * item_bytes(sums),
+      static_cast<int>(rows.rows / sums.rows),
+      {data_of<const std::byte>(bias0), data_of<const std::byte>(bias1)},
+      static_cast<const std::byte*>(rows.data),
+      static_cast<std::byte*>(sums.data)};
   if (stream) {
-    gpu::add_parts(parts, std::bit_cast<Stream>(*stream));
+    cuda_backend::add_parts(parts, std::bit_cast<Stream>(*stream));
   } else {
     cpu::add_parts(parts);
   }
@@ -85,7 +86,8 @@ NB_MODULE(_native, module) {
   module.attr("MAX_TOPK") = shuttle::kMaxTopK;
   module.attr("MAX_RANKS") = shuttle::kMaxRanks;
   module.attr("MAX_ALIGNMENT") = shuttle::kMaxAlignment;
-  module.attr("ROWS_WORD") = offsetof(shuttle::protocol::Summary, rows_in) / sizeof(std::int32_t);
+  module.attr("ROWS_WORD") =
+      offsetof(shuttle::protocol::throughput::Summary, rows_in) / sizeof(std::int32_t);
   bind_doctor(module);
   module.def("is_ready", is_ready);
   module.def("add_parts", add_parts, no_gil);
@@ -99,7 +101,7 @@ NB_MODULE(_native, module) {
              [] { return outside_a_group(shuttle::runtime::heap_bytes_from_environment); });
   module.def("create_stream", [](int priority) {
     return outside_a_group(
-        [&] { return std::bit_cast<Address>(shuttle::gpu::create_stream(priority)); });
+        [&] { return std::bit_cast<Address>(shuttle::cuda_backend::create_stream(priority)); });
   });
   module.def("raise_again_if_ignored", raise_again_if_ignored);
   module.def("pool_holds_closed_heaps", pool_holds_closed_heaps);

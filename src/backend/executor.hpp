@@ -22,10 +22,10 @@ struct CUevent_st;
 
 namespace shuttle::backend {
 
-using Task = std::variant<protocol::LayoutArgs, protocol::PlanArgs, protocol::DispatchArgs,
-                          protocol::CombineArgs, protocol::RefuseArgs, protocol::GreetArgs,
-                          protocol::MaskArgs, protocol::low_latency::DispatchArgs,
-                          protocol::low_latency::CombineArgs>;
+using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::PlanArgs,
+                          protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
+                          protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,
+                          protocol::low_latency::DispatchArgs, protocol::low_latency::CombineArgs>;
 
 /// A task's place among the caller's work, as in the public `Launch`.
 struct Schedule {
@@ -43,9 +43,9 @@ class Executor {
 
   virtual transport::MemorySystem& memory() = 0;
   /// Makes the stages ready for a group that spans nodes, before any task. Null on the CPU.
-  virtual std::shared_ptr<transport::Accelerator> span_nodes() = 0;
+  virtual std::shared_ptr<transport::GpuInterface> span_nodes() = 0;
   /// Zeroed host memory that the stages can write.
-  virtual protocol::Mailbox& mailbox() = 0;
+  virtual protocol::HostStatus& host_status() = 0;
   /// Keeps the ranks' mapped memory for as long as a task may run, which a graph can prolong.
   virtual void hold(std::shared_ptr<void> mappings) = 0;
   /// Memory for the stages that peers cannot reach. It may outlive the executor.
@@ -53,7 +53,7 @@ class Executor {
 
   [[nodiscard]] virtual int default_blocks(bool low_latency) const = 0;
   /// The most blocks that each rank may take, so that all the ranks on a device can run at once.
-  [[nodiscard]] virtual int most_blocks(int ranks_on_device) const = 0;
+  [[nodiscard]] virtual int max_blocks(int ranks_on_device) const = 0;
 
   [[nodiscard]] virtual CUstream_st* stream() const = 0;
   [[nodiscard]] virtual bool capturing(CUstream_st* stream) const = 0;
@@ -68,7 +68,7 @@ class Executor {
   /// Copies from the stages' memory, after the tasks so far.
   virtual void read(void* to, const void* from, std::size_t bytes) = 0;
   /// Renews the mailbox's journal, without waiting for any task. Any thread may call it.
-  virtual void copy_journal(const protocol::Context& context) = 0;
+  virtual void copy_flight_recorder(const protocol::Context& context) = 0;
 };
 
 }  // namespace shuttle::backend

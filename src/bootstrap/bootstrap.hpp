@@ -29,23 +29,23 @@ class StartupFailure : public std::runtime_error {
   int culprit_;
 };
 
-/// For a record's `sound`. A bool that holds any other byte than 0 or 1 must not even be read.
+/// For a record's `valid`. A bool that holds any other byte than 0 or 1 must not even be read.
 template <typename... Bools>
 bool are_flags(const Bools&... flags) {
   static_assert((std::is_same_v<Bools, bool> && ...));
   return ((*reinterpret_cast<const unsigned char*>(&flags) <= 1) && ...);
 }
 
-class Rounds {
+class Bootstrap {
  public:
-  Rounds(int rank, int ranks, const AllGather& all_gather)
+  Bootstrap(int rank, int ranks, const AllGather& all_gather)
       : rank_(rank), ranks_(ranks), all_gather_(all_gather) {}
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
 
   /// Runs `work` on every rank and returns what each one's gave. A result that some bytes would
-  /// make unsafe to use has a member `sound()`, which is asked first.
+  /// make unsafe to use has a member `valid()`, which is asked first.
   template <typename Work>
   [[nodiscard]] auto gather(Work work) const {
     using Result = decltype(work());
@@ -62,8 +62,8 @@ class Rounds {
     std::vector<Result> results(records.size());
     for (std::size_t i = 0; i < records.size(); ++i) {
       std::memcpy(&results[i], records[i].body.data(), sizeof(Result));
-      if constexpr (requires { results[i].sound(); }) {
-        if (!results[i].sound()) throw StartupFailure(static_cast<int>(i), kOutOfRange);
+      if constexpr (requires { results[i].valid(); }) {
+        if (!results[i].valid()) throw StartupFailure(static_cast<int>(i), kOutOfRange);
       }
     }
     return results;

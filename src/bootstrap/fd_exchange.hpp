@@ -12,33 +12,33 @@
 
 namespace shuttle::transport {
 
-class Courier {
+class FdExchange {
  public:
   /// Random, and known only to the ranks of the communicator.
   struct Address {
     std::uint64_t name;
     std::uint64_t password;  // Socket names are public; a delivery must also know this.
   };
-  struct Parcel {
+  struct Received {
     int rank = -1;
-    std::vector<Descriptor> descriptors;
+    std::vector<FileDescriptor> descriptors;
   };
   using Deadline = std::chrono::steady_clock::time_point;
   static constexpr std::size_t kMaxDescriptors = 2;
 
-  Courier();
+  FdExchange();
 
   [[nodiscard]] const Address& address() const { return address_; }
 
   /// Returns without waiting for the receiver to take the parcel.
   static void send(const Address& to, int from_rank, std::span<const int> descriptors);
   /// The next parcel, or one of rank -1 at the deadline. Strangers' connections are dropped.
-  Parcel receive(Deadline deadline);
+  Received receive(Deadline deadline);
 
  private:
   Address address_;
-  Descriptor listener_;
-  std::vector<Descriptor> callers_;  // Connected, but yet to send.
+  FileDescriptor listener_;
+  std::vector<FileDescriptor> callers_;  // Connected, but yet to send.
 };
 
 std::uint64_t random_word();

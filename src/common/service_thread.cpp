@@ -30,14 +30,15 @@ struct Running {
 
 }  // namespace
 
-Service::Service(std::function<void(const std::stop_token&)> serve) : thread_(std::move(serve)) {
+ServiceThread::ServiceThread(std::function<void(const std::stop_token&)> serve)
+    : thread_(std::move(serve)) {
   const std::scoped_lock lock(Running::get().mutex);
   Running::get().threads[&thread_] = ::getpid();
   // Once for each: handlers run last to first, and a library may have added its own since.
   std::ignore = std::atexit([] { Running::get().stop_all(); });
 }
 
-Service::~Service() {
+ServiceThread::~ServiceThread() {
   const std::scoped_lock lock(Running::get().mutex);
   Running::get().threads.erase(&thread_);
 }

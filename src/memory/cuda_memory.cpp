@@ -66,7 +66,7 @@ class Allocation {
     void* shared = sharing == Sharing::kFabric ? static_cast<void*>(grant.fabric.data()) : &fd;
     require(driver().cuMemExportToShareableHandle(shared, handle_, handle_type(sharing), 0),
             "export GPU memory", "raise the limit on open files (ulimit -n)");
-    grant.descriptor = Descriptor(fd);
+    grant.descriptor = FileDescriptor(fd);
     return grant;
   }
 

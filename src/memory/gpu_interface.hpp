@@ -7,9 +7,9 @@
 
 namespace shuttle::transport {
 
-class Accelerator {
+class GpuInterface {
  public:
-  virtual ~Accelerator() = default;
+  virtual ~GpuInterface() = default;
 
   [[nodiscard]] virtual int ordinal() const = 0;
   /// As in sysfs, such as "0000:18:00.0".
@@ -20,7 +20,7 @@ class Accelerator {
   /// GPU memory that a NIC can register, if the GPU has GPUDirect RDMA.
   virtual MemorySystem& registrable_memory() = 0;
   /// A region of that memory as a dma-buf; none if the driver cannot make one.
-  [[nodiscard]] virtual Descriptor dma_buf(const Region& region) const = 0;
+  [[nodiscard]] virtual FileDescriptor dma_buf(const Region& region) const = 0;
   /// Makes what a NIC has written to the GPU visible to kernels, on this GPU and on its neighbours.
   /// Any thread may call it.
   virtual void publish_nic_writes() const noexcept = 0;

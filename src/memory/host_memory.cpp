@@ -27,7 +27,7 @@ Region HostMemory::create(std::size_t bytes, std::size_t /*cleared*/, Sharing sh
     throw Failure(concat("cannot allocate ", bytes, " bytes on a host with ", installed_bytes()),
                   kAskForLess);
   }
-  grant.descriptor = Descriptor(::memfd_create("shuttle", MFD_CLOEXEC));
+  grant.descriptor = FileDescriptor(::memfd_create("shuttle", MFD_CLOEXEC));
   if (!grant.descriptor) throw Failure::from_errno("create shared memory", "allow memfd_create");
   if (::ftruncate(grant.descriptor.get(), static_cast<off_t>(bytes)) != 0) {
     throw Failure::from_errno(concat("allocate ", bytes, " bytes").c_str(), kAskForLess);

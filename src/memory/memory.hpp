@@ -25,7 +25,7 @@ using FabricHandle = std::array<std::byte, 64>;
 
 /// What a peer needs to map a region: one of the two, by the kind of sharing.
 struct Grant {
-  Descriptor descriptor;
+  FileDescriptor descriptor;
   FabricHandle fabric{};
 };
 

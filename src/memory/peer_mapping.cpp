@@ -19,7 +19,7 @@ struct Hello {
   std::uint64_t nonce;
   bool fabric;
 
-  [[nodiscard]] bool sound() const { return are_flags(fabric); }
+  [[nodiscard]] bool valid() const { return are_flags(fabric); }
 };
 
 struct Offer {
@@ -27,7 +27,7 @@ struct Offer {
   std::size_t heap_bytes;
   FabricHandle segment;
   FabricHandle heap;
-  Courier::Address address;
+  FdExchange::Address address;
 };
 
 template <typename T>
@@ -47,15 +47,15 @@ Hello introduce(const MemorySystem& memory, bool allow_fabric) {
 
 /// Ranks that are threads of one process use one mapping. Each lists its regions here while the
 /// others look them up.
-class Listing {
+class Registration {
  public:
-  Listing(std::uint64_t key, const SegmentAndHeap<Region>& regions) : key_(key) {
+  Registration(std::uint64_t key, const SegmentAndHeap<Region>& regions) : key_(key) {
     const std::scoped_lock lock(mutex_);
     entries_[key] = regions;
   }
-  Listing(const Listing&) = delete;
-  Listing& operator=(const Listing&) = delete;
-  ~Listing() {
+  Registration(const Registration&) = delete;
+  Registration& operator=(const Registration&) = delete;
+  ~Registration() {
     const std::scoped_lock lock(mutex_);
     entries_.erase(key_);
   }
@@ -75,30 +75,30 @@ class Listing {
 
 class Connector {
  public:
-  Connector(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request)
-      : rounds_(rounds),
+  Connector(const Bootstrap& bootstrap, MemorySystem& memory, const PeerMappingRequest& request)
+      : bootstrap_(bootstrap),
         memory_(memory),
         request_(request),
         size_(request.together),
-        me_(rounds.rank() % size_),
-        first_(rounds.rank() - me_) {
-    domain_.segments.resize(size_);
-    domain_.heaps.resize(size_);
+        me_(bootstrap.rank() % size_),
+        first_(bootstrap.rank() - me_) {
+    mapping_.segments.resize(size_);
+    mapping_.heaps.resize(size_);
   }
 
-  Domain run() {
-    const auto all = rounds_.gather([&] { return introduce(memory_, request_.allow_fabric); });
+  PeerMapping run() {
+    const auto all = bootstrap_.gather([&] { return introduce(memory_, request_.allow_fabric); });
     hellos_ = of_members(all);
     choose_sharing(all);
-    offers_ = of_members(rounds_.gather([&] { return create_regions(); }));
+    offers_ = of_members(bootstrap_.gather([&] { return create_regions(); }));
     // Also the barrier that keeps every rank's listing and socket open until all have mapped.
-    rounds_.run([&] { map_peers(); });
+    bootstrap_.run([&] { map_peers(); });
 
     // Handle ids count up from the identity, and must never be 0.
-    domain_.identity = all[0].nonce >> 2U;
-    domain_.ranks_on_device =
+    mapping_.identity = all[0].nonce >> 2U;
+    mapping_.ranks_on_device =
         static_cast<int>(std::ranges::count(all, hellos_[me_].device, &Hello::device));
-    return std::move(domain_);
+    return std::move(mapping_);
   }
 
  private:
@@ -112,7 +112,7 @@ class Connector {
     const auto like_first = [&](const Hello& hello) { return hello.process == hellos_[0].process; };
     one_process_ = std::ranges::all_of(hellos_, like_first);
     sharing_ = std::ranges::all_of(all, &Hello::fabric) ? Sharing::kFabric : Sharing::kDescriptor;
-    for (int rank = 0; rank < rounds_.ranks() && sharing_ != Sharing::kFabric; ++rank) {
+    for (int rank = 0; rank < bootstrap_.ranks() && sharing_ != Sharing::kFabric; ++rank) {
       const int first = rank - rank % size_;
       if (all[rank].host == all[first].host) continue;
       throw StartupFailure(rank, concat("it must share memory with rank ", first,
@@ -123,22 +123,22 @@ class Connector {
   }
 
   Offer create_regions() {
-    Region& segment = domain_.segments[me_];
-    Region& heap = domain_.heaps[me_];
+    Region& segment = mapping_.segments[me_];
+    Region& heap = mapping_.heaps[me_];
     segment =
         memory_.create(request_.segment_bytes, request_.cleared_bytes, sharing_, own_.segment);
     if (request_.heap_bytes > 0) heap = memory_.create(request_.heap_bytes, 0, sharing_, own_.heap);
     Offer offer{segment.bytes, heap.bytes, own_.segment.fabric, own_.heap.fabric, {}};
     if (one_process_) {
-      listing_.emplace(hellos_[me_].nonce, SegmentAndHeap<Region>{segment, heap});
+      registration_.emplace(hellos_[me_].nonce, SegmentAndHeap<Region>{segment, heap});
     } else if (sharing_ == Sharing::kDescriptor) {
-      offer.address = courier_.emplace().address();
+      offer.address = fd_exchange_.emplace().address();
     }
     return offer;
   }
 
   void map_peers() {
-    if (courier_) return trade_descriptors(*courier_);
+    if (fd_exchange_) return trade_descriptors(*fd_exchange_);
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
       if (one_process_) {
@@ -151,10 +151,10 @@ class Connector {
 
   /// Sends and receives in turn, because the kernel limits the descriptors in flight per user. An
   /// error waits until the end, so that the peers still get their parcels and reach the next round.
-  void trade_descriptors(Courier& courier) {
+  void trade_descriptors(FdExchange& fd_exchange) {
     const auto deadline = std::chrono::steady_clock::now() +
-                          std::min<std::chrono::nanoseconds>(request_.timeout, kParcelTimeout) +
-                          kParcelGrace;
+                          std::min<std::chrono::nanoseconds>(request_.timeout, kExchangeTimeout) +
+                          kExchangeGrace;
     std::vector<int> descriptors{own_.segment.descriptor.get()};
     if (own_.heap.descriptor) descriptors.push_back(own_.heap.descriptor.get());
 
@@ -169,46 +169,48 @@ class Connector {
     for (int step = 1; step < size_; ++step) {
       const int peer = (me_ + step) % size_;
       attempt(
-          [&] { about(peer, [&] { Courier::send(offers_[peer].address, me_, descriptors); }); });
-      if (!first_error) attempt([&] { unpack(courier.receive(deadline)); });
+          [&] { about(peer, [&] { FdExchange::send(offers_[peer].address, me_, descriptors); }); });
+      if (!first_error) attempt([&] { unpack(fd_exchange.receive(deadline)); });
     }
     if (first_error) std::rethrow_exception(first_error);
   }
 
-  void unpack(Courier::Parcel parcel) {
-    if (parcel.rank < 0 || parcel.rank >= size_) {
-      const auto missing = std::ranges::find(domain_.segments, nullptr, &Region::data);
-      throw Failure(concat("rank ", first_ + (missing - domain_.segments.begin()),
+  void unpack(FdExchange::Received received) {
+    if (received.rank < 0 || received.rank >= size_) {
+      const auto missing = std::ranges::find(mapping_.segments, nullptr, &Region::data);
+      throw Failure(concat("rank ", first_ + (missing - mapping_.segments.begin()),
                            " did not send its memory"),
                     "check that it is alive");
     }
-    if (parcel.descriptors.size() != (offers_[parcel.rank].heap_bytes > 0 ? 2U : 1U)) {
-      throw Failure(concat("the file descriptors of rank ", first_ + parcel.rank, " were dropped"),
-                    "raise the limit on open files (ulimit -n)");
+    if (received.descriptors.size() != (offers_[received.rank].heap_bytes > 0 ? 2U : 1U)) {
+      throw Failure(
+          concat("the file descriptors of rank ", first_ + received.rank, " were dropped"),
+          "raise the limit on open files (ulimit -n)");
     }
-    parcel.descriptors.resize(2);
-    attach(parcel.rank, {{std::move(parcel.descriptors[0])}, {std::move(parcel.descriptors[1])}});
+    received.descriptors.resize(2);
+    attach(received.rank,
+           {{std::move(received.descriptors[0])}, {std::move(received.descriptors[1])}});
   }
 
   void attach(int peer, const SegmentAndHeap<Grant>& grants) {
     about(peer, [&] {
       const Offer& offer = offers_[peer];
       expect_whole_segment(offer.segment_bytes);
-      domain_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
+      mapping_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
       if (offer.heap_bytes == 0) return;
-      domain_.heaps[peer] = memory_.attach(grants.heap, offer.heap_bytes, sharing_);
+      mapping_.heaps[peer] = memory_.attach(grants.heap, offer.heap_bytes, sharing_);
     });
   }
 
   void borrow(int peer) {
     about(peer, [&] {
-      const auto [segment, heap] = Listing::find(hellos_[peer].nonce);
-      domain_.segments[peer] = segment;
-      domain_.heaps[peer] = heap;
-      expect_whole_segment(domain_.segments[peer].bytes);
+      const auto [segment, heap] = Registration::find(hellos_[peer].nonce);
+      mapping_.segments[peer] = segment;
+      mapping_.heaps[peer] = heap;
+      expect_whole_segment(mapping_.segments[peer].bytes);
       if (hellos_[peer].device == hellos_[me_].device) return;
-      memory_.borrow(domain_.segments[peer]);
-      if (domain_.heaps[peer].bytes > 0) memory_.borrow(domain_.heaps[peer]);
+      memory_.borrow(mapping_.segments[peer]);
+      if (mapping_.heaps[peer].bytes > 0) memory_.borrow(mapping_.heaps[peer]);
     });
   }
 
@@ -231,12 +233,12 @@ class Connector {
   }
 
   // Every rank has just left the same all-gather, so a parcel is never long in coming.
-  static constexpr std::chrono::seconds kParcelTimeout{50};
-  static constexpr std::chrono::seconds kParcelGrace{10};
+  static constexpr std::chrono::seconds kExchangeTimeout{50};
+  static constexpr std::chrono::seconds kExchangeGrace{10};
 
-  const Rounds& rounds_;
+  const Bootstrap& bootstrap_;
   MemorySystem& memory_;
-  const DomainRequest& request_;
+  const PeerMappingRequest& request_;
   int size_;
   int me_;  // Like every peer here, it is counted from the first rank of the domain.
   int first_;
@@ -245,15 +247,16 @@ class Connector {
   Sharing sharing_ = Sharing::kDescriptor;
   bool one_process_ = false;
   SegmentAndHeap<Grant> own_;
-  std::optional<Listing> listing_;
-  std::optional<Courier> courier_;
-  Domain domain_;
+  std::optional<Registration> registration_;
+  std::optional<FdExchange> fd_exchange_;
+  PeerMapping mapping_;
 };
 
 }  // namespace
 
-Domain connect(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request) {
-  return Connector(rounds, memory, request).run();
+PeerMapping connect(const Bootstrap& bootstrap, MemorySystem& memory,
+                    const PeerMappingRequest& request) {
+  return Connector(bootstrap, memory, request).run();
 }
 
 }  // namespace shuttle::transport

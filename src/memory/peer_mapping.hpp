@@ -11,7 +11,7 @@
 
 namespace shuttle::transport {
 
-struct DomainRequest {
+struct PeerMappingRequest {
   std::size_t segment_bytes;
   std::size_t cleared_bytes;  // At the segment's start.
   std::size_t heap_bytes;     // May be 0, and may differ between ranks.
@@ -20,7 +20,7 @@ struct DomainRequest {
   int together;  // Each block of this many consecutive ranks is a domain.
 };
 
-struct Domain {
+struct PeerMapping {
   std::vector<Region> segments;  // By place in the domain.
   std::vector<Region> heaps;
   std::uint64_t identity = 0;  // Random, and the same on every rank.
@@ -28,6 +28,7 @@ struct Domain {
 };
 
 /// Collective. Throws the same StartupFailure on every rank.
-Domain connect(const Rounds& rounds, MemorySystem& memory, const DomainRequest& request);
+PeerMapping connect(const Bootstrap& bootstrap, MemorySystem& memory,
+                    const PeerMappingRequest& request);
 
 }  // namespace shuttle::transport

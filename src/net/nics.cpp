@@ -87,7 +87,7 @@ std::vector<Nic> installed_rdma_nics(const fs::path& sysfs) {
   return nics;
 }
 
-Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int place,
+Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int local_rank,
                 const fs::path& sysfs) {
   const fs::path gpu = find_gpu(gpu_pci_address, sysfs);
   auto best = nearness(gpu, nics.at(0).device);
@@ -99,7 +99,7 @@ Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address
     best = near;
     nearest.push_back(&nic);
   }
-  return *nearest[place % nearest.size()];
+  return *nearest[local_rank % nearest.size()];
 }
 
 }  // namespace shuttle::transport

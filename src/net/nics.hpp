@@ -22,9 +22,9 @@ std::vector<Nic> rdma_nics(const std::filesystem::path& sysfs = "/sys");
 std::vector<Nic> installed_rdma_nics(const std::filesystem::path& sysfs = "/sys");
 
 /// The NIC that shares most of its path through the PCI tree with the GPU, or failing that its NUMA
-/// node. The ranks of a node take equally near ones in turn, by their `place`; without a GPU, whose
-/// address is then empty, all are equally near. There must be at least one.
-Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int place,
+/// node. The ranks of a node take equally near ones in turn, by their `local_rank`; without a GPU,
+/// whose address is then empty, all are equally near. There must be at least one.
+Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int local_rank,
                 const std::filesystem::path& sysfs = "/sys");
 
 }  // namespace shuttle::transport

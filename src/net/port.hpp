@@ -17,25 +17,25 @@
 namespace shuttle::transport {
 
 struct PortRequest {
-  protocol::Geometry geometry;
+  protocol::RankTopology topology;
   bool all_pairs;  // Whether it writes to every rank of the other nodes, or only along its rail.
-  std::size_t dock_bytes;
-  int bells;
+  std::size_t rdma_bytes;
+  int signals;
   bool in_order;  // Each packet's bytes must land in order; a port that cannot promise it refuses.
   bool host_staging;
   bool allow_fabric;
   std::string nic;  // Empty for the nearest.
   std::optional<int> service_level;
   std::chrono::nanoseconds timeout;
-  std::shared_ptr<Accelerator> accelerator;  // Null on the CPU.
+  std::shared_ptr<GpuInterface> gpu;  // Null on the CPU.
 
   /// The ranks that this one may connect to, in staggered order.
   [[nodiscard]] std::vector<int> peers() const {
     std::vector<int> found;
-    for (int step = 0; step < geometry.ranks; ++step) {
-      const int peer = geometry.staggered(step);
-      if (geometry.is_neighbour(peer)) continue;
-      if (all_pairs || geometry.place_of(peer) == geometry.place()) found.push_back(peer);
+    for (int step = 0; step < topology.ranks; ++step) {
+      const int peer = topology.staggered(step);
+      if (topology.same_node(peer)) continue;
+      if (all_pairs || topology.local_rank_of(peer) == topology.local_rank()) found.push_back(peer);
     }
     return found;
   }
@@ -44,10 +44,10 @@ struct PortRequest {
 /// Opening one is collective, and throws the same StartupFailure on every rank. Closing one is not.
 struct Port {
   // Of each neighbour, by its place. They start as zeros, and are aligned to a packet.
-  std::vector<std::byte*> docks;
-  std::vector<protocol::Signal*> bells;
+  std::vector<std::byte*> rdma_buffers;
+  std::vector<protocol::Signal*> signals;
 
-  protocol::Queue* queue = nullptr;  // Null if the kernels write through `direct`.
+  protocol::ProxyFifo* fifo = nullptr;  // Null if the kernels write through `direct`.
   protocol::DirectPort direct{};
 
   std::size_t bytes = 0;        // That it holds on this rank.
@@ -56,7 +56,7 @@ struct Port {
 };
 
 /// How long start-up waits for a peer's greeting.
-inline std::chrono::nanoseconds patience_for_routes(std::chrono::nanoseconds timeout) {
+inline std::chrono::nanoseconds connect_timeout(std::chrono::nanoseconds timeout) {
   return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(3),
                                               std::chrono::seconds(20));
 }
@@ -67,9 +67,9 @@ inline std::chrono::nanoseconds linger_for(std::chrono::nanoseconds timeout) {
                                               std::chrono::seconds(10));
 }
 
-inline Failure no_route(const protocol::Geometry& geometry, int peer, const std::string& reason,
+inline Failure no_route(const protocol::RankTopology& topology, int peer, const std::string& reason,
                         const std::string& remedy) {
-  const bool crosses_rails = geometry.place_of(peer) != geometry.place();
+  const bool crosses_rails = topology.local_rank_of(peer) != topology.local_rank();
   return {concat("there is no route to rank ", peer, ": ", reason),
           crosses_rails
               ? "if only GPUs of the same index are connected, set SHUTTLE_TOPOLOGY=rails; else " +

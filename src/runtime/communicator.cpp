@@ -43,7 +43,7 @@ Communicator::Communicator(int rank, int ranks, const AllGather& all_gather,
                                ", a rank among them, and an all-gather")));
   }
   try {
-    impl_.reset(new Impl(runtime::connect(transport::Rounds(rank, ranks, all_gather), options),
+    impl_.reset(new Impl(runtime::connect(transport::Bootstrap(rank, ranks, all_gather), options),
                          options.interrupted));
   } catch (const transport::StartupFailure& error) {
     throw Error(ErrorCode::kSystem, error.culprit(),
@@ -72,7 +72,7 @@ Communicator& Communicator::operator=(Communicator&&) noexcept = default;
 
 int Communicator::rank() const { return impl_->context().rank; }
 int Communicator::ranks() const { return impl_->context().ranks; }
-int Communicator::ranks_per_node() const { return impl_->context().neighbours(); }
+int Communicator::ranks_per_node() const { return impl_->context().local_ranks(); }
 Backend Communicator::backend() const { return impl_->backend(); }
 Stream Communicator::stream() const { return impl_->executor().stream(); }
 std::size_t Communicator::heap_bytes() const { return impl_->heap().bytes(); }
@@ -104,7 +104,9 @@ void Communicator::layout(const ExpertIds& ids, std::int64_t tokens, int experts
 
 std::size_t Communicator::handle_bytes(const Routing& routing) const {
   try {
-    return protocol::Routes::at(nullptr, runtime::route_shape(impl_->context(), routing)).bytes;
+    return protocol::throughput::Routes::at(nullptr,
+                                            runtime::route_shape(impl_->context(), routing))
+        .bytes;
   } catch (const BadArgument&) {
     return kRowAlignment;  // `plan` reports it, and unlike this call it can tell the peers.
   }
@@ -203,7 +205,9 @@ void Communicator::wait_for_calls() { own().wait_for_calls(); }
 
 void Communicator::synchronize() { own().synchronize(); }
 
-std::uint64_t Communicator::launches() const { return own().context().mailbox->launches.read(); }
+std::uint64_t Communicator::launches() const {
+  return own().context().host_status->launches.read();
+}
 
 bool Communicator::inherited() const { return impl_->inherited(); }
 

@@ -36,7 +36,7 @@ class Communicator::Impl {
         heap_(std::make_shared<runtime::Heap>(connection.heap)),
         context_(connection.context),
         watchdog_(*connection.watchdog),
-        most_blocks_(connection.most_blocks),
+        max_blocks_(connection.max_blocks),
         reserved_bytes_(connection.reserved_bytes),
         look_up_([this, interrupted] {
           if (interrupted && !aborted() && interrupted()) abort();
@@ -46,7 +46,7 @@ class Communicator::Impl {
   Impl& operator=(const Impl&) = delete;
   ~Impl() {
     executor_->drain();
-    runtime::finish_traffic(context_, *executor_, in_flight_.any() && !failed());
+    runtime::drain_network(context_, *executor_, in_flight_.any() && !failed());
     watchdog_.note_closing();
     watchdog_.save_failure();
     const auto error = reported_ || aborted() ? std::nullopt : runtime::failure_of(context_);
@@ -64,14 +64,14 @@ class Communicator::Impl {
   [[nodiscard]] std::size_t reserved_bytes() const { return reserved_bytes_; }
 
   [[nodiscard]] bool inherited() const { return !maker_.is_current(); }
-  [[nodiscard]] bool failed() const { return context_.mailbox->failed_or_aborted(); }
+  [[nodiscard]] bool failed() const { return context_.host_status->failed_or_aborted(); }
 
-  void abort() const noexcept { context_.mailbox->aborted.write(1); }
+  void abort() const noexcept { context_.host_status->aborted.write(1); }
 
   [[nodiscard]] std::string dump() const {
     // A failure leaves a copy from its own time.
-    if (!context_.mailbox->failed.reached(1))
-      translate("dump", [&] { executor_->copy_journal(context_); });
+    if (!context_.host_status->failed.reached(1))
+      translate("dump", [&] { executor_->copy_flight_recorder(context_); });
     return watchdog_.dump();
   }
 
@@ -87,7 +87,7 @@ class Communicator::Impl {
   template <typename Action>
   auto translate(const char* activity, Action action) const -> decltype(action()) {
     const int rank = context_.rank;
-    const gpu::Range range(activity);
+    const cuda_backend::NvtxRange range(activity);
     const protocol::Interruptible interruptible(look_up_);
     try {
       return action();
@@ -146,16 +146,16 @@ class Communicator::Impl {
     expect_sms(launch);
     const bool low_latency = std::visit(
         []<typename Args>(const Args&) {
-          return std::is_base_of_v<protocol::low_latency::Exchange, Args>;
+          return std::is_base_of_v<protocol::low_latency::CommonArgs, Args>;
         },
         task);
     const int wanted = launch.sms == 0 ? executor_->default_blocks(low_latency) : launch.sms;
-    const std::uint64_t number = context_.mailbox->launches.read() + 1;
-    context_.mailbox->launches.write(number);
+    const std::uint64_t number = context_.host_status->launches.read() + 1;
+    context_.host_status->launches.write(number);
     context_.launch = static_cast<std::uint32_t>(number);
     executor_->run(
         context_, task,
-        {launch.stream, launch.after, launch.done, launch.wait, std::min(wanted, most_blocks_)});
+        {launch.stream, launch.after, launch.done, launch.wait, std::min(wanted, max_blocks_)});
   }
 
   /// For a task that involves peers.
@@ -182,14 +182,14 @@ class Communicator::Impl {
   }
 
   Handle plan(const Routing& routing, void* memory, const Launch& launch) {
-    protocol::PlanArgs args = runtime::plan_task(context_, routing, memory);
+    protocol::throughput::PlanArgs args = runtime::plan_task(context_, routing, memory);
     if (!routing.max_rows) {
       if (executor_->capturing(launch.stream)) {
         throw BadArgument(
             "a CUDA graph cannot wait for counts on the host; give the rows of a "
             "worst-case output as max_rows (num_worst_tokens)");
       }
-      args.ticket = ++tickets_;
+      args.plan_number = ++plan_number_;
     }
     run(args, launch);
     planned_ids_ = args.ids.ids.data;
@@ -204,7 +204,7 @@ class Communicator::Impl {
                   .local_experts = args.routes.placement.count(context_.rank),
                   .counts = args.routes.counts,
                   .source_ends = args.routes.source_ends};
-    if (args.ticket != 0) {
+    if (args.plan_number != 0) {
       awaited_ = memory;
       if (!routing.defer_counts) await_counts(handle);
     }
@@ -213,12 +213,12 @@ class Communicator::Impl {
 
   /// Ids that no plan has just seen are checked first. A fault found while rows move would come too
   /// late: peers could write over the outputs after they had been poisoned.
-  void dispatch(const protocol::DispatchArgs& args, const Launch& launch) {
+  void dispatch(const protocol::throughput::DispatchArgs& args, const Launch& launch) {
     const void* planned = std::exchange(planned_ids_, nullptr);
     if (args.ids.data != nullptr && args.ids.data != planned) {
       const protocol::CheckedIds ids{args.ids, args.routes.tokens, args.record.topk,
                                      args.routes.placement};
-      start(protocol::LayoutArgs{ids, nullptr, nullptr, nullptr, nullptr}, launch);
+      start(protocol::throughput::LayoutArgs{ids, nullptr, nullptr, nullptr, nullptr}, launch);
     }
     run(args, launch);
   }
@@ -226,7 +226,7 @@ class Communicator::Impl {
   /// Launches a low-latency call, or its send alone.
   template <typename Args>
   Ticket exchange(Args args, const Launch& launch) {
-    args.ticket = in_flight_.next_ticket(executor_->capturing(launch.stream));
+    args.pending_slot = in_flight_.next_pending_slot(executor_->capturing(launch.stream));
     args.send = true;
     args.receive = !launch.send_only;
     run(args, launch);
@@ -243,7 +243,8 @@ class Communicator::Impl {
       runtime::expect(wanted || !executor_->capturing(launch.stream),
                       "a graph cannot capture a discard; make it outside the capture");
       // Even after a failure, which the results must then show.
-      run(wanted ? in_flight_.take(ticket) : in_flight_.take_unwanted(ticket, context_.eager()),
+      run(wanted ? in_flight_.take(ticket)
+                 : in_flight_.take_unwanted(ticket, context_.flagged_packets()),
           {launch.stream, launch.after, launch.done, launch.wait, launch.sms});
     });
     if (context_.holds_on_fault) check();  // The stream may have been released already.
@@ -271,11 +272,11 @@ class Communicator::Impl {
       throw BadArgument(
           "the handle awaits no counts; call await_counts once, before the next plan");
     }
-    await_ticket();
+    await_plan();
     awaited_ = nullptr;
-    const auto counts =
-        std::span(context_.mailbox->counts).first(std::clamp(handle.local_experts, 0, kMaxExperts));
-    handle.rows = context_.mailbox->rows;
+    const auto counts = std::span(context_.host_status->counts)
+                            .first(std::clamp(handle.local_experts, 0, kMaxExperts));
+    handle.rows = context_.host_status->rows;
     handle.host_counts.assign(counts.begin(), counts.end());
   }
 
@@ -284,11 +285,11 @@ class Communicator::Impl {
     runtime::expect(launch.sms >= 0, "sms is ", launch.sms, "; give at least 1");
   }
 
-  [[nodiscard]] bool aborted() const { return context_.mailbox->aborted.read() != 0; }
+  [[nodiscard]] bool aborted() const { return context_.host_status->aborted.read() != 0; }
 
   /// The plan has the deadline: it ends by posting either the counts or a fault.
-  void await_ticket() const {
-    const auto planned = [&] { return context_.mailbox->planned.reached(tickets_); };
+  void await_plan() const {
+    const auto planned = [&] { return context_.host_status->planned.reached(plan_number_); };
     const auto over = [&] { return planned() || failed(); };
     runtime::await_on_host(backend_, over, [&] {
       if (executor_->idle() && !over()) {
@@ -317,7 +318,7 @@ class Communicator::Impl {
   std::shared_ptr<runtime::Heap> heap_;
   protocol::GroupContext context_;
   runtime::Watchdog& watchdog_;
-  int most_blocks_;
+  int max_blocks_;
   std::size_t reserved_bytes_;
   std::function<void()> look_up_;
   runtime::InFlight in_flight_;
@@ -325,7 +326,7 @@ class Communicator::Impl {
   Operation last_call_ = Operation::kPlan;
   std::vector<MaskArgs> losses_;       // Yet to be recorded.
   const void* planned_ids_ = nullptr;  // Of the last plan, until its dispatch.
-  std::uint64_t tickets_ = 0;
+  std::uint64_t plan_number_ = 0;
   const void* awaited_ = nullptr;  // The memory of the handle that the last ticket is for.
   mutable std::atomic<bool> reported_ = false;
 };

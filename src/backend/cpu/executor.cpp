@@ -23,44 +23,47 @@ namespace {
 
 namespace low_latency = protocol::low_latency;
 using protocol::Context;
-using protocol::Peers;
+using protocol::throughput::Peers;
 
-void run_stages(const Context& context, const protocol::LayoutArgs& args, int threads) {
+void run_stages(const Context& context, const protocol::throughput::LayoutArgs& args, int threads) {
   run_on_threads(threads, [&](Thread thread) {
-    protocol::LayoutScratch scratch;
-    protocol::run_layout(thread, context, args, scratch);
+    protocol::throughput::LayoutScratch scratch;
+    protocol::throughput::run_layout(thread, context, args, scratch);
   });
 }
 
-void run_stages(const Context& context, const protocol::PlanArgs& args, int threads) {
+void run_stages(const Context& context, const protocol::throughput::PlanArgs& args, int threads) {
   run_on_threads(threads, [&](Thread thread) {
-    protocol::PlanScratch scratch;
-    protocol::run_plan(thread, context, args, scratch);
+    protocol::throughput::PlanScratch scratch;
+    protocol::throughput::run_plan(thread, context, args, scratch);
   });
 }
 
-void run_stages(const Context& context, const protocol::DispatchArgs& args, int threads) {
+void run_stages(const Context& context, const protocol::throughput::DispatchArgs& args,
+                int threads) {
   run_on_threads(threads, [&](Thread thread) {
     Mover mover;
     Peers peers;
-    protocol::DispatchScratch scratch;
-    protocol::run_dispatch(thread, mover, context, args, peers, scratch);
+    protocol::throughput::DispatchScratch scratch;
+    protocol::throughput::run_dispatch(thread, mover, context, args, peers, scratch);
   });
-  run_on_threads(threads, [&](Thread thread) { protocol::run_deliver(thread, context, args); });
+  run_on_threads(threads,
+                 [&](Thread thread) { protocol::throughput::run_deliver(thread, context, args); });
   if (!args.routes.expert_major) return;
   run_on_threads(threads, [&](Thread thread) {
     Mover mover;
-    protocol::SpreadScratch scratch;
-    protocol::run_spread(thread, mover, context, args, scratch);
+    protocol::throughput::SpreadScratch scratch;
+    protocol::throughput::run_spread(thread, mover, context, args, scratch);
   });
 }
 
-void run_stages(const Context& context, const protocol::CombineArgs& args, int threads) {
+void run_stages(const Context& context, const protocol::throughput::CombineArgs& args,
+                int threads) {
   run_on_threads(threads, [&](Thread thread) {
     Mover mover;
     Peers peers;
-    protocol::CombineScratch scratch;
-    protocol::run_combine(thread, mover, context, args, peers, scratch);
+    protocol::throughput::CombineScratch scratch;
+    protocol::throughput::run_combine(thread, mover, context, args, peers, scratch);
   });
 }
 
@@ -68,21 +71,22 @@ void run_stages(const Context& context, const protocol::RefuseArgs& args, int /*
   protocol::run_refuse(Thread(0, 1), context, args);
 }
 
-void run_stages(const Context& context, protocol::GreetArgs /*args*/, int /*threads*/) {
-  protocol::run_greet(Thread(0, 1), context);
+void run_stages(const Context& context, protocol::ConnectCheckArgs /*args*/, int /*threads*/) {
+  protocol::run_connect_check(Thread(0, 1), context);
 }
 
 void run_stages(const Context& context, const protocol::MaskArgs& args, int /*threads*/) {
   protocol::run_masks(Thread(0, 1), context, args);
 }
 
-void muster(const Context& context, const low_latency::Exchange& args, bool before_send) {
-  if (context.masks) low_latency::run_muster(Thread(0, 1), context, {args, before_send});
+void update_membership(const Context& context, const low_latency::CommonArgs& args,
+                       bool before_send) {
+  if (context.masks) low_latency::run_membership(Thread(0, 1), context, {args, before_send});
 }
 
 void run_stages(const Context& context, const low_latency::DispatchArgs& args, int threads) {
   if (args.send) {
-    muster(context, args, /*before_send=*/true);
+    update_membership(context, args, /*before_send=*/true);
     run_on_threads(threads, [&](Thread thread) {
       LowLatencyMover mover;
       low_latency::DispatchSendScratch scratch;
@@ -90,7 +94,7 @@ void run_stages(const Context& context, const low_latency::DispatchArgs& args, i
     });
   }
   if (!args.receive) return;
-  muster(context, args, /*before_send=*/false);
+  update_membership(context, args, /*before_send=*/false);
   run_on_threads(threads, [&](Thread thread) {
     low_latency::DispatchReceiveScratch scratch;
     LowLatencyMover mover;
@@ -100,7 +104,7 @@ void run_stages(const Context& context, const low_latency::DispatchArgs& args, i
 
 void run_stages(const Context& context, const low_latency::CombineArgs& args, int threads) {
   if (args.send) {
-    muster(context, args, /*before_send=*/true);
+    update_membership(context, args, /*before_send=*/true);
     run_on_threads(threads, [&](Thread thread) {
       low_latency::CombineSendScratch scratch;
       LowLatencyMover mover;
@@ -108,7 +112,7 @@ void run_stages(const Context& context, const low_latency::CombineArgs& args, in
     });
   }
   if (!args.receive) return;
-  muster(context, args, /*before_send=*/false);
+  update_membership(context, args, /*before_send=*/false);
   run_on_threads(threads, [&](Thread thread) {
     LowLatencyMover mover;
     low_latency::CombineReceiveScratch scratch;
@@ -119,8 +123,8 @@ void run_stages(const Context& context, const low_latency::CombineArgs& args, in
 class Executor final : public backend::Executor {
  public:
   transport::MemorySystem& memory() override { return memory_; }
-  std::shared_ptr<transport::Accelerator> span_nodes() override { return nullptr; }
-  protocol::Mailbox& mailbox() override { return mailbox_; }
+  std::shared_ptr<transport::GpuInterface> span_nodes() override { return nullptr; }
+  protocol::HostStatus& host_status() override { return host_status_; }
   void hold(std::shared_ptr<void> mappings) override { mappings_ = std::move(mappings); }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
@@ -133,7 +137,7 @@ class Executor final : public backend::Executor {
   }
 
   [[nodiscard]] int default_blocks(bool /*low_latency*/) const override { return 1; }
-  [[nodiscard]] int most_blocks(int /*ranks_on_device*/) const override { return kMostThreads; }
+  [[nodiscard]] int max_blocks(int /*ranks_on_device*/) const override { return kMaxThreads; }
 
   [[nodiscard]] CUstream_st* stream() const override { return nullptr; }
   [[nodiscard]] bool capturing(CUstream_st* /*stream*/) const override { return false; }
@@ -149,15 +153,15 @@ class Executor final : public backend::Executor {
   void read(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
-  void copy_journal(const Context& context) override {
-    context.state().journal.copy_to(mailbox_.journal, context.ranks);
+  void copy_flight_recorder(const Context& context) override {
+    context.state().flight_recorder.copy_to(host_status_.flight_recorder, context.ranks);
   }
 
  private:
-  static constexpr int kMostThreads = 8;  // They are started for each stage.
+  static constexpr int kMaxThreads = 8;  // They are started for each stage.
 
   transport::HostMemory memory_;
-  protocol::Mailbox mailbox_{};
+  protocol::HostStatus host_status_{};
   std::shared_ptr<void> mappings_;
 };
 

@@ -12,7 +12,7 @@
 namespace shuttle::cpu {
 
 class LowLatencyMover {
-  using Tiling = protocol::low_latency::Tiling;
+  using PacketLayout = protocol::low_latency::PacketLayout;
 
  public:
   void fetch(const std::byte* from, int bytes, bool /*quantised*/) {
@@ -26,34 +26,35 @@ class LowLatencyMover {
   }
 
   template <typename To>
-  void scatter_fp8(int count, To to, Tiling tiling, int offset, int scales_offset,
+  void scatter_fp8(int count, To to, PacketLayout packet_layout, int offset, int scales_offset,
                    bool power_of_two) const {
-    std::array<std::uint8_t, kMostChannels> values;
-    std::array<float, kMostChannels / kGroupChannels> scales;
+    std::array<std::uint8_t, kMaxChannels> values;
+    std::array<float, kMaxChannels / kGroupChannels> scales;
     const int groups = bytes_ / 2 / kGroupChannels;
     quantise(fetched_, groups, power_of_two, values.data(), scales.data());
     for (int i = 0; i < count; ++i) {
-      write(to(i), tiling, offset, std::as_bytes(std::span(values).first(bytes_ / 2)));
-      write(to(i), tiling, scales_offset, std::as_bytes(std::span(scales).first(groups)));
+      write(to(i), packet_layout, offset, std::as_bytes(std::span(values).first(bytes_ / 2)));
+      write(to(i), packet_layout, scales_offset, std::as_bytes(std::span(scales).first(groups)));
     }
   }
 
-  static void weigh(Type type, const protocol::low_latency::Summands& summands, std::byte* to) {
+  static void weighted_sum(Type type, const protocol::low_latency::Summands& summands,
+                           std::byte* to) {
     using protocol::kVectorBytes;
-    summands.tiling.for_runs(summands.first_vector * kVectorBytes,
-                             summands.last_vector * kVectorBytes, [&](int offset, int bytes) {
-                               std::array<const std::byte*, kMaxTopK> rows{};
-                               std::array<float, kMaxTopK> weights{};
-                               int count = 0;
-                               for (int k = 0; k < summands.count; ++k) {
-                                 if (!summands.present(k)) continue;
-                                 rows[count] = summands.row(k) + summands.tiling(offset);
-                                 weights[count++] = summands.list[k].weight;
-                               }
-                               before_sum();
-                               sum_rows(type, std::span(rows).first(count), bytes, to + offset,
-                                        weights.data());
-                             });
+    summands.packet_layout.for_runs(
+        summands.first_vector * kVectorBytes, summands.last_vector * kVectorBytes,
+        [&](int offset, int bytes) {
+          std::array<const std::byte*, kMaxTopK> rows{};
+          std::array<float, kMaxTopK> weights{};
+          int count = 0;
+          for (int k = 0; k < summands.count; ++k) {
+            if (!summands.present(k)) continue;
+            rows[count] = summands.row(k) + summands.packet_layout(offset);
+            weights[count++] = summands.list[k].weight;
+          }
+          before_sum();
+          sum_rows(type, std::span(rows).first(count), bytes, to + offset, weights.data());
+        });
   }
 
  private:
@@ -67,14 +68,16 @@ class LowLatencyMover {
   static void before_sum() {}
 #endif
 
-  static void write(std::byte* slot, Tiling tiling, int offset, std::span<const std::byte> bytes) {
-    tiling.for_runs(offset, offset + static_cast<int>(bytes.size()), [&](int first, int count) {
-      store(slot + tiling(first), &bytes[first - offset], count);
-    });
+  static void write(std::byte* slot, PacketLayout packet_layout, int offset,
+                    std::span<const std::byte> bytes) {
+    packet_layout.for_runs(offset, offset + static_cast<int>(bytes.size()),
+                           [&](int first, int count) {
+                             store(slot + packet_layout(first), &bytes[first - offset], count);
+                           });
   }
 
   static constexpr int kGroupChannels = protocol::kGroupChannels;
-  static constexpr int kMostChannels = protocol::low_latency::kMaxPieceBytes / 2;
+  static constexpr int kMaxChannels = protocol::low_latency::kMaxPieceBytes / 2;
 
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;

@@ -45,9 +45,9 @@ class Mover {
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;
   // Two biases, and a row from each neighbour or each node.
-  std::array<const std::byte*, protocol::greater(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
+  std::array<const std::byte*, protocol::max(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
 };
 #endif
-static_assert(protocol::Mover<Mover>);
+static_assert(protocol::throughput::Mover<Mover>);
 
 }  // namespace shuttle::cpu

@@ -21,7 +21,7 @@ using std::uint32_t;
 /// Rounds to nearest even and saturates, as a GPU's conversion does.
 [[gnu::always_inline]] inline std::uint8_t to_e4m3(float value) {
   constexpr uint32_t kRebias = (127U - 7U) << 23U;
-  constexpr auto kLeastNormal = bit_cast<uint32_t>(0x1p-6F);
+  constexpr auto kMinNormal = bit_cast<uint32_t>(0x1p-6F);
   constexpr uint32_t kLargest = 0x7e;
   constexpr uint32_t kNan = 0x7f;
   const auto bits = bit_cast<uint32_t>(value);
@@ -31,7 +31,7 @@ using std::uint32_t;
       bit_cast<uint32_t>(bit_cast<float>(size) + 0x1p14F) - bit_cast<uint32_t>(0x1p14F);
   const uint32_t normal = std::min(protocol::round_off(size - kRebias, 20), kLargest);
   const uint32_t result =
-      (bits & protocol::kSign) >> 24U | select(size < kLeastNormal, subnormal, normal);
+      (bits & protocol::kSign) >> 24U | select(size < kMinNormal, subnormal, normal);
   return static_cast<std::uint8_t>(select(size > protocol::kInfinity, kNan, result));
 }
 

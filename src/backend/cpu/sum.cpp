@@ -31,7 +31,7 @@ struct Float32 {
 struct Float16 {
   using Stored = std::uint16_t;
   static constexpr uint32_t kRebias = (127U - 15U) << 23U;
-  static constexpr uint32_t kLeastNormal = kRebias + (1U << 23U);  // 2^-14, as FP32.
+  static constexpr uint32_t kMinNormal = kRebias + (1U << 23U);  // 2^-14, as FP32.
   static constexpr uint32_t kHalfInfinity = 0x7c00;
 
   static float widen(Stored value) {
@@ -50,7 +50,7 @@ struct Float16 {
     const uint32_t subnormal =
         bit_cast<uint32_t>(bit_cast<float>(size) + 0.5F) - bit_cast<uint32_t>(0.5F);
     const uint32_t normal = std::min(round_off(size - kRebias, 13), kHalfInfinity);
-    const uint32_t result = (bits & kSign) >> 16U | select(size < kLeastNormal, subnormal, normal);
+    const uint32_t result = (bits & kSign) >> 16U | select(size < kMinNormal, subnormal, normal);
     return static_cast<Stored>(select(size > kInfinity, 0x7fff, result));
   }
 };
@@ -96,18 +96,18 @@ void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std:
   });
 }
 
-void add_parts(const backend::Parts& parts) {
-  constexpr std::int64_t kMostBytes = 1 << 30;  // A whole row may not fit an int.
+void add_parts(const protocol::throughput::Parts& parts) {
+  constexpr std::int64_t kMaxBytes = 1 << 30;  // A whole row may not fit an int.
   std::vector<const std::byte*> rows;
   for (std::int64_t token = 0; token < parts.tokens; ++token) {
-    for (std::int64_t column = 0; column < parts.row_bytes; column += kMostBytes) {
+    for (std::int64_t column = 0; column < parts.row_bytes; column += kMaxBytes) {
       const std::int64_t at = token * parts.row_bytes + column;
       rows.clear();
       for (const std::byte* bias : parts.biases) {
         if (bias != nullptr) rows.push_back(bias + at);
       }
       for (int i = 0; i < parts.count; ++i) rows.push_back(parts.row(token, i) + column);
-      const auto bytes = static_cast<int>(std::min(parts.row_bytes - column, kMostBytes));
+      const auto bytes = static_cast<int>(std::min(parts.row_bytes - column, kMaxBytes));
       sum_rows(parts.type, rows, bytes, parts.sums + at);
     }
   }

@@ -13,6 +13,6 @@ namespace shuttle::cpu {
 void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std::byte* to,
               const float* weights = nullptr);
 
-void add_parts(const backend::Parts& parts);
+void add_parts(const protocol::throughput::Parts& parts);
 
 }  // namespace shuttle::cpu

@@ -17,12 +17,12 @@ class Thread {
  public:
   Thread(int index, int count) : index_(index), count_(count) {}
 
-  static int member() { return 0; }
+  static int thread_rank() { return 0; }
   static constexpr int size() { return 1; }
   static void sync() {}
   static bool all(bool vote) { return vote; }
   static std::uint32_t ballot(bool vote) { return vote ? 1 : 0; }
-  static std::uint32_t unite(std::uint32_t bits) { return bits; }
+  static std::uint32_t reduce_or(std::uint32_t bits) { return bits; }
   static int broadcast(int value) { return value; }
 
   [[nodiscard]] int index() const { return index_; }

@@ -4,7 +4,7 @@
 #include "backend/cuda/nvtx.hpp"
 #include "common/failure.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 [[noreturn]] void refuse() {
@@ -14,8 +14,8 @@ namespace {
 
 }  // namespace
 
-Range::Range(const char* /*name*/) {}
-Range::~Range() = default;
+NvtxRange::NvtxRange(const char* /*name*/) {}
+NvtxRange::~NvtxRange() = default;
 
 bool available() { return false; }
 
@@ -25,6 +25,6 @@ std::unique_ptr<backend::Executor> make_executor(CUstream_st* /*stream*/, bool /
   refuse();
 }
 
-void add_parts(const backend::Parts& /*parts*/, CUstream_st* /*stream*/) { refuse(); }
+void add_parts(const protocol::throughput::Parts& /*parts*/, CUstream_st* /*stream*/) { refuse(); }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

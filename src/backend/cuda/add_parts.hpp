@@ -4,9 +4,9 @@
 
 struct CUstream_st;
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 /// On the current device. It waits for no peer, so it may take every SM.
-void add_parts(const backend::Parts& parts, CUstream_st* stream);
+void add_parts(const protocol::throughput::Parts& parts, CUstream_st* stream);
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -15,7 +15,7 @@
 #include "protocol/low_latency/membership.hpp"
 #include "protocol/low_latency/mover.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 namespace stages = protocol::low_latency;
@@ -46,11 +46,11 @@ std::shared_ptr<CUevent_st> make_event(const Device& device) {
   return own(device, event, cudaEventDestroy);
 }
 
-std::shared_ptr<protocol::Mailbox> make_mailbox(const Device& device) {
+std::shared_ptr<protocol::HostStatus> make_host_status(const Device& device) {
   void* memory = nullptr;  // With unified addressing, the device uses the host's address.
-  require(cudaHostAlloc(&memory, sizeof(protocol::Mailbox), cudaHostAllocMapped),
+  require(cudaHostAlloc(&memory, sizeof(protocol::HostStatus), cudaHostAllocMapped),
           "pin host memory");
-  return own(device, new (memory) protocol::Mailbox{}, cudaFreeHost);
+  return own(device, new (memory) protocol::HostStatus{}, cudaFreeHost);
 }
 
 class Executor final : public backend::Executor {
@@ -61,18 +61,18 @@ class Executor final : public backend::Executor {
         path_(choose_path(device_, force_vectors)) {}
 
   transport::MemorySystem& memory() override { return memory_; }
-  protocol::Mailbox& mailbox() override { return *mailbox_; }
+  protocol::HostStatus& host_status() override { return *host_status_; }
 
-  std::shared_ptr<transport::Accelerator> span_nodes() override {
-    const auto accelerator = std::make_shared<Accelerator>(device_, stream());
-    kernels_ = KernelSet(path_, accelerator.get());
-    return accelerator;
+  std::shared_ptr<transport::GpuInterface> span_nodes() override {
+    const auto gpu = std::make_shared<GpuInterface>(device_, stream());
+    kernels_ = KernelTable(path_, gpu.get());
+    return gpu;
   }
 
   void hold(std::shared_ptr<void> mappings) override {
     resources_ =
         std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array<std::shared_ptr<void>, 2>{
-            mailbox_, std::move(mappings)});  // The mailbox goes last.
+            host_status_, std::move(mappings)});  // The mailbox goes last.
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
@@ -88,7 +88,7 @@ class Executor final : public backend::Executor {
   }
 
   /// A block takes a whole SM and may wait for any peer, so every rank on the card needs its share.
-  [[nodiscard]] int most_blocks(int ranks_on_device) const override {
+  [[nodiscard]] int max_blocks(int ranks_on_device) const override {
     if (sms_ < ranks_on_device) {
       throw Failure(concat(ranks_on_device, " ranks share a GPU with ", sms_, " SMs"),
                     "give every rank at least one SM");
@@ -155,11 +155,11 @@ class Executor final : public backend::Executor {
 
   /// A copy can queue behind a kernel, and is then not waited for: a stage that waits long leaves a
   /// copy of its own.
-  void copy_journal(const protocol::Context& context) override {
+  void copy_flight_recorder(const protocol::Context& context) override {
     const Device::Cleanup relaxed(device_);  // Some thread may be capturing.
     const auto side = make_stream(device_, nullptr);
-    require(cudaMemcpyAsync(&mailbox_->journal, &context.state().journal, sizeof(protocol::Journal),
-                            cudaMemcpyDeviceToHost, side.get()),
+    require(cudaMemcpyAsync(&host_status_->flight_recorder, &context.state().flight_recorder,
+                            sizeof(protocol::FlightRecorder), cudaMemcpyDeviceToHost, side.get()),
             "read GPU memory");
     const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
     while (!ended(cudaStreamQuery(side.get())) && std::chrono::steady_clock::now() < end) {
@@ -221,25 +221,28 @@ class Executor final : public backend::Executor {
               std::int64_t grain, int most) const {
     const auto blocks = std::clamp<std::int64_t>(protocol::ceil_div(work, grain), 1, most);
     std::array<void*, 2> parameters{const_cast<Context*>(&context), const_cast<Args*>(&args)};
-    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
+    pdl.val.programmaticStreamSerializationAllowed = 1;
     // Only code for sm_90 and later has the instruction that waits.
-    const unsigned attributes = kernel.starts_early && path_ == CopyPath::kBulk ? 1 : 0;
+    const unsigned attributes = kernel.uses_pdl && path_ == CopyPath::kTma ? 1 : 0;
     const cudaLaunchConfig_t config{
-        dim3(blocks), dim3(kernel.threads), kernel.shared_bytes, current_, &early, attributes};
+        dim3(blocks), dim3(kernel.threads), kernel.shared_bytes, current_, &pdl, attributes};
     require(cudaLaunchKernelExC(&config, kernel.entry, parameters.data()), "launch a kernel");
   }
 
-  void launch_stages(const Context& context, const protocol::LayoutArgs& args, int most) const {
+  void launch_stages(const Context& context, const protocol::throughput::LayoutArgs& args,
+                     int most) const {
     launch(kernels_.layout, context, args, args.ids.tokens, kernels_.layout.threads, most);
   }
 
-  void launch_stages(const Context& context, const protocol::PlanArgs& args, int most) const {
+  void launch_stages(const Context& context, const protocol::throughput::PlanArgs& args,
+                     int most) const {
     launch(kernels_.plan, context, args, args.routes.tokens, 256, most);
   }
 
   /// Across nodes a rank may relay any number of tokens, however few it has itself.
-  void launch_stages(const Context& context, const protocol::DispatchArgs& args, int most) const {
+  void launch_stages(const Context& context, const protocol::throughput::DispatchArgs& args,
+                     int most) const {
     const std::int64_t rows = args.header.rows_held;
     launch(kernels_.dispatch, context, args,
            context.spans_nodes() ? most : args.routes.tokens + rows, 1, most);
@@ -248,7 +251,8 @@ class Executor final : public backend::Executor {
     if (args.routes.expert_major) launch(kernels_.spread, context, args, rows, 1, most);
   }
 
-  void launch_stages(const Context& context, const protocol::CombineArgs& args, int most) const {
+  void launch_stages(const Context& context, const protocol::throughput::CombineArgs& args,
+                     int most) const {
     const std::int64_t rows = args.routes.tokens + args.header.rows_held;
     launch(kernels_.combine, context, args, context.spans_nodes() ? most : rows, 1, most);
   }
@@ -257,21 +261,23 @@ class Executor final : public backend::Executor {
     launch(kernels_.refuse, context, args, 1, 1, 1);
   }
 
-  void launch_stages(const Context& context, const protocol::GreetArgs& args, int /*most*/) const {
-    launch(kernels_.greet, context, args, 1, 1, 1);
+  void launch_stages(const Context& context, const protocol::ConnectCheckArgs& args,
+                     int /*most*/) const {
+    launch(kernels_.connect_check, context, args, 1, 1, 1);
   }
 
   void launch_stages(const Context& context, const protocol::MaskArgs& args, int /*most*/) const {
     launch(kernels_.masks, context, args, 1, 1, 1);
   }
 
-  [[nodiscard]] const low_latency::Kernels& exchanges(const Context& context) const {
+  [[nodiscard]] const low_latency::Kernels& low_latency_kernels(const Context& context) const {
     return context.masks ? kernels_.masking : kernels_.plain;
   }
 
-  void muster(const Context& context, const stages::Exchange& args, bool before_send) const {
+  void update_membership(const Context& context, const stages::CommonArgs& args,
+                         bool before_send) const {
     if (context.masks)
-      launch(kernels_.muster, context, stages::MusterArgs{args, before_send}, 1, 1, 1);
+      launch(kernels_.membership, context, stages::MembershipArgs{args, before_send}, 1, 1, 1);
   }
 
   /// A receive leaves one SM free, where another communicator's send can run. Two ranks that start
@@ -281,36 +287,37 @@ class Executor final : public backend::Executor {
   void launch_stages(const Context& context, const stages::DispatchArgs& args, int most) const {
     constexpr std::int64_t kGrain = 4 * stages::kStepBytes;
     const std::int64_t bytes = std::int64_t{args.routes.tokens} * args.row_bytes;
-    const std::int64_t clerk = bytes > kGrain ? kGrain : 0;
+    const std::int64_t index_block = bytes > kGrain ? kGrain : 0;
     if (args.send) {
-      muster(context, args, /*before_send=*/true);
-      launch(exchanges(context).dispatch_send, context, args, bytes + clerk, kGrain, most);
+      update_membership(context, args, /*before_send=*/true);
+      launch(low_latency_kernels(context).dispatch_send, context, args, bytes + index_block, kGrain,
+             most);
     }
     if (!args.receive) return;
-    muster(context, args, /*before_send=*/false);
-    launch(exchanges(context).dispatch_receive, context, args,
-           std::int64_t{args.routes.most_rows} * args.row_pieces.count, 1, waiting(most));
+    update_membership(context, args, /*before_send=*/false);
+    launch(low_latency_kernels(context).dispatch_receive, context, args,
+           std::int64_t{args.routes.max_rows} * args.row_split.count, 1, waiting(most));
   }
 
   void launch_stages(const Context& context, const stages::CombineArgs& args, int most) const {
     const std::int64_t parts =
-        std::max(args.row_bytes / protocol::kVectorBytes / stages::kLeastPartVectors, 1);
+        std::max(args.row_bytes / protocol::kVectorBytes / stages::kMinPartVectors, 1);
     if (args.send) {
-      muster(context, args, /*before_send=*/true);
-      launch(exchanges(context).combine_send, context, args,
-             std::int64_t{args.routes.most_rows} * args.pieces.count, 1, most);
+      update_membership(context, args, /*before_send=*/true);
+      launch(low_latency_kernels(context).combine_send, context, args,
+             std::int64_t{args.routes.max_rows} * args.split.count, 1, most);
     }
     if (!args.receive) return;
-    muster(context, args, /*before_send=*/false);
-    launch(exchanges(context).combine_receive, context, args, args.routes.tokens * parts, 1,
-           waiting(most));
+    update_membership(context, args, /*before_send=*/false);
+    launch(low_latency_kernels(context).combine_receive, context, args, args.routes.tokens * parts,
+           1, waiting(most));
   }
 
   Device device_;
   int sms_ = device_.attribute(cudaDevAttrMultiProcessorCount);
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUevent_st> link_ = make_event(device_);
-  std::shared_ptr<protocol::Mailbox> mailbox_ = make_mailbox(device_);
+  std::shared_ptr<protocol::HostStatus> host_status_ = make_host_status(device_);
   transport::CudaMemory memory_;
   cudaStream_t current_ = nullptr;  // Of the task being launched, as is the next.
   bool captured_ = false;
@@ -320,7 +327,7 @@ class Executor final : public backend::Executor {
   std::shared_ptr<void> resources_;  // All that a kernel can touch.
 
   CopyPath path_;
-  KernelSet kernels_{path_};
+  KernelTable kernels_{path_};
 };
 
 }  // namespace
@@ -344,4 +351,4 @@ std::unique_ptr<backend::Executor> make_executor(CUstream_st* stream, bool force
   return std::make_unique<Executor>(stream, force_vectors);
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -4,7 +4,7 @@
 
 #include "backend/executor.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 /// Whether there is a driver and a GPU. Creates no context.
 bool available();
@@ -15,4 +15,4 @@ CUstream_st* create_stream(int priority);
 /// Runs tasks as kernels on the current device, on `stream` or, if that is null, on one of its own.
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* stream, bool force_vectors);
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

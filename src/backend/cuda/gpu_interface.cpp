@@ -10,7 +10,7 @@
 // NOLINTNEXTLINE(modernize-avoid-c-arrays): the build defines it, from the linked kernels.
 extern "C" unsigned long long shuttle_kernels_across_nodes[];
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 using transport::Device;
@@ -42,13 +42,13 @@ cudaLibrary_t load_kernels() {
 
 }  // namespace
 
-Accelerator::Accelerator(const Device& device, cudaStream_t stream)
+GpuInterface::GpuInterface(const Device& device, cudaStream_t stream)
     : device_(device),
       pinned_(device),
       registrable_(device, stream, nics_can_register(device)),
       flushes_(needs_flush(device)) {}
 
-std::string Accelerator::pci_address() const {
+std::string GpuInterface::pci_address() const {
   std::array<char, 32> text{};
   require(cudaDeviceGetPCIBusId(text.data(), text.size(), ordinal()), "query the GPU");
   std::string address = text.data();
@@ -57,18 +57,18 @@ std::string Accelerator::pci_address() const {
   return address;
 }
 
-transport::Descriptor Accelerator::dma_buf(const transport::Region& region) const {
+transport::FileDescriptor GpuInterface::dma_buf(const transport::Region& region) const {
   if (device_attribute(ordinal(), CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0) return {};
   const Device::Scope scope(device_);
   int fd = -1;
   const CUresult status = transport::driver().cuMemGetHandleForAddressRange(
       &fd, std::bit_cast<CUdeviceptr>(region.data()), region.bytes,
       CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
-  return transport::Descriptor(status == CUDA_SUCCESS ? fd : -1);
+  return transport::FileDescriptor(status == CUDA_SUCCESS ? fd : -1);
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
-void Accelerator::publish_nic_writes() const noexcept {
+void GpuInterface::publish_nic_writes() const noexcept {
   if (!flushes_) return;
   const Device::Cleanup outside_any_capture(device_);
   // It fails only if the context is lost, which the next call reports.
@@ -76,7 +76,7 @@ void Accelerator::publish_nic_writes() const noexcept {
                                                  CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES);
 }
 
-void Accelerator::expect_nic_writes_in_order() const {
+void GpuInterface::expect_nic_writes_in_order() const {
   if (device_.attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) >=
       cudaGPUDirectRDMAWritesOrderingOwner)
     return;
@@ -88,13 +88,13 @@ void Accelerator::expect_nic_writes_in_order() const {
 
 /// A library serves every device. It is never unloaded, as NVSHMEM and captured graphs point into
 /// it.
-void* Accelerator::kernels() {
+void* GpuInterface::kernels() {
   const Device::Scope scope(device_);
   static auto* const kLibrary = load_kernels();
   return kLibrary;
 }
 
-const void* Accelerator::kernel(const char* name) {
+const void* GpuInterface::kernel(const char* name) {
   const Device::Scope scope(device_);
   const std::string action = concat("load the kernel ", name);
   cudaKernel_t entry = nullptr;
@@ -112,4 +112,4 @@ const void* Accelerator::kernel(const char* name) {
   return entry;
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

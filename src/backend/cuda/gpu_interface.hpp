@@ -8,19 +8,19 @@
 #include "memory/gpu_interface.hpp"
 #include "memory/pinned_memory.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
-class Accelerator final : public transport::Accelerator {
+class GpuInterface final : public transport::GpuInterface {
  public:
   /// `stream` serves to clear new memory, so it need only last until start-up ends.
-  Accelerator(const transport::Device& device, cudaStream_t stream);
+  GpuInterface(const transport::Device& device, cudaStream_t stream);
 
   [[nodiscard]] int ordinal() const override { return device_.ordinal(); }
   [[nodiscard]] std::string pci_address() const override;
 
   transport::MemorySystem& pinned_memory() override { return pinned_; }
   transport::MemorySystem& registrable_memory() override { return registrable_; }
-  [[nodiscard]] transport::Descriptor dma_buf(const transport::Region& region) const override;
+  [[nodiscard]] transport::FileDescriptor dma_buf(const transport::Region& region) const override;
   void publish_nic_writes() const noexcept override;
   void expect_nic_writes_in_order() const override;
 
@@ -36,4 +36,4 @@ class Accelerator final : public transport::Accelerator {
   bool flushes_;  // Whether a NIC's writes need the host's help to become visible.
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

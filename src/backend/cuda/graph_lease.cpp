@@ -5,7 +5,7 @@
 
 #include "memory/cuda_driver.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 struct Lease {
@@ -48,4 +48,4 @@ void release_ended_leases() noexcept {
   }
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 /// Keeps `resources` until the graph that `stream` is capturing, and all its launches, have ended.
 void lease_to_graph(cudaStream_t stream, std::shared_ptr<void> resources);
@@ -14,4 +14,4 @@ void lease_to_graph(cudaStream_t stream, std::shared_ptr<void> resources);
 /// Releases what ended graphs held. CUDA announces their end on a thread that may not call CUDA.
 void release_ended_leases() noexcept;
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -1,13 +1,13 @@
 #include "backend/cuda/kernel_table.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 using transport::require;
 
 /// Loads a kernel now. Loading it at its first launch would wait for the kernels that are running,
 /// and one of those may be waiting for this rank.
-Kernel prepare(Kernel kernel, CopyPath path, Accelerator* across_nodes) {
+Kernel prepare(Kernel kernel, CopyPath path, GpuInterface* across_nodes) {
   constexpr const char* kRemedy = "build Shuttle for this GPU (CMAKE_CUDA_ARCHITECTURES)";
   if (across_nodes != nullptr) kernel.entry = across_nodes->kernel(kernel.name);
   cudaFuncAttributes attributes{};
@@ -15,12 +15,12 @@ Kernel prepare(Kernel kernel, CopyPath path, Accelerator* across_nodes) {
   if (across_nodes != nullptr) {
     // Its twin has longer lists, and so may have fewer warps. Either takes a whole SM.
     kernel.threads = attributes.maxThreadsPerBlock;
-    if (kernel.shared_bytes > 0) kernel.shared_bytes = most_shared_bytes(path);
+    if (kernel.shared_bytes > 0) kernel.shared_bytes = max_shared_bytes(path);
   }
   require(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(kernel.shared_bytes)),
           "give a kernel its shared memory", kRemedy);
-  if (kernel.starts_early) {
+  if (kernel.uses_pdl) {
     // Two kernels share an SM only if they split its memory alike between cache and scratch.
     constexpr int kScratchPercent = 42;
     require(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -31,7 +31,7 @@ Kernel prepare(Kernel kernel, CopyPath path, Accelerator* across_nodes) {
 }
 
 low_latency::Kernels prepare_each(low_latency::Kernels kernels, CopyPath path,
-                                  Accelerator* across_nodes) {
+                                  GpuInterface* across_nodes) {
   for (Kernel* kernel : {&kernels.dispatch_send, &kernels.dispatch_receive, &kernels.combine_send,
                          &kernels.combine_receive}) {
     *kernel = prepare(*kernel, path, across_nodes);
@@ -44,16 +44,16 @@ low_latency::Kernels prepare_each(low_latency::Kernels kernels, CopyPath path,
 CopyPath choose_path(const transport::Device& device, bool force_vectors) {
   cudaFuncAttributes built{};
   // What the code was compiled for counts, not the card: newer cards can run sm_80's PTX.
-  const bool bulk =
+  const bool tma =
       !force_vectors &&
-      cudaFuncGetAttributes(&built, dispatch_kernel(CopyPath::kBulk).entry) == cudaSuccess &&
+      cudaFuncGetAttributes(&built, dispatch_kernel(CopyPath::kTma).entry) == cudaSuccess &&
       built.ptxVersion >= 90 &&
-      static_cast<int>(most_shared_bytes(CopyPath::kBulk)) <=
+      static_cast<int>(max_shared_bytes(CopyPath::kTma)) <=
           device.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  return bulk ? CopyPath::kBulk : CopyPath::kVector;
+  return tma ? CopyPath::kTma : CopyPath::kVector;
 }
 
-KernelSet::KernelSet(CopyPath path, Accelerator* across_nodes)
+KernelTable::KernelTable(CopyPath path, GpuInterface* across_nodes)
     : layout(prepare(layout_kernel(), path, across_nodes)),
       plan(prepare(plan_kernel(), path, across_nodes)),
       dispatch(prepare(dispatch_kernel(path), path, across_nodes)),
@@ -61,9 +61,9 @@ KernelSet::KernelSet(CopyPath path, Accelerator* across_nodes)
       spread(prepare(spread_kernel(path), path, across_nodes)),
       combine(prepare(combine_kernel(path), path, across_nodes)),
       refuse(prepare(refuse_kernel(), path, across_nodes)),
-      greet(prepare(greet_kernel(), path, across_nodes)),
+      connect_check(prepare(connect_check_kernel(), path, across_nodes)),
       masks(prepare(masks_kernel(), path, across_nodes)),
-      muster(prepare(low_latency::muster_kernel(), path, across_nodes)),
+      membership(prepare(low_latency::membership_kernel(), path, across_nodes)),
       plain(
           prepare_each({low_latency::dispatch_send_kernel(), low_latency::dispatch_receive_kernel(),
                         low_latency::combine_send_kernel(), low_latency::combine_receive_kernel()},
@@ -74,4 +74,4 @@ KernelSet::KernelSet(CopyPath path, Accelerator* across_nodes)
   prepare(parts_kernel(), path, nullptr);
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

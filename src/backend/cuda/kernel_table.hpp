@@ -4,13 +4,13 @@
 #include "backend/cuda/gpu_interface.hpp"
 #include "backend/cuda/kernels.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 CopyPath choose_path(const transport::Device& device, bool force_vectors);
 
-struct KernelSet {
+struct KernelTable {
   /// Those for one node, or, with an accelerator, its set for several.
-  explicit KernelSet(CopyPath path, Accelerator* across_nodes = nullptr);
+  explicit KernelTable(CopyPath path, GpuInterface* across_nodes = nullptr);
 
   Kernel layout;
   Kernel plan;
@@ -19,11 +19,11 @@ struct KernelSet {
   Kernel spread;
   Kernel combine;
   Kernel refuse;
-  Kernel greet;
+  Kernel connect_check;
   Kernel masks;
-  Kernel muster;
+  Kernel membership;
   low_latency::Kernels plain;
   low_latency::Kernels masking;
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

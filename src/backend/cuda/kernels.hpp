@@ -4,24 +4,24 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 struct Kernel {
   const void* entry;
   const char* name;  // Its twin for several nodes is found by this.
   int threads;
-  std::size_t shared_bytes;   // Dynamic.
-  bool starts_early = false;  // It waits by itself for the kernel before it.
+  std::size_t shared_bytes;  // Dynamic.
+  bool uses_pdl = false;     // It waits by itself for the kernel before it.
 };
 
 /// The first two members of the Kernel for an `extern "C"` entry.
 #define SHUTTLE_ENTRY(function) reinterpret_cast<const void*>(function), #function
 
-enum class CopyPath : std::uint8_t { kBulk, kVector };
+enum class CopyPath : std::uint8_t { kTma, kVector };
 
 /// What a block may have on sm_90, and on the smallest card that takes the vector path.
-constexpr std::size_t most_shared_bytes(CopyPath path) {
-  return std::size_t{path == CopyPath::kBulk ? 227U : 99U} << 10U;
+constexpr std::size_t max_shared_bytes(CopyPath path) {
+  return std::size_t{path == CopyPath::kTma ? 227U : 99U} << 10U;
 }
 
 Kernel layout_kernel();
@@ -31,12 +31,12 @@ Kernel deliver_kernel();
 Kernel spread_kernel(CopyPath path);
 Kernel combine_kernel(CopyPath path);
 Kernel refuse_kernel();
-Kernel greet_kernel();
+Kernel connect_check_kernel();
 Kernel masks_kernel();
 Kernel parts_kernel();  // It takes only its Parts, and has no twin.
 
 namespace low_latency {
-Kernel muster_kernel();
+Kernel membership_kernel();
 Kernel dispatch_send_kernel();
 Kernel dispatch_receive_kernel();
 Kernel combine_send_kernel();
@@ -51,4 +51,4 @@ struct Kernels {
 Kernels masking_kernels();
 }  // namespace low_latency
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

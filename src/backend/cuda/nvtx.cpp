@@ -2,7 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 nvtxDomainHandle_t domain() {
@@ -12,7 +12,7 @@ nvtxDomainHandle_t domain() {
 
 }  // namespace
 
-Range::Range(const char* name) {
+NvtxRange::NvtxRange(const char* name) {
   nvtxEventAttributes_t event{};
   event.version = NVTX_VERSION;
   event.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;
@@ -21,6 +21,6 @@ Range::Range(const char* name) {
   nvtxDomainRangePushEx(domain(), &event);
 }
 
-Range::~Range() { nvtxDomainRangePop(domain()); }
+NvtxRange::~NvtxRange() { nvtxDomainRangePop(domain()); }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

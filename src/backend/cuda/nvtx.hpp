@@ -1,14 +1,14 @@
 #pragma once
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 /// Marks its lifetime as an NVTX range in the domain "shuttle". Without a profiler it does nothing.
-class Range {
+class NvtxRange {
  public:
-  explicit Range(const char* name);
-  Range(const Range&) = delete;
-  Range& operator=(const Range&) = delete;
-  ~Range();  // NOLINT(performance-trivially-destructible): only without CUDA.
+  explicit NvtxRange(const char* name);
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
+  ~NvtxRange();  // NOLINT(performance-trivially-destructible): only without CUDA.
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

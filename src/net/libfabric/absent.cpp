@@ -3,9 +3,9 @@
 
 namespace shuttle::transport {
 
-Port open_libfabric(const Rounds& rounds, const PortRequest& /*request*/) {
+Port open_libfabric(const Bootstrap& bootstrap, const PortRequest& /*request*/) {
   // Another rank's build may have the port, and is then in its first round.
-  rounds.run([] {
+  bootstrap.run([] {
     throw Failure("this build of Shuttle has no libfabric port",
                   "install libfabric's headers (libfabric-dev on Debian and Ubuntu), and build "
                   "Shuttle again");

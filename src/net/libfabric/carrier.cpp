@@ -51,63 +51,64 @@ RmaCarrier::RmaCarrier(const Library& library, fi_info& info, const Plan& plan)
       plan_(plan),
       window_(window_of(info, plan.peers.size())),
       batches_(has_one_send_queue(info)),
-      tickets_(window_ * plan.peers.size()),
-      free_tickets_(addresses_of(tickets_)),
+      requests_(window_ * plan.peers.size()),
+      free_requests_(addresses_of(requests_)),
       receives_(receives_for(info)),
       spent_receives_(addresses_of(receives_)),
       // Room for this rank's own writes, and for as many chimes.
-      endpoint_(library, info, {plan.dock, plan.gpu, plan.peers.size(), 2 * tickets_.size()}) {
+      endpoint_(library, info,
+                {plan.rdma_buffer, plan.gpu, plan.peers.size(), 2 * requests_.size()}) {
   post_receives();
 }
 
-void RmaCarrier::meet(std::span<const Card> cards) {
-  peers_.resize(cards.size());
+void RmaCarrier::meet(std::span<const Contact> contacts) {
+  peers_.resize(contacts.size());
   for (const int peer : plan_.peers) {
-    const Card& card = cards[peer];
-    peers_[peer] = {endpoint_.add_peer(card), card.key, card.start, window_};
+    const Contact& contact = contacts[peer];
+    peers_[peer] = {endpoint_.add_peer(contact), contact.key, contact.start, window_};
   }
 }
 
-bool RmaCarrier::start(const protocol::Write& write, std::uint64_t id, bool more) {
+bool RmaCarrier::start(const protocol::Put& put, std::uint64_t id, bool more) {
   // A batch leaves a place in the window, and is far shorter than the send queue. So there is
   // always room, or soon will be, for the write that ends it.
-  more = more && batches_ && batched_ + 1 < kLongestBatch && peers_[write.peer].room > 1;
-  if (post(write, id, more)) return true;
+  more = more && batches_ && batched_ + 1 < kLongestBatch && peers_[put.peer].room > 1;
+  if (post(put, id, more)) return true;
   end_batch();
   return false;
 }
 
-bool RmaCarrier::post(protocol::Write write, std::optional<std::uint64_t> id, bool more) {
-  Peer& peer = peers_[write.peer];
+bool RmaCarrier::post(protocol::Put put, std::optional<std::uint64_t> id, bool more) {
+  Peer& peer = peers_[put.peer];
   if (peer.room == 0) return false;
-  if (write.bytes == 0) {
-    write.bytes = kSinkBytes / 2;
-    write.from = static_cast<std::int64_t>(plan_.sink);
-    write.to = write.from + write.bytes;
+  if (put.bytes == 0) {
+    put.bytes = kSinkBytes / 2;
+    put.from = static_cast<std::int64_t>(plan_.sink);
+    put.to = put.from + put.bytes;
   }
-  Ticket& ticket = *free_tickets_.back();
-  ticket.peer = write.peer;
-  ticket.id = id;
+  Request& request = *free_requests_.back();
+  request.peer = put.peer;
+  request.id = id;
 
-  const iovec source{plan_.dock.data() + write.from, static_cast<std::size_t>(write.bytes)};
-  const fi_rma_iov target{peer.start + write.to, source.iov_len, peer.key};
-  void* descriptor = endpoint_.dock_descriptor();
-  const fi_msg_rma message{&source, &descriptor, 1,       peer.address,
-                           &target, 1,           &ticket, write.chime.bits};
+  const iovec source{plan_.rdma_buffer.data() + put.from, static_cast<std::size_t>(put.bytes)};
+  const fi_rma_iov target{peer.start + put.to, source.iov_len, peer.key};
+  void* descriptor = endpoint_.rdma_buffer_descriptor();
+  const fi_msg_rma message{&source, &descriptor, 1,        peer.address,
+                           &target, 1,           &request, put.signal_op.bits};
   const std::uint64_t flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | (more ? FI_MORE : 0) |
-                              (write.chime.silent() ? 0 : FI_REMOTE_CQ_DATA);
+                              (put.signal_op.empty() ? 0 : FI_REMOTE_CQ_DATA);
   const ssize_t status = fi_writemsg(endpoint_.get(), &message, flags);
   if (status != 0) {
     if (status != -FI_EAGAIN) {
-      losses_.push_back({write.peer, library_.strerror(static_cast<int>(-status))});
+      losses_.push_back({put.peer, library_.strerror(static_cast<int>(-status))});
       if (!id) batched_ = 0;  // Nothing will end that batch.
     }
     return false;
   }
-  free_tickets_.pop_back();
+  free_requests_.pop_back();
   --peer.room;
   batched_ = more ? batched_ + 1 : 0;
-  batch_peer_ = write.peer;
+  batch_peer_ = put.peer;
   return true;
 }
 
@@ -123,10 +124,10 @@ void RmaCarrier::post_receives() {
   }
 }
 
-void RmaCarrier::progress(News& news) {
+void RmaCarrier::progress(Events& events) {
   std::array<fi_cq_data_entry, 128> entries;
   const ssize_t count = fi_cq_read(endpoint_.completions(), entries.data(), entries.size());
-  for (ssize_t i = 0; i < count; ++i) complete(entries[i], news);
+  for (ssize_t i = 0; i < count; ++i) complete(entries[i], events);
   if (count == -FI_EAVAIL) {
     read_error();
   } else if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR && !broken_) {
@@ -137,15 +138,15 @@ void RmaCarrier::progress(News& news) {
   }
   post_receives();
   end_batch();
-  std::ranges::move(losses_, std::back_inserter(news.losses));
+  std::ranges::move(losses_, std::back_inserter(events.losses));
   losses_.clear();
 }
 
-void RmaCarrier::complete(const fi_cq_data_entry& entry, News& news) {
-  if (const Ticket* ticket = release(entry.op_context)) {
-    if (ticket->id) news.delivered.push_back(*ticket->id);
+void RmaCarrier::complete(const fi_cq_data_entry& entry, Events& events) {
+  if (const Request* request = release(entry.op_context)) {
+    if (request->id) events.delivered.push_back(*request->id);
   } else if ((entry.flags & FI_REMOTE_CQ_DATA) != 0) {
-    news.chimes.push_back({static_cast<std::uint32_t>(entry.data)});
+    events.signal_ops.push_back({static_cast<std::uint32_t>(entry.data)});
   }
 }
 
@@ -153,19 +154,19 @@ void RmaCarrier::read_error() {
   Extended<fi_cq_err_entry> entry;
   if (fi_cq_readerr(endpoint_.completions(), &entry.known, 0) != 1) return;
   // An error in what comes in names no peer; the sender hears of it, or a deadline passes.
-  if (const Ticket* ticket = release(entry.known.op_context)) {
-    losses_.push_back({ticket->peer, library_.strerror(entry.known.err)});
+  if (const Request* request = release(entry.known.op_context)) {
+    losses_.push_back({request->peer, library_.strerror(entry.known.err)});
   }
 }
 
-const RmaCarrier::Ticket* RmaCarrier::release(void* context) {
+const RmaCarrier::Request* RmaCarrier::release(void* context) {
   if (fi_context2* receive = among(receives_, context)) spent_receives_.push_back(receive);
-  Ticket* ticket = among(tickets_, context);
-  if (ticket != nullptr) {
-    ++peers_[ticket->peer].room;
-    free_tickets_.push_back(ticket);
+  Request* request = among(requests_, context);
+  if (request != nullptr) {
+    ++peers_[request->peer].room;
+    free_requests_.push_back(request);
   }
-  return ticket;
+  return request;
 }
 
 }  // namespace shuttle::transport::libfabric

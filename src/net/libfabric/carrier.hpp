@@ -18,9 +18,9 @@ class RmaCarrier final : public Carrier {
   static constexpr std::size_t kSinkBytes = 32;
 
   struct Plan {
-    Region dock;  // With its sink.
+    Region rdma_buffer;  // With its sink.
     std::size_t sink;
-    const Accelerator* gpu;  // Null if the dock is in host memory.
+    const GpuInterface* gpu;  // Null if the dock is in host memory.
     std::vector<int> peers;
   };
 
@@ -28,10 +28,10 @@ class RmaCarrier final : public Carrier {
 
   [[nodiscard]] const Endpoint& endpoint() const { return endpoint_; }
   /// Takes every rank's card, and keeps only the peers'.
-  void meet(std::span<const Card> cards);
+  void meet(std::span<const Contact> contacts);
 
-  bool start(const protocol::Write& write, std::uint64_t id, bool more) override;
-  void progress(News& news) override;
+  bool start(const protocol::Put& put, std::uint64_t id, bool more) override;
+  void progress(Events& events) override;
 
  private:
   struct Peer {
@@ -41,19 +41,19 @@ class RmaCarrier final : public Carrier {
     std::size_t room = 0;  // For more writes under way.
   };
   /// A write that is under way.
-  struct Ticket {
+  struct Request {
     fi_context2 scratch;  // The provider's.
     int peer;
     std::optional<std::uint64_t> id;  // None if it only ends a batch.
   };
 
-  bool post(protocol::Write write, std::optional<std::uint64_t> id, bool more);
+  bool post(protocol::Put put, std::optional<std::uint64_t> id, bool more);
   void end_batch();
   void post_receives();
-  void complete(const fi_cq_data_entry& entry, News& news);
+  void complete(const fi_cq_data_entry& entry, Events& events);
   void read_error();
   /// Takes back what an operation held. The ticket, if it was one of this rank's writes.
-  const Ticket* release(void* context);
+  const Request* release(void* context);
 
   Library library_;
   Plan plan_;
@@ -61,8 +61,8 @@ class RmaCarrier final : public Carrier {
   bool batches_;
 
   std::vector<Peer> peers_;  // By rank.
-  std::vector<Ticket> tickets_;
-  std::vector<Ticket*> free_tickets_;
+  std::vector<Request> requests_;
+  std::vector<Request*> free_requests_;
   std::vector<fi_context2> receives_;
   std::vector<fi_context2*> spent_receives_;
   std::vector<Loss> losses_;

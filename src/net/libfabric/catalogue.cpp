@@ -24,7 +24,7 @@ void fill_hints(fi_info& hints, Catalogue::Extras extras) {
   fi_domain_attr& domain = *hints.domain_attr;
   domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                    FI_MR_ENDPOINT | (extras.gpu_memory ? FI_MR_HMEM : 0);
-  domain.cq_data_size = sizeof(protocol::Chime);
+  domain.cq_data_size = sizeof(protocol::SignalOp);
   domain.threading = FI_THREAD_DOMAIN;
   domain.data_progress = FI_PROGRESS_MANUAL;  // Or the provider would start a thread of its own.
   domain.resource_mgmt = FI_RM_ENABLED;

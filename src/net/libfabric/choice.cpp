@@ -22,9 +22,9 @@ Candidates those(const Candidates& candidates, Test test) {
 }
 
 /// Whether FI_PROVIDER asks for it. A list that starts with ^ only rules providers out.
-bool asked_for(const Offer& offer, const Wishes& wishes) {
-  if (wishes.providers.starts_with('^')) return false;
-  std::string list = concat(',', wishes.providers, ',');
+bool asked_for(const Offer& offer, const Preferences& preferences) {
+  if (preferences.providers.starts_with('^')) return false;
+  std::string list = concat(',', preferences.providers, ',');
   std::ranges::replace(list, ';', ',');
   return list.find(concat(',', offer.core(), ',')) != std::string::npos;
 }
@@ -45,10 +45,10 @@ std::string list_nics(const Candidates& candidates) {
   return list.empty() ? "none" : list;
 }
 
-std::string under_settings(const Wishes& wishes) {
+std::string under_settings(const Preferences& preferences) {
   std::string text;
-  if (!wishes.providers.empty()) text += " FI_PROVIDER=" + wishes.providers;
-  if (!wishes.tcp_interface.empty()) text += " FI_TCP_IFACE=" + wishes.tcp_interface;
+  if (!preferences.providers.empty()) text += " FI_PROVIDER=" + preferences.providers;
+  if (!preferences.tcp_interface.empty()) text += " FI_TCP_IFACE=" + preferences.tcp_interface;
   return text.empty() ? text : " with" + text;
 }
 
@@ -57,10 +57,10 @@ Candidates on_nic(const Candidates& candidates, const std::string& name) {
 }
 
 Candidates on_named_nic(const Candidates& candidates, const std::string& name, const char* variable,
-                        const Wishes& wishes) {
+                        const Preferences& preferences) {
   Candidates named = on_nic(candidates, name);
   if (!named.empty()) return named;
-  throw Failure(concat("libfabric offers no NIC called ", name, under_settings(wishes),
+  throw Failure(concat("libfabric offers no NIC called ", name, under_settings(preferences),
                        " (it offers ", list_nics(candidates), ")"),
                 concat("set ", variable, " to one that it offers, or bring ", name,
                        " up and give it an IP address"));
@@ -76,13 +76,14 @@ Candidates on_nearest_nic(const Candidates& candidates, const Site& site) {
   std::vector<Nic> nics;
   nics.reserve(names.size());
   for (const std::string& name : names) nics.push_back(find_nic(site, name));
-  return on_nic(candidates, nearest_nic(nics, site.gpu, site.place, site.sysfs).name);
+  return on_nic(candidates, nearest_nic(nics, site.gpu, site.local_rank, site.sysfs).name);
 }
 
-Candidates on_interface(const Candidates& candidates, const Wishes& wishes, const Site& site) {
+Candidates on_interface(const Candidates& candidates, const Preferences& preferences,
+                        const Site& site) {
   // The provider takes a name that it does not know as no name at all.
-  if (!wishes.tcp_interface.empty()) {
-    return on_named_nic(candidates, wishes.tcp_interface, "FI_TCP_IFACE", wishes);
+  if (!preferences.tcp_interface.empty()) {
+    return on_named_nic(candidates, preferences.tcp_interface, "FI_TCP_IFACE", preferences);
   }
   Candidates loopback = those(candidates, [](const Offer& offer) { return offer.loopback; });
   if (site.one_host && !loopback.empty()) return loopback;
@@ -96,40 +97,42 @@ Candidates on_interface(const Candidates& candidates, const Wishes& wishes, cons
   return routed.empty() ? outward : routed;
 }
 
-[[noreturn]] void refuse_tcp(const Nic& nic, const Wishes& wishes) {
+[[noreturn]] void refuse_tcp(const Nic& nic, const Preferences& preferences) {
   const char* needs = nic.kind == Nic::Kind::kEfa
                           ? "install a libfabric with the efa provider"
                           : "install a libfabric with the verbs provider and rdma-core, give the "
                             "NIC's interface an IP address";
   throw Failure(concat("this host has the RDMA NIC ", nic.name, ", which libfabric does not offer",
-                       under_settings(wishes)),
+                       under_settings(preferences)),
                 concat("check that its port is active, ", needs,
                        " and allow access to /dev/infiniband, or set FI_PROVIDER=tcp to "
                        "do without RDMA"));
 }
 
 /// The offers of the NIC that the rank is to use.
-Candidates narrow(const Candidates& all, const Wishes& wishes, const Site& site) {
-  if (!wishes.nic.empty()) return on_named_nic(all, wishes.nic, "SHUTTLE_NIC", wishes);
+Candidates narrow(const Candidates& all, const Preferences& preferences, const Site& site) {
+  if (!preferences.nic.empty())
+    return on_named_nic(all, preferences.nic, "SHUTTLE_NIC", preferences);
 
   const Candidates rdma = those(all, [](const Offer& offer) { return offer.rdma(); });
   if (!rdma.empty()) return on_nearest_nic(rdma, site);
 
   const Candidates tcp =
       those(all, [](const Offer& offer) { return offer.family() == Family::kTcp; });
-  if (!tcp.empty() && (site.nics.empty() || asked_for(*tcp[0], wishes))) {
-    return on_interface(tcp, wishes, site);
+  if (!tcp.empty() && (site.nics.empty() || asked_for(*tcp[0], preferences))) {
+    return on_interface(tcp, preferences, site);
   }
   const Candidates other =
       those(all, [](const Offer& offer) { return offer.family() == Family::kOther; });
   if (!other.empty()) {
     const bool over_ip = other[0]->addressing != Addressing::kNative;
-    return over_ip ? on_interface(other, wishes, site) : on_nearest_nic(other, site);
+    return over_ip ? on_interface(other, preferences, site) : on_nearest_nic(other, site);
   }
-  if (!site.nics.empty()) refuse_tcp(site.nics[0], wishes);
-  throw Failure(concat("libfabric has no provider of one-sided writes", under_settings(wishes)),
-                "set FI_PROVIDER to verbs, efa or tcp, whichever `fi_info -t FI_EP_RDM` lists, or "
-                "install a libfabric that has one of them");
+  if (!site.nics.empty()) refuse_tcp(site.nics[0], preferences);
+  throw Failure(
+      concat("libfabric has no provider of one-sided writes", under_settings(preferences)),
+      "set FI_PROVIDER to verbs, efa or tcp, whichever `fi_info -t FI_EP_RDM` lists, or "
+      "install a libfabric that has one of them");
 }
 
 /// Among equals, libfabric's own order holds.
@@ -139,8 +142,8 @@ const Offer& best_of(const Candidates& candidates) {
   });
 }
 
-void check_memory(const Offer& offer, const Wishes& wishes, const Site& site) {
-  if (site.gpu.empty() || wishes.host_staging || offer.family() == Family::kTcp) return;
+void check_memory(const Offer& offer, const Preferences& preferences, const Site& site) {
+  if (site.gpu.empty() || preferences.host_staging || offer.family() == Family::kTcp) return;
   const std::string staging = ", or set SHUTTLE_HOST_STAGING=1 to pass rows through host memory";
   if (!offer.gpu_memory && (offer.rdma() || !site.nics.empty())) {
     throw Failure(concat("libfabric's ", offer.provider, " takes no GPU memory on ", offer.nic),
@@ -200,17 +203,18 @@ bool needs_low_latency_class(const Offer& offer, int level, const Site& site) {
 
 }  // namespace
 
-Choice choose(const std::vector<Offer>& offers, const Wishes& wishes, const Site& site) {
+Choice choose(const std::vector<Offer>& offers, const Preferences& preferences, const Site& site) {
   Candidates all;
   for (const Offer& offer : offers) {
-    const bool expected = offer.family() != Family::kOther || asked_for(offer, wishes);
+    const bool expected = offer.family() != Family::kOther || asked_for(offer, preferences);
     if (expected && offer.addressing != Addressing::kLinkLocal) all.push_back(&offer);
   }
-  const Offer& offer = best_of(narrow(all, wishes, site));
-  check_memory(offer, wishes, site);
-  if (wishes.in_order) check_order(offer, site);
+  const Offer& offer = best_of(narrow(all, preferences, site));
+  check_memory(offer, preferences, site);
+  if (preferences.in_order) check_order(offer, site);
   return {static_cast<std::size_t>(&offer - offers.data()),
-          wishes.service_level && needs_low_latency_class(offer, *wishes.service_level, site)};
+          preferences.service_level &&
+              needs_low_latency_class(offer, *preferences.service_level, site)};
 }
 
 }  // namespace shuttle::transport::libfabric

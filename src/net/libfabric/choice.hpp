@@ -12,7 +12,7 @@
 namespace shuttle::transport::libfabric {
 
 /// What the user asked for.
-struct Wishes {
+struct Preferences {
   std::string providers{};      // FI_PROVIDER.
   std::string tcp_interface{};  // FI_TCP_IFACE.
   std::string nic{};
@@ -26,7 +26,7 @@ struct Site {
   Release release{};  // Of libfabric.
   std::vector<Nic> nics{};
   std::string gpu{};  // Its PCI address; empty on the CPU.
-  int place = 0;
+  int local_rank = 0;
   bool one_host = false;            // Whether loopback reaches the whole group.
   std::string default_interface{};  // That of the default route.
   std::filesystem::path sysfs = "/sys";
@@ -38,6 +38,6 @@ struct Choice {
 };
 
 /// Throws a Failure rather than choose something slower or weaker than the user can expect.
-Choice choose(const std::vector<Offer>& offers, const Wishes& wishes, const Site& site);
+Choice choose(const std::vector<Offer>& offers, const Preferences& preferences, const Site& site);
 
 }  // namespace shuttle::transport::libfabric

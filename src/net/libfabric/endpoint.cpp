@@ -39,10 +39,10 @@ std::uint64_t random_key(std::size_t bytes) {
 Endpoint::Endpoint(const Library& library, fi_info& info, const Plan& plan)
     : library_(library), registration_is_bound_((info.domain_attr->mr_mode & FI_MR_ENDPOINT) != 0) {
   open(info, plan);
-  std::size_t name_bytes = card_.name.size() - 1;
-  library_.require(fi_getname(&endpoint_->fid, card_.name.data(), &name_bytes), "name its endpoint",
-                   kSeeLog);
-  register_dock(info, plan);
+  std::size_t name_bytes = contact_.name.size() - 1;
+  library_.require(fi_getname(&endpoint_->fid, contact_.name.data(), &name_bytes),
+                   "name its endpoint", kSeeLog);
+  register_rdma_buffer(info, plan);
 }
 
 Endpoint::~Endpoint() {
@@ -101,9 +101,9 @@ void Endpoint::restrict_to_nic(const fi_info& info, const Plan& plan) {
       concat("enable GPUDirect RDMA and install a libfabric built with CUDA", kOrStage));
 }
 
-void Endpoint::register_dock(const fi_info& info, const Plan& plan) {
+void Endpoint::register_rdma_buffer(const fi_info& info, const Plan& plan) {
   const int mode = info.domain_attr->mr_mode;
-  const iovec whole{plan.dock.data(), plan.dock.bytes};
+  const iovec whole{plan.rdma_buffer.data(), plan.rdma_buffer.bytes};
   Extended<fi_mr_attr> request;
   request.known.mr_iov = &whole;
   request.known.iov_count = 1;
@@ -115,7 +115,8 @@ void Endpoint::register_dock(const fi_info& info, const Plan& plan) {
   if (plan.gpu != nullptr) {
     register_gpu_memory(request, plan);
   } else {
-    library_.require(try_to_register(request, 0), concat("register ", plan.dock.bytes, " bytes"),
+    library_.require(try_to_register(request, 0),
+                     concat("register ", plan.rdma_buffer.bytes, " bytes"),
                      "raise the limit on locked memory (ulimit -l)");
   }
   if (registration_is_bound_) {
@@ -124,8 +125,9 @@ void Endpoint::register_dock(const fi_info& info, const Plan& plan) {
     if (status != 0) registration_.reset();
     library_.require(status, "bind memory to its endpoint", kSeeLog);
   }
-  card_.key = fi_mr_key(registration_.get());
-  if ((mode & FI_MR_VIRT_ADDR) != 0) card_.start = reinterpret_cast<std::uintptr_t>(whole.iov_base);
+  contact_.key = fi_mr_key(registration_.get());
+  if ((mode & FI_MR_VIRT_ADDR) != 0)
+    contact_.start = reinterpret_cast<std::uintptr_t>(whole.iov_base);
 }
 
 void Endpoint::register_gpu_memory(Extended<fi_mr_attr> request, const Plan& plan) {
@@ -133,16 +135,16 @@ void Endpoint::register_gpu_memory(Extended<fi_mr_attr> request, const Plan& pla
   request.known.device.cuda = plan.gpu->ordinal();
 
   // A dma-buf needs no further kernel module, but the kernel or the NIC's driver may refuse one.
-  if (library_.version >= FI_VERSION(1, 20)) dma_buf_ = plan.gpu->dma_buf(plan.dock);
+  if (library_.version >= FI_VERSION(1, 20)) dma_buf_ = plan.gpu->dma_buf(plan.rdma_buffer);
   if (dma_buf_) {
-    const DmaBuf buffer{dma_buf_.get(), 0, plan.dock.bytes, plan.dock.data()};
+    const DmaBuf buffer{dma_buf_.get(), 0, plan.rdma_buffer.bytes, plan.rdma_buffer.data()};
     Extended<fi_mr_attr> by_descriptor = request;
     by_descriptor.known.mr_iov = reinterpret_cast<const iovec*>(&buffer);  // A union since 1.20.
     if (try_to_register(by_descriptor, kIsDmaBuf) == 0) return;
     dma_buf_ = {};
   }
   library_.require(try_to_register(request, 0),
-                   concat("register ", plan.dock.bytes, " bytes of GPU memory"),
+                   concat("register ", plan.rdma_buffer.bytes, " bytes of GPU memory"),
                    concat("install a libfabric built with CUDA, and either load nvidia-peermem or "
                           "use libfabric 1.20 or later with NVIDIA's open kernel modules",
                           kOrStage));
@@ -155,9 +157,9 @@ int Endpoint::try_to_register(const Extended<fi_mr_attr>& request, std::uint64_t
   return status;
 }
 
-fi_addr_t Endpoint::add_peer(const Card& card) {
+fi_addr_t Endpoint::add_peer(const Contact& contact) {
   fi_addr_t address = FI_ADDR_NOTAVAIL;
-  const int added = fi_av_insert(peers_.get(), card.name.data(), 1, &address, 0, nullptr);
+  const int added = fi_av_insert(peers_.get(), contact.name.data(), 1, &address, 0, nullptr);
   library_.require(added == 0 ? -FI_EADDRNOTAVAIL : added, "take a peer's address",
                    "check that the ranks' NICs are on one network, or name them in SHUTTLE_NIC");
   return address;

@@ -15,20 +15,20 @@
 namespace shuttle::transport::libfabric {
 
 /// What a peer needs to write to a dock.
-struct Card {
+struct Contact {
   std::array<std::byte, 256> name;
   std::uint64_t key;
   std::uint64_t start;  // The dock's first byte, as the provider addresses it.
 
   /// Some providers read the name as text.
-  [[nodiscard]] bool sound() const { return name.back() == std::byte{0}; }
+  [[nodiscard]] bool valid() const { return name.back() == std::byte{0}; }
 };
 
 class Endpoint {
  public:
   struct Plan {
-    Region dock;
-    const Accelerator* gpu;  // Null if the dock is in host memory.
+    Region rdma_buffer;
+    const GpuInterface* gpu;  // Null if the dock is in host memory.
     std::size_t peers;
     std::size_t completions;  // That may be waiting to be read.
   };
@@ -39,28 +39,28 @@ class Endpoint {
   /// Writes that are under way are dropped.
   ~Endpoint();
 
-  [[nodiscard]] const Card& card() const { return card_; }
+  [[nodiscard]] const Contact& contact() const { return contact_; }
   [[nodiscard]] bool uses_dma_buf() const { return static_cast<bool>(dma_buf_); }
   /// Opens no connection; the first write does.
-  [[nodiscard]] fi_addr_t add_peer(const Card& card);
+  [[nodiscard]] fi_addr_t add_peer(const Contact& contact);
 
   [[nodiscard]] fid_ep* get() const { return endpoint_.get(); }
   [[nodiscard]] fid_cq* completions() const { return completions_.get(); }
-  [[nodiscard]] void* dock_descriptor() const { return fi_mr_desc(registration_.get()); }
+  [[nodiscard]] void* rdma_buffer_descriptor() const { return fi_mr_desc(registration_.get()); }
 
  private:
   void open(fi_info& info, const Plan& plan);
   void restrict_to_nic(const fi_info& info, const Plan& plan);
-  void register_dock(const fi_info& info, const Plan& plan);
+  void register_rdma_buffer(const fi_info& info, const Plan& plan);
   void register_gpu_memory(Extended<fi_mr_attr> request, const Plan& plan);
   int try_to_register(const Extended<fi_mr_attr>& request, std::uint64_t flags);
 
   Library library_;
-  Card card_{};
+  Contact contact_{};
   bool registration_is_bound_;
 
   // Each is closed before those that it uses.
-  Descriptor dma_buf_;
+  FileDescriptor dma_buf_;
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   Owned<fid_cq> completions_;

@@ -36,7 +36,7 @@ std::string variable(const char* name) {
 
 /// What must be the same on every rank, in words.
 struct Terms : std::array<char, 128> {
-  [[nodiscard]] bool sound() const { return back() == '\0'; }
+  [[nodiscard]] bool valid() const { return back() == '\0'; }
 };
 
 Terms terms_of(const Offer& offer) {
@@ -51,71 +51,73 @@ Terms terms_of(const Offer& offer) {
 
 class Opener {
  public:
-  Opener(const Rounds& rounds, const PortRequest& request) : rounds_(rounds), request_(request) {}
+  Opener(const Bootstrap& bootstrap, const PortRequest& request)
+      : bootstrap_(bootstrap), request_(request) {}
 
   Port run() {
-    const auto places = rounds_.gather(HostId::here);
-    const bool one_host = std::ranges::count(places, places[0]) == rounds_.ranks();
-    check_nodes(places);
-    check_agreement(rounds_.gather([&] { return select(one_host); }));
+    const auto hosts = bootstrap_.gather(HostId::here);
+    const bool one_host = std::ranges::count(hosts, hosts[0]) == bootstrap_.ranks();
+    check_nodes(hosts);
+    check_agreement(bootstrap_.gather([&] { return select(one_host); }));
 
-    const int node_size = request_.geometry.node_size;
-    Domain docks = make_docks();
-    Domain belfries =
-        share_host_memory(rounds_, request_, Belfry::bytes(request_.bells), node_size);
+    const int node_size = request_.topology.node_size;
+    PeerMapping rdma_buffers = make_rdma_buffers();
+    PeerMapping proxy_memory =
+        share_host_memory(bootstrap_, request_, ProxyMemory::bytes(request_.signals), node_size);
 
     std::unique_ptr<RmaCarrier> carrier;
-    const auto cards = rounds_.gather([&] {
+    const auto contacts = bootstrap_.gather([&] {
       carrier = std::make_unique<RmaCarrier>(
           library_, *info_,
-          RmaCarrier::Plan{docks.segments[request_.geometry.place()], request_.dock_bytes,
-                           offer_.gpu_memory ? request_.accelerator.get() : nullptr,
+          RmaCarrier::Plan{rdma_buffers.segments[request_.topology.local_rank()],
+                           request_.rdma_bytes, offer_.gpu_memory ? request_.gpu.get() : nullptr,
                            request_.peers()});
-      return carrier->endpoint().card();
+      return carrier->endpoint().contact();
     });
-    rounds_.run([&] { carrier->meet(cards); });
+    bootstrap_.run([&] { carrier->meet(contacts); });
 
     std::string description = describe(carrier->endpoint());
-    return open_proxied(rounds_, request_,
-                        {std::move(carrier), std::move(docks), std::move(belfries),
+    return open_proxied(bootstrap_, request_,
+                        {std::move(carrier), std::move(rdma_buffers), std::move(proxy_memory),
                          offer_.gpu_memory, std::move(description), remedy()});
   }
 
  private:
   Terms select(bool one_host) {
     library_ = Library::load();
-    const Accelerator* gpu = request_.accelerator.get();
-    const Wishes wishes{.providers = variable("FI_PROVIDER"),
-                        .tcp_interface = variable("FI_TCP_IFACE"),
-                        .nic = request_.nic,
-                        .host_staging = request_.host_staging,
-                        .in_order = request_.in_order,
-                        .service_level = request_.service_level};
+    const GpuInterface* gpu = request_.gpu.get();
+    const Preferences preferences{.providers = variable("FI_PROVIDER"),
+                                  .tcp_interface = variable("FI_TCP_IFACE"),
+                                  .nic = request_.nic,
+                                  .host_staging = request_.host_staging,
+                                  .in_order = request_.in_order,
+                                  .service_level = request_.service_level};
     const Site site{.release = {FI_MAJOR(library_.version), FI_MINOR(library_.version)},
                     .nics = installed_rdma_nics(),
                     .gpu = gpu != nullptr ? gpu->pci_address() : "",
-                    .place = request_.geometry.place(),
+                    .local_rank = request_.topology.local_rank(),
                     .one_host = one_host,
                     .default_interface = default_interface()};
     const Catalogue& catalogue = catalogue_.emplace(
-        library_, Catalogue::Extras{gpu != nullptr && !wishes.host_staging, wishes.in_order});
-    const Choice choice = choose(catalogue.offers(), wishes, site);
-    if (wishes.in_order && request_.geometry.rails) {
+        library_,
+        Catalogue::Extras{gpu != nullptr && !preferences.host_staging, preferences.in_order});
+    const Choice choice = choose(catalogue.offers(), preferences, site);
+    if (preferences.in_order && request_.topology.rails) {
       throw Failure(
           "with eager delivery on rails, a rank cannot tell when its neighbours' rows have landed, "
           "and so when its endpoint may close",
           "turn it off (SHUTTLE_EAGER=0), or set SHUTTLE_NETWORK=nvshmem");
     }
     offer_ = catalogue.offers()[choice.offer];
-    if (offer_.gpu_memory && wishes.in_order) gpu->expect_nic_writes_in_order();
+    if (offer_.gpu_memory && preferences.in_order) gpu->expect_nic_writes_in_order();
     info_ = &catalogue.info(choice.offer);
     if (choice.low_latency_class) info_->tx_attr->tclass = FI_TC_LOW_LATENCY;
     return terms_of(offer_);
   }
 
   void check_nodes(const std::vector<HostId>& hosts) const {
-    for (int rank = 0; rank < rounds_.ranks(); ++rank) {
-      if (hosts[rank] == hosts[rank - request_.geometry.place_of(rank)]) continue;
+    for (int rank = 0; rank < bootstrap_.ranks(); ++rank) {
+      if (hosts[rank] == hosts[rank - request_.topology.local_rank_of(rank)]) continue;
       throw StartupFailure(
           rank,
           "its node spans hosts, and with libfabric a node's ranks share host memory; set "
@@ -133,13 +135,13 @@ class Opener {
     }
   }
 
-  [[nodiscard]] Domain make_docks() const {
-    const std::size_t bytes = request_.dock_bytes + RmaCarrier::kSinkBytes;
-    const int node_size = request_.geometry.node_size;
-    if (!offer_.gpu_memory) return share_host_memory(rounds_, request_, bytes, node_size);
+  [[nodiscard]] PeerMapping make_rdma_buffers() const {
+    const std::size_t bytes = request_.rdma_bytes + RmaCarrier::kSinkBytes;
+    const int node_size = request_.topology.node_size;
+    if (!offer_.gpu_memory) return share_host_memory(bootstrap_, request_, bytes, node_size);
     MemorySystem* memory = nullptr;
-    rounds_.run([&] { memory = &request_.accelerator->registrable_memory(); });
-    return connect(rounds_, *memory,
+    bootstrap_.run([&] { memory = &request_.gpu->registrable_memory(); });
+    return connect(bootstrap_, *memory,
                    {.segment_bytes = bytes,
                     .cleared_bytes = bytes,
                     .heap_bytes = 0,
@@ -150,7 +152,7 @@ class Opener {
 
   [[nodiscard]] std::string describe(const Endpoint& endpoint) const {
     std::string port = concat("libfabric (", offer_.provider, " on ", offer_.nic, ")");
-    if (!request_.accelerator) return port;
+    if (!request_.gpu) return port;
     if (!offer_.gpu_memory) return port + ", staged through host memory";
     return port + ", with GPU memory registered" + (endpoint.uses_dma_buf() ? " as a dma-buf" : "");
   }
@@ -161,7 +163,7 @@ class Opener {
                   ", or name each rank's NIC in SHUTTLE_NIC");
   }
 
-  const Rounds& rounds_;
+  const Bootstrap& bootstrap_;
   const PortRequest& request_;
   Library library_{};
   std::optional<Catalogue> catalogue_;
@@ -172,8 +174,8 @@ class Opener {
 }  // namespace
 }  // namespace libfabric
 
-Port open_libfabric(const Rounds& rounds, const PortRequest& request) {
-  return libfabric::Opener(rounds, request).run();
+Port open_libfabric(const Bootstrap& bootstrap, const PortRequest& request) {
+  return libfabric::Opener(bootstrap, request).run();
 }
 
 }  // namespace shuttle::transport

@@ -12,14 +12,15 @@ constexpr const char* kNotBuilt =
 
 // Both take part in one round, as they do at first in a build with NVSHMEM. Ranks with different
 // builds then agree on the error.
-Port open_nvshmem(const Rounds& rounds, const PortRequest& /*request*/) {
-  rounds.run([] { throw std::runtime_error(kNotBuilt); });
+Port open_nvshmem(const Bootstrap& bootstrap, const PortRequest& /*request*/) {
+  bootstrap.run([] { throw std::runtime_error(kNotBuilt); });
   return {};
 }
 
-std::optional<std::string> nvshmem_obstacle(const Rounds& rounds, const PortRequest& request) {
+std::optional<std::string> nvshmem_obstacle(const Bootstrap& bootstrap,
+                                            const PortRequest& request) {
   try {
-    open_nvshmem(rounds, request);
+    open_nvshmem(bootstrap, request);
   } catch (const StartupFailure& failure) {
     return concat("rank ", failure.culprit(), ": ", failure.what());
   }

@@ -17,8 +17,8 @@ namespace {
 
 constexpr const char* kGranularity = "NVSHMEM_CUMEM_GRANULARITY";
 constexpr const char* kHandleType = "NVSHMEM_CUMEM_HANDLE_TYPE";
-constexpr std::size_t kLeastGranule = std::size_t{2} << 20U;
-constexpr std::size_t kMostGranule = std::size_t{2} << 30U;
+constexpr std::size_t kMinGranule = std::size_t{2} << 20U;
+constexpr std::size_t kMaxGranule = std::size_t{2} << 30U;
 
 bool is(const char* name, const char* value) {
   return ::strcasecmp(variable(name).value_or("").c_str(), value) == 0;
@@ -62,13 +62,12 @@ std::size_t granule(int pes) {
   if (!given) {
     // IBGDA keeps a 16-byte key for each PE and granule of its 128 GiB of addresses. This holds
     // that table to 16 MiB.
-    return std::clamp(std::bit_ceil(static_cast<std::size_t>(pes)) << 17U, kLeastGranule,
-                      kMostGranule);
+    return std::clamp(std::bit_ceil(static_cast<std::size_t>(pes)) << 17U, kMinGranule,
+                      kMaxGranule);
   }
   const double asked = parse_size(*given);
   forbid(!(asked > 0), kGranularity, "is not a size");
-  const auto bytes =
-      static_cast<std::size_t>(std::clamp<double>(asked, kLeastGranule, kMostGranule));
+  const auto bytes = static_cast<std::size_t>(std::clamp<double>(asked, kMinGranule, kMaxGranule));
   forbid(!std::has_single_bit(bytes), kGranularity, "is not a power of two");
   return bytes;
 }

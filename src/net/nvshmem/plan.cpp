@@ -24,12 +24,12 @@ struct Member {
   std::uint64_t process;
   DeviceId device;
   std::size_t granule;
-  std::size_t dock_bytes;
-  int bells;
+  std::size_t rdma_bytes;
+  int signals;
   bool fabric;
   bool rdma;
 
-  [[nodiscard]] bool sound() const { return are_flags(fabric, rdma); }
+  [[nodiscard]] bool valid() const { return are_flags(fabric, rdma); }
 };
 
 /// FNV-1a, which unlike std::hash is the same in every build.
@@ -53,12 +53,12 @@ std::uint64_t this_process() {
 }
 
 void check_back_end(const PortRequest& request) {
-  if (!request.accelerator) throw refusal("NVSHMEM needs a GPU, and this rank runs on the CPU");
+  if (!request.gpu) throw refusal("NVSHMEM needs a GPU, and this rank runs on the CPU");
   if (request.host_staging) {
     throw refusal("NVSHMEM cannot stage through host memory", "turn host staging off");
   }
   library();
-  if (device_attribute(request.accelerator->ordinal(),
+  if (device_attribute(request.gpu->ordinal(),
                        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) {
     throw refusal("NVSHMEM cannot register memory of a GPU that lacks GPUDirect RDMA");
   }
@@ -78,7 +78,7 @@ std::vector<Nic> candidate_nics(const PortRequest& request) {
   }
   if (request.nic.empty()) {
     if (nics.empty()) return {};
-    return {nearest_nic(nics, request.accelerator->pci_address(), request.geometry.place())};
+    return {nearest_nic(nics, request.gpu->pci_address(), request.topology.local_rank())};
   }
   const auto named = std::ranges::find(nics, request.nic, &Nic::name);
   if (named == nics.end()) {
@@ -121,7 +121,7 @@ void check_members(const std::vector<Member>& members, bool one_host) {
             refusal("it has no active InfiniBand or RoCE NIC, which NVSHMEM needs between hosts",
                     "check its NICs with ibstat"));
     }
-    if (member.dock_bytes != members[0].dock_bytes || member.bells != members[0].bells) {
+    if (member.rdma_bytes != members[0].rdma_bytes || member.signals != members[0].signals) {
       blame(rank, Failure("it asks for another amount of network memory than rank 0",
                           "give every rank the same options"));
     }
@@ -146,7 +146,7 @@ void check_pes(const std::vector<Member>& members, int first, int stride) {
 void check_order(const PortRequest& request, const std::vector<Member>& members) {
   if (switched_on("NVSHMEM_DISABLE_P2P")) return;
   for (const int peer : request.peers()) {
-    if (members[peer].host != members[request.geometry.rank].host) continue;
+    if (members[peer].host != members[request.topology.rank].host) continue;
     throw Failure(concat("eager delivery cannot reach rank ", peer,
                          " on this host, because NVSHMEM's copies between GPUs land in any order"),
                   concat("set NVSHMEM_DISABLE_P2P=1, or ", kNoEager));
@@ -155,33 +155,33 @@ void check_order(const PortRequest& request, const std::vector<Member>& members)
 
 }  // namespace
 
-Plan make_plan(const Rounds& rounds, const PortRequest& request) {
-  const protocol::Geometry& geometry = request.geometry;
+Plan make_plan(const Bootstrap& bootstrap, const PortRequest& request) {
+  const protocol::RankTopology& topology = request.topology;
   Plan plan{};
-  plan.ranks = geometry.ranks;
-  plan.ranks_per_pe = geometry.rails && !request.all_pairs ? geometry.node_size : 1;
-  plan.pe = geometry.rank / plan.ranks_per_pe;
+  plan.ranks = topology.ranks;
+  plan.ranks_per_pe = topology.rails && !request.all_pairs ? topology.node_size : 1;
+  plan.pe = topology.rank / plan.ranks_per_pe;
   plan.service_level = request.service_level;
   plan.in_order = request.in_order;
 
-  const std::vector<Member> members = rounds.gather([&] {
+  const std::vector<Member> members = bootstrap.gather([&] {
     check_back_end(request);
     const std::vector<Nic> nics = candidate_nics(request);
     if (request.in_order) {
       check_packets(nics);
-      request.accelerator->expect_nic_writes_in_order();
+      request.gpu->expect_nic_writes_in_order();
     }
-    plan.ordinal = request.accelerator->ordinal();
+    plan.ordinal = request.gpu->ordinal();
     plan.granule = granule(plan.pes());
     plan.rdma = !nics.empty();
     if (plan.rdma && !user_chooses_nic()) plan.nic = nics[0].name;
-    const MemorySystem& memory = request.accelerator->registrable_memory();
+    const MemorySystem& memory = request.gpu->registrable_memory();
     return Member{this_host(),
                   this_process(),
                   memory.device(),
                   plan.granule,
-                  request.dock_bytes,
-                  request.bells,
+                  request.rdma_bytes,
+                  request.signals,
                   request.allow_fabric && memory.has_fabric(),
                   plan.rdma};
   });
@@ -197,7 +197,7 @@ Plan make_plan(const Rounds& rounds, const PortRequest& request) {
   for (int first = 0; first < plan.ranks_per_pe; ++first) {
     check_pes(members, first, plan.ranks_per_pe);
   }
-  rounds.run([&] {
+  bootstrap.run([&] {
     check_variables(plan);
     if (request.in_order) check_order(request, members);
   });

@@ -33,6 +33,6 @@ struct Plan {
 
 /// Collective. NVSHMEM answers many mistakes by ending the process, or by waiting for ever, so this
 /// looks for them first, and throws the same StartupFailure on every rank.
-Plan make_plan(const Rounds& rounds, const PortRequest& request);
+Plan make_plan(const Bootstrap& bootstrap, const PortRequest& request);
 
 }  // namespace shuttle::transport::nvshmem

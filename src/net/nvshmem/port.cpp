@@ -9,7 +9,7 @@ namespace {
 /// Only a running NVSHMEM knows which peers it reaches over NVLink, which can span hosts.
 void check_order(const PortRequest& request, const protocol::DirectPort& direct) {
   for (const int peer : request.peers()) {
-    if (nvshmem::library().nvshmem_ptr(direct.dock, peer / direct.ranks_per_pe) == nullptr)
+    if (nvshmem::library().nvshmem_ptr(direct.rdma_buffer, peer / direct.ranks_per_pe) == nullptr)
       continue;
     throw Failure(concat("eager delivery cannot reach rank ", peer,
                          ", because NVSHMEM's copies between GPUs land in any order"),
@@ -19,36 +19,37 @@ void check_order(const PortRequest& request, const protocol::DirectPort& direct)
 
 }  // namespace
 
-Port open_nvshmem(const Rounds& rounds, const PortRequest& request) {
-  nvshmem::Visit visit(rounds, request);
-  visit.join();
+Port open_nvshmem(const Bootstrap& bootstrap, const PortRequest& request) {
+  nvshmem::Session session(bootstrap, request);
+  session.join();
 
   // Its end has nothing to wait for: the memory and the connections stay with the process.
   // NVSHMEM's own wait for them would never end if a peer were gone.
   Port port;
   port.owner = std::make_shared<char>();
-  const auto bell_bytes = protocol::round_up<std::size_t>(request.bells * sizeof(protocol::Signal),
-                                                          protocol::kPacketBytes);
-  const nvshmem::Slab& slab = visit.take(bell_bytes + request.dock_bytes, port.owner);
+  const auto signal_bytes = protocol::round_up<std::size_t>(
+      request.signals * sizeof(protocol::Signal), protocol::kPacketBytes);
+  const nvshmem::Slab& slab = session.take(signal_bytes + request.rdma_bytes, port.owner);
 
-  const int own = request.geometry.place();
-  for (int place = 0; place < request.geometry.node_size; ++place) {
+  const int own = request.topology.local_rank();
+  for (int local_rank = 0; local_rank < request.topology.node_size; ++local_rank) {
     // The rank has two mappings of its own slab. A kernel that wrote through one need not see that
     // through the other, so it gets only the one that NVSHMEM reads.
-    std::byte* start = place == own ? slab.symmetric : slab.regions[place].data();
-    port.bells.push_back(reinterpret_cast<protocol::Signal*>(start));
-    port.docks.push_back(start + bell_bytes);
+    std::byte* start = local_rank == own ? slab.symmetric : slab.regions[local_rank].data();
+    port.signals.push_back(reinterpret_cast<protocol::Signal*>(start));
+    port.rdma_buffers.push_back(start + signal_bytes);
   }
-  port.direct = {port.docks[own], port.bells[own], visit.plan().ranks_per_pe};
+  port.direct = {port.rdma_buffers[own], port.signals[own], session.plan().ranks_per_pe};
   port.bytes = slab.bytes;
-  port.description = visit.describe();
-  if (request.in_order) rounds.run([&] { check_order(request, port.direct); });
+  port.description = session.describe();
+  if (request.in_order) bootstrap.run([&] { check_order(request, port.direct); });
   return port;
 }
 
-std::optional<std::string> nvshmem_obstacle(const Rounds& rounds, const PortRequest& request) {
+std::optional<std::string> nvshmem_obstacle(const Bootstrap& bootstrap,
+                                            const PortRequest& request) {
   try {
-    const nvshmem::Visit visit(rounds, request);
+    const nvshmem::Session session(bootstrap, request);
   } catch (const StartupFailure& failure) {
     return concat("rank ", failure.culprit(), ": ", failure.what());
   }

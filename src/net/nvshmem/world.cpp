@@ -15,7 +15,7 @@
 
 namespace shuttle::transport::nvshmem {
 
-struct Visit::World {
+struct Session::World {
   static World& instance() {
     static auto* const kWorld = new World;
     return *kWorld;
@@ -33,8 +33,8 @@ namespace {
 constexpr const char* kAskWhy = "run with NVSHMEM_DEBUG=INFO to see why";
 
 // Connecting a large group takes NVSHMEM much longer than any call should take.
-constexpr std::chrono::seconds kLeastPatience{120};
-constexpr std::chrono::hours kMostPatience{24};
+constexpr std::chrono::seconds kMinStepTimeout{120};
+constexpr std::chrono::hours kMaxStepTimeout{24};
 
 void expect(bool succeeded, const char* action) {
   if (!succeeded) throw refusal(concat("NVSHMEM cannot ", action), kAskWhy);
@@ -56,13 +56,13 @@ bool uses_ibgda(CUlibrary kernels) {
 
 }  // namespace
 
-Visit::Visit(const Rounds& rounds, const PortRequest& request)
-    : rounds_(rounds),
+Session::Session(const Bootstrap& bootstrap, const PortRequest& request)
+    : bootstrap_(bootstrap),
       request_(request),
-      plan_(make_plan(rounds, request)),
+      plan_(make_plan(bootstrap, request)),
       world_(World::instance()),
       lock_(world_.mutex, std::defer_lock) {
-  const std::vector<int> started = rounds_.gather([&] {
+  const std::vector<int> started = bootstrap_.gather([&] {
     // Waiting could deadlock: another process may have let the two start-ups in the other way
     // round.
     if (!lock_.try_lock()) {
@@ -83,7 +83,7 @@ Visit::Visit(const Rounds& rounds, const PortRequest& request)
   }
 }
 
-void Visit::check_fit(const Plan& current) const {
+void Session::check_fit(const Plan& current) const {
   const auto refuse = [](const std::string& how,
                          const std::string& remedy = "give all its communicators the same") {
     throw refusal("a process can start NVSHMEM once, and this one runs it " + how, remedy);
@@ -101,15 +101,15 @@ void Visit::check_fit(const Plan& current) const {
   }
 }
 
-void Visit::join() {
+void Session::join() {
   if (world_.plan) return;
   // First, while a failure is still harmless.
   CUlibrary kernels = nullptr;
-  rounds_.run([&] { kernels = static_cast<CUlibrary>(request_.accelerator->kernels()); });
+  bootstrap_.run([&] { kernels = static_cast<CUlibrary>(request_.gpu->kernels()); });
 
   const Settings settings(plan_);
   world_.broken = true;  // Once it has made an id, NVSHMEM waits for the PEs that will use it.
-  const std::vector<nvshmemx_uniqueid_t> ids = rounds_.gather([&] {
+  const std::vector<nvshmemx_uniqueid_t> ids = bootstrap_.gather([&] {
     nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
     if (plan_.pe == 0 && library().nvshmemx_get_uniqueid(&id) != 0) {
       throw refusal("NVSHMEM cannot listen for its peers",
@@ -117,7 +117,7 @@ void Visit::join() {
     }
     return id;
   });
-  const int rail = rounds_.rank() % plan_.ranks_per_pe;
+  const int rail = bootstrap_.rank() % plan_.ranks_per_pe;
   const auto start = [&world = world_, plan = plan_, id = ids[rail], kernels] {
     const Library& api = library();
     nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
@@ -131,8 +131,9 @@ void Visit::join() {
   };
   // Where PEs share a GPU, NVSHMEM questions MPS's control daemon, and may make a shared-memory
   // file of a fixed name. Neither is safe for several at once, so the rails take turns.
-  for (int turn = 0; turn < (plan_.shared_gpu ? plan_.ranks_per_pe : 1); ++turn) {
-    together("start", [start, mine = !plan_.shared_gpu || turn == rail] {
+  for (int active_rail = 0; active_rail < (plan_.shared_gpu ? plan_.ranks_per_pe : 1);
+       ++active_rail) {
+    together("start", [start, mine = !plan_.shared_gpu || active_rail == rail] {
       if (mine) start();
     });
   }
@@ -141,7 +142,7 @@ void Visit::join() {
   world_.plan = started;
 }
 
-const Slab& Visit::take(std::size_t bytes, const std::shared_ptr<void>& user) {
+const Slab& Session::take(std::size_t bytes, const std::shared_ptr<void>& user) {
   Slab* slab = find_unused(bytes);
   if (slab == nullptr) {
     slab = &allocate(protocol::round_up(bytes, world_.plan.value_or(plan_).granule));
@@ -157,27 +158,27 @@ const Slab& Visit::take(std::size_t bytes, const std::shared_ptr<void>& user) {
 }
 
 /// The smallest that is large enough, and whose port every rank has closed.
-Slab* Visit::find_unused(std::size_t bytes) const {
+Slab* Session::find_unused(std::size_t bytes) const {
   Slab* best = nullptr;
   for (Slab& slab : world_.slabs) {
     if (slab.bytes < bytes || (best != nullptr && best->bytes <= slab.bytes)) continue;
-    if (std::ssize(slab.regions) != request_.geometry.node_size) continue;
-    const auto users = rounds_.gather([&] { return slab.user.use_count(); });
+    if (std::ssize(slab.regions) != request_.topology.node_size) continue;
+    const auto users = bootstrap_.gather([&] { return slab.user.use_count(); });
     if (std::ranges::max(users) == 0) best = &slab;
   }
   return best;
 }
 
-Slab& Visit::allocate(std::size_t bytes) {
-  Domain domain = connect(rounds_, request_.accelerator->registrable_memory(),
-                          {.segment_bytes = bytes,
-                           .cleared_bytes = bytes,
-                           .heap_bytes = 0,
-                           .allow_fabric = plan_.fabric,
-                           .timeout = request_.timeout,
-                           .together = request_.geometry.node_size});
-  Slab& slab = world_.slabs.emplace_back(Slab{std::move(domain.segments), nullptr, bytes, {}});
-  together("register memory", [&slab, own = slab.regions[request_.geometry.place()].data()] {
+Slab& Session::allocate(std::size_t bytes) {
+  PeerMapping mapping = connect(bootstrap_, request_.gpu->registrable_memory(),
+                                {.segment_bytes = bytes,
+                                 .cleared_bytes = bytes,
+                                 .heap_bytes = 0,
+                                 .allow_fabric = plan_.fabric,
+                                 .timeout = request_.timeout,
+                                 .together = request_.topology.node_size});
+  Slab& slab = world_.slabs.emplace_back(Slab{std::move(mapping.segments), nullptr, bytes, {}});
+  together("register memory", [&slab, own = slab.regions[request_.topology.local_rank()].data()] {
     slab.symmetric =
         static_cast<std::byte*>(library().nvshmemx_buffer_register_symmetric(own, slab.bytes, 0));
     expect(slab.symmetric != nullptr, "register GPU memory");
@@ -187,25 +188,24 @@ Slab& Visit::allocate(std::size_t bytes) {
 
 /// Runs one of NVSHMEM's collective steps on every rank. They wait for a lost peer without a
 /// deadline, so `work` gets a thread that can be left behind, and may refer only to the world.
-void Visit::together(const char* action, std::function<void()> work) {
+void Session::together(const char* action, std::function<void()> work) {
   world_.broken = true;
-  rounds_.run([&] {
+  bootstrap_.run([&] {
     std::packaged_task<void()> task([ordinal = plan_.ordinal, work = std::move(work)] {
       require(cudaSetDevice(ordinal), "open the GPU");
       work();
     });
     std::future<void> outcome = task.get_future();
     std::thread thread(std::move(task));
-    const auto patience =
-        std::clamp<std::chrono::nanoseconds>(request_.timeout, kLeastPatience, kMostPatience);
-    if (outcome.wait_for(patience) == std::future_status::timeout) {
+    const auto limit =
+        std::clamp<std::chrono::nanoseconds>(request_.timeout, kMinStepTimeout, kMaxStepTimeout);
+    if (outcome.wait_for(limit) == std::future_status::timeout) {
       thread.detach();
-      throw refusal(
-          concat("NVSHMEM did not ", action, " within ",
-                 std::chrono::duration_cast<std::chrono::seconds>(patience).count(), " s"),
-          "look for a rank's error with NVSHMEM_DEBUG=INFO, check "
-          "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME, set SHUTTLE_TOPOLOGY=rails if only rails "
-          "connect");
+      throw refusal(concat("NVSHMEM did not ", action, " within ",
+                           std::chrono::duration_cast<std::chrono::seconds>(limit).count(), " s"),
+                    "look for a rank's error with NVSHMEM_DEBUG=INFO, check "
+                    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME, set SHUTTLE_TOPOLOGY=rails if only rails "
+                    "connect");
     }
     thread.join();
     outcome.get();
@@ -213,7 +213,7 @@ void Visit::together(const char* action, std::function<void()> work) {
   world_.broken = false;
 }
 
-std::string Visit::describe() const {
+std::string Session::describe() const {
   const Plan plan = world_.plan.value_or(plan_);
   std::string means = "copies between the GPUs of one host";
   if (plan.rdma) means = world_.ibgda ? "IBGDA" : "its host proxy, without IBGDA,";

@@ -27,10 +27,10 @@ struct Slab {
 
 /// One start-up's exclusive use of the world. The constructor, `join` and `take` are collective,
 /// and throw the same StartupFailure on every rank.
-class Visit {
+class Session {
  public:
   /// Changes nothing, and throws if the world is taken by someone who cannot share it.
-  Visit(const Rounds& rounds, const PortRequest& request);
+  Session(const Bootstrap& bootstrap, const PortRequest& request);
 
   /// Starts NVSHMEM for this group, unless it already runs.
   void join();
@@ -49,7 +49,7 @@ class Visit {
   Slab& allocate(std::size_t bytes);
   void together(const char* action, std::function<void()> work);
 
-  const Rounds& rounds_;
+  const Bootstrap& bootstrap_;
   const PortRequest& request_;
   Plan plan_;
   World& world_;

@@ -15,19 +15,19 @@ class Carrier {
     int peer;
     std::string reason;
   };
-  struct News {
-    std::vector<std::uint64_t> delivered;  // Ids of writes that are in their targets' memory.
-    std::vector<protocol::Chime> chimes;   // Of peers' writes that have landed here.
-    std::vector<Loss> losses;              // Peers that a write failed to reach.
+  struct Events {
+    std::vector<std::uint64_t> delivered;        // Ids of writes that are in their targets' memory.
+    std::vector<protocol::SignalOp> signal_ops;  // Of peers' writes that have landed here.
+    std::vector<Loss> losses;                    // Peers that a write failed to reach.
   };
 
   virtual ~Carrier() = default;
 
   /// False if it cannot take the write yet, which may hold for one peer only, and for ever. `more`
   /// says that another `start` follows at once.
-  virtual bool start(const protocol::Write& write, std::uint64_t id, bool more) = 0;
+  virtual bool start(const protocol::Put& put, std::uint64_t id, bool more) = 0;
   /// Moves writes along, in both directions, and appends what has happened.
-  virtual void progress(News& news) = 0;
+  virtual void progress(Events& events) = 0;
 };
 
 }  // namespace shuttle::transport

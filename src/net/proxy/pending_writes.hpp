@@ -12,25 +12,25 @@
 
 namespace shuttle::transport {
 
-class Backlog {
+class PendingWrites {
  public:
   struct Oldest {
     int peer;
     std::uint64_t commands_before;
   };
 
-  explicit Backlog(int ranks) : lines_(ranks) {}
+  explicit PendingWrites(int ranks) : queues_(ranks) {}
 
   /// Joins the write to the last one for its peer if it continues that. It comes after
   /// `commands_before` of the queue's commands.
-  void add(const protocol::Write& write, std::uint64_t commands_before);
+  void add(const protocol::Put& put, std::uint64_t commands_before);
   /// Starts what the carrier will take, and returns whether there was any.
   bool start(Carrier& carrier);
   void land(std::uint64_t id);
   /// Still sends the peer's writes so far, but no longer counts them as outstanding.
-  void excuse(int peer);
+  void abandon(int peer);
   /// Gives up the peer's writes, and all its later ones. False if that was done before.
-  bool abandon(int peer);
+  bool drop(int peer);
 
   /// The first write that is outstanding.
   [[nodiscard]] std::optional<Oldest> oldest() const;
@@ -42,22 +42,22 @@ class Backlog {
     std::uint64_t commands_before;
   };
   struct Waiting {
-    protocol::Write write;
+    protocol::Put put;
     std::uint64_t number;  // Of its flight.
   };
-  struct Line {
+  struct PeerQueue {
     std::vector<Waiting> waiting;  // A deque would allocate for every twelfth write.
     std::ptrdiff_t next = 0;       // The first that has not started; the last never has.
     std::int64_t started = 0;      // And yet to land.
-    bool abandoned = false;
+    bool dropped = false;
   };
 
-  bool start_line(int peer, Carrier& carrier);
+  bool start_queue(int peer, Carrier& carrier);
   void forget_finished();
 
   std::deque<Flight> flights_;
   std::uint64_t first_number_ = 0;
-  std::vector<Line> lines_;
+  std::vector<PeerQueue> queues_;
   std::vector<int> busy_;  // The peers whose lines are not empty.
 };
 

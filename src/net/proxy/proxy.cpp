@@ -14,82 +14,83 @@ namespace shuttle::transport {
 namespace {
 
 using namespace std::chrono_literals;
-using protocol::Chime;
-using protocol::Queue;
+using protocol::ProxyFifo;
+using protocol::SignalOp;
 using Clock = std::chrono::steady_clock;
 
 // Their amount is the rank that rings them.
-constexpr int kGreetingBell = kMostBells;
-constexpr int kFarewellBell = kMostBells + 1;
+constexpr int kConnectSignal = kMaxSignals;
+constexpr int kDisconnectSignal = kMaxSignals + 1;
 
 class Proxy {
  public:
   Proxy(const PortRequest& request, ProxyParts parts)
-      : rank_(request.geometry.rank),
+      : rank_(request.topology.rank),
         peers_(request.peers()),
-        accelerator_(request.accelerator),
-        docks_(std::move(parts.docks)),
-        belfries_(std::move(parts.belfries)),
-        own_(belfries_.segments[request.geometry.rank % belfries_.segments.size()]),
-        docks_on_gpu_(parts.docks_on_gpu),
+        gpu_(request.gpu),
+        rdma_buffers_(std::move(parts.rdma_buffers)),
+        proxy_memory_(std::move(parts.proxy_memory)),
+        own_(proxy_memory_.segments[request.topology.rank % proxy_memory_.segments.size()]),
+        rdma_buffers_on_gpu_(parts.rdma_buffers_on_gpu),
         linger_(linger_for(request.timeout)),
-        rung_(request.bells),
-        backlog_(request.geometry.ranks),
+        signal_values_(request.signals),
+        pending_(request.topology.ranks),
         carrier_(std::move(parts.carrier)) {}
 
   /// Writes to every peer, which also opens the connections, and then starts the thread: the peers'
   /// own greetings need it. Returns a peer that could not be reached, and why.
-  std::optional<Carrier::Loss> start(Clock::duration patience) {
-    tell_peers(kGreetingBell);
-    finish_writes(patience);
+  std::optional<Carrier::Loss> start(Clock::duration limit) {
+    tell_peers(kConnectSignal);
+    finish_writes(limit);
     std::optional<Carrier::Loss> missing = std::exchange(first_loss_, std::nullopt);
-    while (const auto oldest = backlog_.oldest()) {
+    while (const auto oldest = pending_.oldest()) {
       if (!missing) missing = {oldest->peer, "it did not answer"};
-      backlog_.abandon(oldest->peer);
+      pending_.drop(oldest->peer);
     }
     thread_.emplace([this](const std::stop_token& stop) { serve(stop); });
     return missing;
   }
 
-  [[nodiscard]] Queue& queue() const { return own_.queue(); }
+  [[nodiscard]] ProxyFifo& fifo() const { return own_.fifo(); }
 
  private:
   /// Ranks end in any order. This one's last writes must land before it goes, and its peers must
   /// learn that it went: a carrier would have them try again for ever.
   void serve(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      turn();
+      poll_once();
       report_loss();
     }
-    while (take_commands()) turn();
+    while (take_commands()) poll_once();
     finish_writes(linger_);
-    tell_peers(kFarewellBell);
+    tell_peers(kDisconnectSignal);
     finish_writes(1s);
   }
 
-  void tell_peers(int bell) {
-    for (const int peer : peers_) backlog_.add({peer, 0, 0, 0, Chime::of(bell, rank_)}, taken_);
+  void tell_peers(int signal) {
+    for (const int peer : peers_)
+      pending_.add({peer, 0, 0, 0, SignalOp::of(signal, rank_)}, taken_);
     active_ = Clock::now();
   }
 
   /// Gives up once nothing has moved for that long.
-  void finish_writes(Clock::duration patience) {
-    for (RunningClock idle; backlog_.oldest() && idle.elapsed() < patience;) {
+  void finish_writes(Clock::duration limit) {
+    for (RunningClock idle; pending_.oldest() && idle.elapsed() < limit;) {
       const auto before = active_;
-      turn();
+      poll_once();
       if (active_ != before) idle = {};
     }
   }
 
-  void turn() {
+  void poll_once() {
     bool moved = take_commands();
-    moved |= backlog_.start(*carrier_);
+    moved |= pending_.start(*carrier_);
     moved |= follow_carrier();
-    moved |= pass_over_excused();
+    moved |= skip_abandoned();
     if (!moved) return rest();
-    const auto oldest = backlog_.oldest();
-    if (oldest) queue().awaited.write(oldest->peer);
-    queue().delivered.post(oldest ? oldest->commands_before : taken_);
+    const auto oldest = pending_.oldest();
+    if (oldest) fifo().awaited.write(oldest->peer);
+    fifo().delivered.post(oldest ? oldest->commands_before : taken_);
     active_ = Clock::now();
   }
 
@@ -97,44 +98,46 @@ class Proxy {
     constexpr int kBatch = 256;
     const std::uint64_t before = taken_;
     for (; taken_ < before + kBatch; ++taken_) {
-      const auto write = queue().peek(taken_);
-      if (!write) break;
-      backlog_.add(*write, taken_);
+      const auto put = fifo().peek(taken_);
+      if (!put) break;
+      pending_.add(*put, taken_);
     }
     if (taken_ == before) return false;
-    queue().taken.post(taken_);
+    fifo().taken.post(taken_);
     return true;
   }
 
   bool follow_carrier() {
-    news_.delivered.clear();
-    news_.chimes.clear();
-    news_.losses.clear();
-    carrier_->progress(news_);
-    if (docks_on_gpu_ && !news_.chimes.empty()) accelerator_->publish_nic_writes();
-    for (const Chime chime : news_.chimes) ring(chime);
-    for (const std::uint64_t id : news_.delivered) backlog_.land(id);
-    bool moved = !news_.delivered.empty() || !news_.chimes.empty();
-    for (Carrier::Loss& loss : news_.losses) {
-      if (!backlog_.abandon(loss.peer)) continue;  // One that repeats must not keep a wait alive.
+    events_.delivered.clear();
+    events_.signal_ops.clear();
+    events_.losses.clear();
+    carrier_->progress(events_);
+    if (rdma_buffers_on_gpu_ && !events_.signal_ops.empty()) gpu_->publish_nic_writes();
+    for (const SignalOp signal_op : events_.signal_ops) apply_signal(signal_op);
+    for (const std::uint64_t id : events_.delivered) pending_.land(id);
+    bool moved = !events_.delivered.empty() || !events_.signal_ops.empty();
+    for (Carrier::Loss& loss : events_.losses) {
+      if (!pending_.drop(loss.peer)) continue;  // One that repeats must not keep a wait alive.
       moved = true;
       if (!first_loss_) first_loss_ = std::move(loss);
     }
     return moved;
   }
 
-  bool pass_over_excused() {
-    const auto oldest = backlog_.oldest();
-    if (!oldest || queue().excused[oldest->peer].read() == 0) return false;
-    backlog_.excuse(oldest->peer);
+  bool skip_abandoned() {
+    const auto oldest = pending_.oldest();
+    if (!oldest || fifo().abandoned[oldest->peer].read() == 0) return false;
+    pending_.abandon(oldest->peer);
     return true;
   }
 
-  void ring(Chime chime) {
-    if (chime.bell() < std::ssize(rung_)) {
-      own_.bells()[chime.bell()].post(rung_[chime.bell()] += chime.amount());
-    } else if (chime.bell() == kFarewellBell && std::ranges::count(peers_, chime.amount()) > 0) {
-      backlog_.abandon(chime.amount());
+  void apply_signal(SignalOp signal_op) {
+    if (signal_op.index() < std::ssize(signal_values_)) {
+      own_.signals()[signal_op.index()].post(signal_values_[signal_op.index()] +=
+                                             signal_op.amount());
+    } else if (signal_op.index() == kDisconnectSignal &&
+               std::ranges::count(peers_, signal_op.amount()) > 0) {
+      pending_.drop(signal_op.amount());
     }
   }
 
@@ -150,62 +153,64 @@ class Proxy {
   /// Beside a GPU it keeps its core through the gaps of a model's step. A CPU rank needs that core.
   void rest() const {
     const auto idle = Clock::now() - active_;
-    if (idle < (accelerator_ ? 100ms : 300us)) return std::this_thread::yield();
-    if (accelerator_ && idle < 1s) return std::this_thread::sleep_for(50us);
+    if (idle < (gpu_ ? 100ms : 300us)) return std::this_thread::yield();
+    if (gpu_ && idle < 1s) return std::this_thread::sleep_for(50us);
     protocol::nap(idle);
   }
 
   int rank_;
   std::vector<int> peers_;
-  std::shared_ptr<Accelerator> accelerator_;
-  Domain docks_;
-  Domain belfries_;
-  Belfry own_;
-  bool docks_on_gpu_;
+  std::shared_ptr<GpuInterface> gpu_;
+  PeerMapping rdma_buffers_;
+  PeerMapping proxy_memory_;
+  ProxyMemory own_;
+  bool rdma_buffers_on_gpu_;
   Clock::duration linger_;
 
-  std::vector<std::uint64_t> rung_;  // What each bell holds.
+  std::vector<std::uint64_t> signal_values_;  // What each bell holds.
   std::uint64_t taken_ = 0;
-  Backlog backlog_;
-  Carrier::News news_;
+  PendingWrites pending_;
+  Carrier::Events events_;
   std::optional<Carrier::Loss> first_loss_;
   Clock::time_point active_;
   std::unique_ptr<Carrier> carrier_;
-  std::optional<Service> thread_;  // Last, so that it ends first.
+  std::optional<ServiceThread> thread_;  // Last, so that it ends first.
 };
 
 /// A domain may be wider than the node.
-const Region& at_place(const Domain& domain, const protocol::Geometry& geometry, int place) {
-  return domain.segments[geometry.neighbour(place) % domain.segments.size()];
+const Region& segment_at(const PeerMapping& mapping, const protocol::RankTopology& topology,
+                         int local_rank) {
+  return mapping.segments[topology.local_peer(local_rank) % mapping.segments.size()];
 }
 
 }  // namespace
 
-Domain share_host_memory(const Rounds& rounds, const PortRequest& request, std::size_t bytes,
-                         int together) {
+PeerMapping share_host_memory(const Bootstrap& bootstrap, const PortRequest& request,
+                              std::size_t bytes, int together) {
   HostMemory plain;
-  return connect(rounds, request.accelerator ? request.accelerator->pinned_memory() : plain,
+  return connect(bootstrap, request.gpu ? request.gpu->pinned_memory() : plain,
                  {bytes, bytes, 0, false, request.timeout, together});
 }
 
-Port open_proxied(const Rounds& rounds, const PortRequest& request, ProxyParts parts) {
-  const protocol::Geometry& geometry = request.geometry;
+Port open_proxied(const Bootstrap& bootstrap, const PortRequest& request, ProxyParts parts) {
+  const protocol::RankTopology& topology = request.topology;
   Port port;
-  for (int place = 0; place < geometry.neighbours(); ++place) {
-    port.docks.push_back(at_place(parts.docks, geometry, place).data());
-    port.bells.push_back(Belfry(at_place(parts.belfries, geometry, place)).bells());
+  for (int local_rank = 0; local_rank < topology.local_ranks(); ++local_rank) {
+    port.rdma_buffers.push_back(segment_at(parts.rdma_buffers, topology, local_rank).data());
+    port.signals.push_back(
+        ProxyMemory(segment_at(parts.proxy_memory, topology, local_rank)).signals());
   }
-  port.bytes = at_place(parts.docks, geometry, geometry.place()).bytes +
-               at_place(parts.belfries, geometry, geometry.place()).bytes;
+  port.bytes = segment_at(parts.rdma_buffers, topology, topology.local_rank()).bytes +
+               segment_at(parts.proxy_memory, topology, topology.local_rank()).bytes;
   port.description = parts.description;
   const std::string remedy = parts.remedy;
 
   const auto proxy = std::make_shared<Proxy>(request, std::move(parts));
-  rounds.run([&] {
-    const auto missing = proxy->start(patience_for_routes(request.timeout));
-    if (missing) throw no_route(geometry, missing->peer, missing->reason, remedy);
+  bootstrap.run([&] {
+    const auto missing = proxy->start(connect_timeout(request.timeout));
+    if (missing) throw no_route(topology, missing->peer, missing->reason, remedy);
   });
-  port.queue = &proxy->queue();
+  port.fifo = &proxy->fifo();
   port.owner = proxy;
   return port;
 }

@@ -13,22 +13,22 @@
 namespace shuttle::transport {
 
 /// The last two bells are the proxies' own.
-inline constexpr int kMostBells = protocol::Chime::kBells - 2;
+inline constexpr int kMaxSignals = protocol::SignalOp::kSignals - 2;
 
 /// The host memory that a port with a proxy needs beside its dock. It starts as zeros.
-class Belfry {
+class ProxyMemory {
  public:
-  static std::size_t bytes(int bells) {
-    return sizeof(protocol::Queue) + bells * sizeof(protocol::Signal);
+  static std::size_t bytes(int signals) {
+    return sizeof(protocol::ProxyFifo) + signals * sizeof(protocol::Signal);
   }
 
-  explicit Belfry(const Region& region) : start_(region.data()) {}
+  explicit ProxyMemory(const Region& region) : start_(region.data()) {}
 
-  [[nodiscard]] protocol::Queue& queue() const {
-    return *reinterpret_cast<protocol::Queue*>(start_);
+  [[nodiscard]] protocol::ProxyFifo& fifo() const {
+    return *reinterpret_cast<protocol::ProxyFifo*>(start_);
   }
-  [[nodiscard]] protocol::Signal* bells() const {
-    return reinterpret_cast<protocol::Signal*>(&queue() + 1);
+  [[nodiscard]] protocol::Signal* signals() const {
+    return reinterpret_cast<protocol::Signal*>(&fifo() + 1);
   }
 
  private:
@@ -37,19 +37,19 @@ class Belfry {
 
 /// Collective. Gives each rank `bytes` of zeros in host memory, which the kernels of the `together`
 /// consecutive ranks around it can reach.
-Domain share_host_memory(const Rounds& rounds, const PortRequest& request, std::size_t bytes,
-                         int together);
+PeerMapping share_host_memory(const Bootstrap& bootstrap, const PortRequest& request,
+                              std::size_t bytes, int together);
 
 struct ProxyParts {
   std::unique_ptr<Carrier> carrier;  // It is destroyed before the memory is.
-  Domain docks;
-  Domain belfries;
-  bool docks_on_gpu;
+  PeerMapping rdma_buffers;
+  PeerMapping proxy_memory;
+  bool rdma_buffers_on_gpu;
   std::string description;
   std::string remedy;  // For a peer that cannot be reached.
 };
 
 /// Collective. Starts the proxy, and checks that each of the request's peers can be reached.
-Port open_proxied(const Rounds& rounds, const PortRequest& request, ProxyParts parts);
+Port open_proxied(const Bootstrap& bootstrap, const PortRequest& request, ProxyParts parts);
 
 }  // namespace shuttle::transport

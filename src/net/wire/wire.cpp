@@ -12,61 +12,63 @@ namespace {
 
 using protocol::kPacketBytes;
 using protocol::kVectorBytes;
-using protocol::Write;
+using protocol::Put;
 using Clock = std::chrono::steady_clock;
 
 class Wire final : public Carrier {
  public:
-  Wire(const protocol::Geometry& geometry, const WireSpec& spec, Domain docks, Domain belfries)
-      : geometry_(geometry),
+  Wire(const protocol::RankTopology& topology, const WireSpec& spec, PeerMapping rdma_buffers,
+       PeerMapping proxy_memory)
+      : topology_(topology),
         spec_(spec),
-        docks_(std::move(docks)),
-        belfries_(std::move(belfries)),
-        random_(spec.seed * kMaxRanks + geometry.rank) {}
+        rdma_buffers_(std::move(rdma_buffers)),
+        proxy_memory_(std::move(proxy_memory)),
+        random_(spec.seed * kMaxRanks + topology.rank) {}
 
   Wire(const Wire&) = delete;
   Wire& operator=(const Wire&) = delete;
   /// What is on the wire still arrives.
   ~Wire() override {
-    for (; !events_.empty(); events_.pop()) happen(events_.top().write);
+    for (; !events_.empty(); events_.pop()) happen(events_.top().put);
   }
 
-  bool start(const Write& write, std::uint64_t id, bool /*more*/) override {
-    if (geometry_.is_neighbour(write.peer) ||
-        (geometry_.rails && geometry_.place_of(write.peer) != geometry_.place())) {
-      losses_.push_back({write.peer, "the wire does not lead there"});
+  bool start(const Put& put, std::uint64_t id, bool /*more*/) override {
+    if (topology_.same_node(put.peer) ||
+        (topology_.rails && topology_.local_rank_of(put.peer) != topology_.local_rank())) {
+      losses_.push_back({put.peer, "the wire does not lead there"});
       return true;
     }
     const Clock::time_point earliest = Clock::now() + spec_.latency;
     Clock::time_point last = earliest + jitter();
-    for (int offset = 0; offset < write.bytes;) {
-      const int bytes = next_part(offset, write.bytes);
+    for (int offset = 0; offset < put.bytes;) {
+      const int bytes = next_part(offset, put.bytes);
       const Clock::time_point due = earliest + jitter();
-      events_.push({due, {write.peer, bytes, write.from + offset, write.to + offset, {}}, {}});
+      events_.push({due, {put.peer, bytes, put.from + offset, put.to + offset, {}}, {}});
       last = offset == 0 ? due : std::max(last, due);
       offset += bytes;
     }
-    last += (write.chime.silent() ? Clock::duration{} : spec_.signal) + Clock::duration(1);
-    const Clock::duration lag = geometry_.place_of(write.peer) == 0 ? spec_.lag : Clock::duration{};
-    events_.push({last + lag, {write.peer, 0, 0, 0, write.chime}, {}});
+    last += (put.signal_op.empty() ? Clock::duration{} : spec_.signal) + Clock::duration(1);
+    const Clock::duration lag =
+        topology_.local_rank_of(put.peer) == 0 ? spec_.lag : Clock::duration{};
+    events_.push({last + lag, {put.peer, 0, 0, 0, put.signal_op}, {}});
     events_.push({last + Clock::duration(1), {}, id});
     return true;
   }
 
-  void progress(News& news) override {
-    for (Loss& loss : std::exchange(losses_, {})) news.losses.push_back(std::move(loss));
+  void progress(Events& events) override {
+    for (Loss& loss : std::exchange(losses_, {})) events.losses.push_back(std::move(loss));
     for (const auto now = Clock::now(); !events_.empty() && events_.top().due <= now;
          events_.pop()) {
       const Event& event = events_.top();
-      happen(event.write);
-      if (event.ends) news.delivered.push_back(*event.ends);
+      happen(event.put);
+      if (event.ends) events.delivered.push_back(*event.ends);
     }
   }
 
  private:
   struct Event {
     Clock::time_point due;
-    Write write;                        // A part of one, its chime, or nothing.
+    Put put;                            // A part of one, its chime, or nothing.
     std::optional<std::uint64_t> ends;  // The id of the write that is then complete.
 
     bool operator>(const Event& other) const { return due > other.due; }
@@ -81,12 +83,12 @@ class Wire final : public Carrier {
     return kVectorBytes * (1 + static_cast<int>(random_() % (rest / kVectorBytes)));
   }
 
-  void happen(const Write& write) const { write.bytes > 0 ? land(write) : ring(write); }
+  void happen(const Put& put) const { put.bytes > 0 ? land(put) : apply_signal(put); }
 
   /// Whoever sees the last word sees the bytes before it.
-  void land(const Write& part) const {
-    const std::byte* from = docks_.segments[geometry_.rank].data() + part.from;
-    std::byte* to = docks_.segments[part.peer].data() + part.to;
+  void land(const Put& part) const {
+    const std::byte* from = rdma_buffers_.segments[topology_.rank].data() + part.from;
+    std::byte* to = rdma_buffers_.segments[part.peer].data() + part.to;
     std::uint64_t last = 0;
     const std::size_t body = part.bytes - sizeof(last);
     std::memcpy(to, from, body);
@@ -95,16 +97,17 @@ class Wire final : public Carrier {
   }
 
   /// It adds to the bell itself, as a NIC's atomics do, so proxies hear nothing of each other.
-  void ring(const Write& write) const {
-    if (write.chime.silent() || write.chime.bell() >= kMostBells) return;
-    protocol::Signal& bell = Belfry(belfries_.segments[write.peer]).bells()[write.chime.bell()];
-    std::atomic_ref(bell.word).fetch_add(write.chime.amount(), std::memory_order_release);
+  void apply_signal(const Put& put) const {
+    if (put.signal_op.empty() || put.signal_op.index() >= kMaxSignals) return;
+    protocol::Signal& signal =
+        ProxyMemory(proxy_memory_.segments[put.peer]).signals()[put.signal_op.index()];
+    std::atomic_ref(signal.word).fetch_add(put.signal_op.amount(), std::memory_order_release);
   }
 
-  protocol::Geometry geometry_;
+  protocol::RankTopology topology_;
   WireSpec spec_;
-  Domain docks_;  // Of all ranks.
-  Domain belfries_;
+  PeerMapping rdma_buffers_;  // Of all ranks.
+  PeerMapping proxy_memory_;
   std::mt19937_64 random_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::vector<Loss> losses_;
@@ -112,8 +115,8 @@ class Wire final : public Carrier {
 
 }  // namespace
 
-Port open_wire(const Rounds& rounds, const PortRequest& request, const WireSpec& spec) {
-  rounds.run([&] {
+Port open_wire(const Bootstrap& bootstrap, const PortRequest& request, const WireSpec& spec) {
+  bootstrap.run([&] {
     if (!request.in_order || !spec.split || spec.lie) return;
     throw Failure(
         "eager delivery needs a packet's bytes to land in order, and this wire splits packets",
@@ -121,13 +124,15 @@ Port open_wire(const Rounds& rounds, const PortRequest& request, const WireSpec&
   });
   ProxyParts parts{
       .carrier = nullptr,
-      .docks = share_host_memory(rounds, request, request.dock_bytes, rounds.ranks()),
-      .belfries = share_host_memory(rounds, request, Belfry::bytes(request.bells), rounds.ranks()),
-      .docks_on_gpu = false,
+      .rdma_buffers = share_host_memory(bootstrap, request, request.rdma_bytes, bootstrap.ranks()),
+      .proxy_memory = share_host_memory(bootstrap, request, ProxyMemory::bytes(request.signals),
+                                        bootstrap.ranks()),
+      .rdma_buffers_on_gpu = false,
       .description = "the test wire, in host memory",
       .remedy = "shorten the delays in SHUTTLE_WIRE"};
-  parts.carrier = std::make_unique<Wire>(request.geometry, spec, parts.docks, parts.belfries);
-  return open_proxied(rounds, request, std::move(parts));
+  parts.carrier =
+      std::make_unique<Wire>(request.topology, spec, parts.rdma_buffers, parts.proxy_memory);
+  return open_proxied(bootstrap, request, std::move(parts));
 }
 
 }  // namespace shuttle::transport

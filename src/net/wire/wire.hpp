@@ -21,6 +21,6 @@ struct WireSpec {
   bool lie = false;    // Whether it denies that.
 };
 
-Port open_wire(const Rounds& rounds, const PortRequest& request, const WireSpec& spec);
+Port open_wire(const Bootstrap& bootstrap, const PortRequest& request, const WireSpec& spec);
 
 }  // namespace shuttle::transport

@@ -57,7 +57,7 @@ struct Signal {
 };
 
 /// A word that another rank or the host may read at any time. It vouches for nothing else.
-struct Notice {
+struct RelaxedWord {
   std::uint64_t word;
 
   SHUTTLE_HD void write(std::uint64_t value) {
@@ -76,7 +76,7 @@ struct Counter {
   [[nodiscard]] SHUTTLE_HD T read() { return RankRef<T>(word).load(order::memory_order_relaxed); }
   /// Gives at least what earlier stages wrote. Unlike `read` it may be served by an SM's own cache,
   /// so thousands of warps can ask at once without queueing for one line of L2.
-  [[nodiscard]] SHUTTLE_HD T glance() {
+  [[nodiscard]] SHUTTLE_HD T read_cached() {
     return BlockRef<T>(word).load(order::memory_order_relaxed);
   }
   SHUTTLE_HD void write(T value) { RankRef<T>(word).store(value, order::memory_order_relaxed); }

@@ -11,8 +11,8 @@ namespace shuttle::protocol {
 struct Placement {
   int experts = 0;
   int ranks = 0;
-  Divisor by_experts{experts};
-  Divisor by_ranks{ranks};
+  FastDivisor by_experts{experts};
+  FastDivisor by_ranks{ranks};
 
   [[nodiscard]] SHUTTLE_HD bool holds(std::int64_t id) const { return id >= 0 && id < experts; }
   [[nodiscard]] SHUTTLE_HD int owner(int expert) const { return expert * ranks / by_experts; }

@@ -8,12 +8,12 @@ namespace shuttle::protocol {
 
 /// Divides by a multiplication. A GPU's own division takes a hundred cycles, and a small call's
 /// kernel has only a few thousand. It is exact for numbers below 2^24 and divisors up to 2^16.
-class Divisor {
+class FastDivisor {
  public:
-  Divisor() = default;
-  explicit Divisor(int value) : factor_((std::uint64_t{1} << kShift) / greater(value, 1) + 1) {}
+  FastDivisor() = default;
+  explicit FastDivisor(int value) : factor_((std::uint64_t{1} << kShift) / max(value, 1) + 1) {}
 
-  SHUTTLE_HD friend int operator/(int number, Divisor divisor) {
+  SHUTTLE_HD friend int operator/(int number, FastDivisor divisor) {
     return static_cast<int>(static_cast<std::uint32_t>(number) * divisor.factor_ >> kShift);
   }
 

@@ -8,9 +8,9 @@
 namespace shuttle::protocol {
 
 /// Lays aligned arrays out one after another. With null memory it only adds up their sizes.
-class Carver {
+class LayoutBuilder {
  public:
-  explicit Carver(void* memory) : memory_(static_cast<std::byte*>(memory)) {}
+  explicit LayoutBuilder(void* memory) : memory_(static_cast<std::byte*>(memory)) {}
 
   template <typename T>
   void operator()(T*& array, std::size_t count) {

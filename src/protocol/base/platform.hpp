@@ -43,12 +43,12 @@ inline constexpr int kVectorBytes = 16;  // The widest access of one thread.
 
 // By value, unlike std::min and std::max: device code cannot refer to a host constant.
 template <typename T>
-SHUTTLE_HD constexpr T lesser(T a, T b) {
+SHUTTLE_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-SHUTTLE_HD constexpr T greater(T a, T b) {
+SHUTTLE_HD constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -63,11 +63,11 @@ SHUTTLE_HD constexpr T round_up(T value, T multiple) {
 }
 
 /// `index` modulo `count`, for an index below twice the count.
-SHUTTLE_HD constexpr int around(int index, int count) {
+SHUTTLE_HD constexpr int wrap(int index, int count) {
   return index < count ? index : index - count;
 }
 
-SHUTTLE_HD int count_bits(std::uint32_t bits) {
+SHUTTLE_HD int popcount(std::uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);
 #else
@@ -76,11 +76,11 @@ SHUTTLE_HD int count_bits(std::uint32_t bits) {
 }
 
 /// How many of `bits` lie below `position`.
-SHUTTLE_HD int count_bits_below(std::uint32_t bits, int position) {
-  return count_bits(bits & ((1U << position) - 1));
+SHUTTLE_HD int popcount_below(std::uint32_t bits, int position) {
+  return popcount(bits & ((1U << position) - 1));
 }
 
-SHUTTLE_HD int lowest_bit(std::uint32_t bits) { return count_bits((bits & (0 - bits)) - 1); }
+SHUTTLE_HD int lowest_bit(std::uint32_t bits) { return popcount((bits & (0 - bits)) - 1); }
 
 SHUTTLE_HD std::uint64_t now_ns() {
 #ifdef __CUDA_ARCH__
@@ -122,7 +122,7 @@ SHUTTLE_HD std::int64_t now_ticks() {
 
 /// A kernel that starts early must call this before it touches any memory but its own scratch. The
 /// stream's earlier work is then complete and visible.
-SHUTTLE_HD void await_previous_kernel() {
+SHUTTLE_HD void pdl_wait() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -131,7 +131,7 @@ SHUTTLE_HD void await_previous_kernel() {
 /// Lets the stream's next kernel become resident, if it asked to. It still waits for this one's
 /// end before it touches memory. A block that may yet wait for a peer must not call this: the next
 /// kernel could take the SMs that a rank on the same GPU needs.
-SHUTTLE_HD void admit_next_kernel() {
+SHUTTLE_HD void pdl_launch_dependents() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

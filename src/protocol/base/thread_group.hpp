@@ -13,44 +13,44 @@ namespace shuttle::protocol {
 
 /// Threads that split a loop between them.
 template <typename T>
-concept Crew = requires(const T crew) {
-  { crew.member() } -> std::same_as<int>;
-  { crew.size() } -> std::same_as<int>;
+concept ThreadSet = requires(const T threads) {
+  { threads.thread_rank() } -> std::same_as<int>;
+  { threads.size() } -> std::same_as<int>;
 };
 
 /// A crew that can meet. Both calls are barriers that order its members' memory accesses.
 template <typename T>
-concept Team = Crew<T> && requires(const T team) {
-  team.sync();
-  { team.all(true) } -> std::same_as<bool>;
+concept ThreadGroup = ThreadSet<T> && requires(const T group) {
+  group.sync();
+  { group.all(true) } -> std::same_as<bool>;
 };
 
 /// A team of at most 32 that moves rows together. `broadcast` gives all the value of member 0,
-/// and `unite` the bits that any member has.
+/// and `reduce_or` the bits that any member has.
 template <typename T>
-concept Warp = Team<T> && requires(const T warp) {
+concept Warp = ThreadGroup<T> && requires(const T warp) {
   { warp.ballot(true) } -> std::same_as<std::uint32_t>;
   { warp.broadcast(0) } -> std::same_as<int>;
-  { warp.unite(0U) } -> std::same_as<std::uint32_t>;
+  { warp.reduce_or(0U) } -> std::same_as<std::uint32_t>;
 };
 
 /// One of `count()` teams that run a stage. They may not all be running at the same time.
 template <typename T>
-concept Block = Team<T> && requires(const T block) {
+concept Block = ThreadGroup<T> && requires(const T block) {
   { block.index() } -> std::same_as<int>;
   { block.count() } -> std::same_as<int>;
   { block.warp() } -> Warp;
 };
 
-template <Crew C>
-SHUTTLE_HD bool leads(const C& crew) {
-  return crew.member() == 0;
+template <ThreadSet C>
+SHUTTLE_HD bool is_leader(const C& threads) {
+  return threads.thread_rank() == 0;
 }
 
 /// This thread's warp, among those of its block.
 template <Block B>
 SHUTTLE_HD int warp_in_block(const B& block) {
-  return static_cast<int>(static_cast<unsigned>(block.member()) / block.warp().size());
+  return static_cast<int>(static_cast<unsigned>(block.thread_rank()) / block.warp().size());
 }
 
 template <Block B>
@@ -73,30 +73,31 @@ SHUTTLE_HD int warp_count(const B& block) {
 /// A crew's members in another order. Short loops over different orders fall to different warps, so
 /// that their loads overlap.
 struct Reordered {
-  int place;
-  int members;
+  int index;
+  int count;
 
-  [[nodiscard]] SHUTTLE_HD int member() const { return place; }
-  [[nodiscard]] SHUTTLE_HD int size() const { return members; }
+  [[nodiscard]] SHUTTLE_HD int thread_rank() const { return index; }
+  [[nodiscard]] SHUTTLE_HD int size() const { return count; }
 };
 
-template <Crew C>
-SHUTTLE_HD Reordered backwards(const C& crew) {
-  return {crew.size() - 1 - crew.member(), crew.size()};
+template <ThreadSet C>
+SHUTTLE_HD Reordered backwards(const C& threads) {
+  return {threads.size() - 1 - threads.thread_rank(), threads.size()};
 }
 
 template <Block B>
 SHUTTLE_HD Reordered from_second_warp(const B& block) {
-  return {around(block.member() + block.size() - block.warp().size(), block.size()), block.size()};
+  return {wrap(block.thread_rank() + block.size() - block.warp().size(), block.size()),
+          block.size()};
 }
 
 /// The other members get no share of any loop.
-template <Crew C>
-SHUTTLE_HD Reordered middle_half(const C& crew) {
+template <ThreadSet C>
+SHUTTLE_HD Reordered middle_half(const C& threads) {
   constexpr int kBeyondAll = 1 << 30;
-  const int place = crew.member() - crew.size() / 4;
-  const int members = ceil_div(crew.size(), 2);
-  return {place >= 0 && place < members ? place : kBeyondAll, members};
+  const int index = threads.thread_rank() - threads.size() / 4;
+  const int count = ceil_div(threads.size(), 2);
+  return {index >= 0 && index < count ? index : kBeyondAll, count};
 }
 
 /// All threads of all blocks.
@@ -106,9 +107,9 @@ struct Grid {
 
   template <Block B>
   SHUTTLE_HD explicit Grid(const B& block)
-      : thread(block.index() * block.size() + block.member()),
+      : thread(block.index() * block.size() + block.thread_rank()),
         threads(block.count() * block.size()) {}
-  [[nodiscard]] SHUTTLE_HD int member() const { return thread; }
+  [[nodiscard]] SHUTTLE_HD int thread_rank() const { return thread; }
   [[nodiscard]] SHUTTLE_HD int size() const { return threads; }
 };
 
@@ -130,21 +131,21 @@ struct Stride {
 };
 
 /// All the indices below `count`, for one thread.
-SHUTTLE_HD Stride<int> below(int count) { return {0, count, 1}; }
+SHUTTLE_HD Stride<int> range(int count) { return {0, count, 1}; }
 
 /// This member's part of the indices below `count`.
-template <Crew C, std::integral I>
-SHUTTLE_HD Stride<I> share(const C& crew, I count) {
-  return {static_cast<I>(crew.member()), count, static_cast<I>(crew.size())};
+template <ThreadSet C, std::integral I>
+SHUTTLE_HD Stride<I> strided(const C& threads, I count) {
+  return {static_cast<I>(threads.thread_rank()), count, static_cast<I>(threads.size())};
 }
 
 /// Calls `use(i, load(i))` for this member's share. Several loads are issued before the first use,
 /// so that their latencies overlap; a compiler may not hoist a load over a store by itself.
-template <Crew C, std::integral I, typename Load, typename Use>
-SHUTTLE_HD void pipeline(const C& crew, I count, Load load, Use use) {
+template <ThreadSet C, std::integral I, typename Load, typename Use>
+SHUTTLE_HD void pipeline(const C& threads, I count, Load load, Use use) {
   constexpr int kDepth = 4;
-  const auto step = static_cast<I>(crew.size());
-  for (auto first = static_cast<I>(crew.member()); first < count; first += kDepth * step) {
+  const auto step = static_cast<I>(threads.size());
+  for (auto first = static_cast<I>(threads.thread_rank()); first < count; first += kDepth * step) {
     std::array<decltype(load(first)), kDepth> values{};
     SHUTTLE_UNROLL
     for (int k = 0; k < kDepth; ++k) {
@@ -157,18 +158,18 @@ SHUTTLE_HD void pipeline(const C& crew, I count, Load load, Use use) {
   }
 }
 
-/// Calls `keep(place, i)` for each i below `count` that is `wanted`, with places counting up from 0
+/// Calls `keep(index, i)` for each i below `count` that is `wanted`, with places counting up from 0
 /// in the order of i. Returns how many there are.
 template <Warp W, typename Wanted, typename Keep>
 SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
   int kept = 0;
   warp.sync();  // Nobody still reads the list that this overwrites.
   for (int first = 0; first < count; first += warp.size()) {
-    const int i = first + warp.member();
+    const int i = first + warp.thread_rank();
     const bool mine = i < count && wanted(i);
     const std::uint32_t votes = warp.ballot(mine);
-    if (mine) keep(kept + count_bits_below(votes, warp.member()), i);
-    kept += count_bits(votes);
+    if (mine) keep(kept + popcount_below(votes, warp.thread_rank()), i);
+    kept += popcount(votes);
   }
   warp.sync();
   return kept;
@@ -178,7 +179,7 @@ SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
 template <Warp W, typename Wanted>
 SHUTTLE_HD int find_first(const W& warp, int count, Wanted wanted) {
   for (int first = 0; first < count; first += warp.size()) {
-    const int i = first + warp.member();
+    const int i = first + warp.thread_rank();
     const std::uint32_t votes = warp.ballot(i < count && wanted(i));
     if (votes != 0) return first + lowest_bit(votes);
   }

@@ -28,62 +28,68 @@ constexpr bool kMustSpanNodes = false;
 template <typename T>
 using PerRank = std::array<T, kMaxRanks>;
 template <typename T>
-using PerPlace = std::array<T, kMaxRanksPerNode>;
+using PerLocalRank = std::array<T, kMaxRanksPerNode>;
 template <typename T>
 using PerNode = std::array<T, kMaxNodes>;
 template <typename T>
 using PerExpert = std::array<T, kMaxExperts>;
 
-struct Geometry {
+struct RankTopology {
   int rank = 0;
   int ranks = 1;
   int node_size = ranks;
   bool rails = false;  // Whether only the ranks of a rail can reach each other.
-  Divisor by_node_size{node_size};
+  FastDivisor by_node_size{node_size};
 
   [[nodiscard]] SHUTTLE_HD bool spans_nodes() const {
     return kMustSpanNodes || (kMaySpanNodes && node_size < ranks);
   }
   [[nodiscard]] SHUTTLE_HD bool on_rails() const { return spans_nodes() && rails; }
   /// This rank included.
-  [[nodiscard]] SHUTTLE_HD int neighbours() const { return kMaySpanNodes ? node_size : ranks; }
+  [[nodiscard]] SHUTTLE_HD int local_ranks() const { return kMaySpanNodes ? node_size : ranks; }
   [[nodiscard]] SHUTTLE_HD int nodes() const { return kMaySpanNodes ? ranks / by_node_size : 1; }
 
   [[nodiscard]] SHUTTLE_HD int node_of(int peer) const {
     return kMaySpanNodes ? peer / by_node_size : 0;
   }
-  [[nodiscard]] SHUTTLE_HD int place_of(int peer) const { return peer - rank_at(node_of(peer), 0); }
-  [[nodiscard]] SHUTTLE_HD int rank_at(int in_node, int at_place) const {
-    return in_node * neighbours() + at_place;
+  [[nodiscard]] SHUTTLE_HD int local_rank_of(int peer) const {
+    return peer - rank_at(node_of(peer), 0);
+  }
+  [[nodiscard]] SHUTTLE_HD int rank_at(int in_node, int at_local_rank) const {
+    return in_node * local_ranks() + at_local_rank;
   }
   [[nodiscard]] SHUTTLE_HD int node() const { return node_of(rank); }
-  [[nodiscard]] SHUTTLE_HD int place() const { return place_of(rank); }
-  [[nodiscard]] SHUTTLE_HD int neighbour(int at_place) const { return rank_at(node(), at_place); }
-  [[nodiscard]] SHUTTLE_HD int rail_peer(int in_node) const { return rank_at(in_node, place()); }
-  [[nodiscard]] SHUTTLE_HD bool is_neighbour(int peer) const { return node_of(peer) == node(); }
+  [[nodiscard]] SHUTTLE_HD int local_rank() const { return local_rank_of(rank); }
+  [[nodiscard]] SHUTTLE_HD int local_peer(int at_local_rank) const {
+    return rank_at(node(), at_local_rank);
+  }
+  [[nodiscard]] SHUTTLE_HD int rail_peer(int in_node) const {
+    return rank_at(in_node, local_rank());
+  }
+  [[nodiscard]] SHUTTLE_HD bool same_node(int peer) const { return node_of(peer) == node(); }
 
   /// The rank whose dock takes what this one sends to `target` in a low-latency call.
-  [[nodiscard]] SHUTTLE_HD int lander_for(int target) const {
-    return on_rails() && !is_neighbour(target) ? rail_peer(node_of(target)) : target;
+  [[nodiscard]] SHUTTLE_HD int first_hop(int target) const {
+    return on_rails() && !same_node(target) ? rail_peer(node_of(target)) : target;
   }
   /// The place of the neighbour whose dock takes what `source` sends to this rank.
-  [[nodiscard]] SHUTTLE_HD int landing_of(int source) const {
-    return on_rails() && !is_neighbour(source) ? place_of(source) : place();
+  [[nodiscard]] SHUTTLE_HD int ingress_local_rank(int source) const {
+    return on_rails() && !same_node(source) ? local_rank_of(source) : local_rank();
   }
   /// Tells apart the pairs of ranks that share a dock. It is below `ranks`.
-  [[nodiscard]] SHUTTLE_HD int berth(int source, int target) const {
+  [[nodiscard]] SHUTTLE_HD int pair_index(int source, int target) const {
     const bool relayed = on_rails() && node_of(source) != node_of(target);
-    return relayed ? rank_at(node_of(source), place_of(target)) : source;
+    return relayed ? rank_at(node_of(source), local_rank_of(target)) : source;
   }
 
   /// Ranks, places and other nodes in orders that start after this one's, so that none is
   /// everybody's first.
-  [[nodiscard]] SHUTTLE_HD int staggered(int step) const { return around(rank + 1 + step, ranks); }
-  [[nodiscard]] SHUTTLE_HD int staggered_place(int step) const {
-    return around(place() + 1 + step, neighbours());
+  [[nodiscard]] SHUTTLE_HD int staggered(int step) const { return wrap(rank + 1 + step, ranks); }
+  [[nodiscard]] SHUTTLE_HD int staggered_local_rank(int step) const {
+    return wrap(local_rank() + 1 + step, local_ranks());
   }
   [[nodiscard]] SHUTTLE_HD int staggered_node(int step) const {
-    return around(node() + 1 + step, nodes());
+    return wrap(node() + 1 + step, nodes());
   }
 };
 

@@ -80,15 +80,15 @@ inline constexpr std::uint8_t kZeros = 0;
 inline constexpr std::uint8_t kPoison = 0xff;
 
 /// Sets elements `first` to `last` of an array, which may be null, to bytes of `value`.
-template <Crew C>
-SHUTTLE_HD void fill(const C& crew, void* array, std::int64_t element_bytes, std::int64_t first,
+template <ThreadSet C>
+SHUTTLE_HD void fill(const C& threads, void* array, std::int64_t element_bytes, std::int64_t first,
                      std::int64_t last, std::uint8_t value) {
   if (array == nullptr) return;
   std::byte* start = static_cast<std::byte*>(array) + first * element_bytes;
   const std::int64_t bytes = (last - first) * element_bytes;
   with_unit(widest_unit(reinterpret_cast<std::uintptr_t>(start) | bytes), [&](auto unit) {
     memset(&unit.bits, value, unit.kSize);
-    for (const auto i : share(crew, bytes / unit.kSize)) unit.store(start + i * unit.kSize);
+    for (const auto i : strided(threads, bytes / unit.kSize)) unit.store(start + i * unit.kSize);
   });
 }
 

@@ -21,7 +21,7 @@ SHUTTLE_HD std::uint32_t exponent_of(std::uint32_t bits) { return bits >> 23U; }
 /// `largest` is the group's largest magnitude that is not NaN.
 SHUTTLE_HD Scale scale_for(float largest, bool power_of_two) {
   constexpr float kLargestE4M3 = 448;
-  const float bound = greater(1e-4F, largest);
+  const float bound = max(1e-4F, largest);
   const float scale = bound * (1 / kLargestE4M3);
   if (!power_of_two) return {scale, kLargestE4M3 / bound};
   const std::uint32_t exponent = exponent_of(std::bit_cast<std::uint32_t>(scale) + 0x7f'ffff);

@@ -15,7 +15,7 @@ struct alignas(4) Bounds {
   BFloat16::Stored largest;
 
   SHUTTLE_HD void include(Bounds other) {
-    *this = {lesser(least, other.least), greater(largest, other.largest)};
+    *this = {min(least, other.least), max(largest, other.largest)};
   }
   [[nodiscard]] SHUTTLE_HD bool encodable() const {
     return least < largest && largest < BFloat16::narrow(1);
@@ -26,7 +26,7 @@ class Grid {
  public:
   SHUTTLE_HD explicit Grid(Bounds bounds) {
     const float high = log2f(BFloat16::widen(bounds.largest));
-    low_ = greater(log2f(BFloat16::widen(bounds.least)), high - kOctaves);
+    low_ = max(log2f(BFloat16::widen(bounds.least)), high - kOctaves);
     step_ = (high - low_) / (kLastCode - 1);
   }
 
@@ -34,7 +34,7 @@ class Grid {
     const float steps = (log2f(BFloat16::widen(value & BFloat16::kMagnitude)) - low_) / step_;
     // In linear terms the middle between two codes lies ln(2) / 8 of a step squared further up.
     const float code = floorf(steps + 1.5F - 0.08664F * step_);
-    const float kept = steps < -0.5F ? 0 : lesser<float>(greater(code, 1.0F), kLastCode);
+    const float kept = steps < -0.5F ? 0 : min<float>(max(code, 1.0F), kLastCode);
     return static_cast<std::uint32_t>(kept) | (value > BFloat16::kMagnitude ? kNegative : 0);
   }
 

@@ -11,31 +11,31 @@
 
 namespace shuttle::protocol::low_latency {
 
-struct Exchange {
-  std::uint64_t terms;  // Of its Brief.
-  Outline outline;
+struct CommonArgs {
+  std::uint64_t fields;  // Of its PackedHeader.
+  CallRecord call_record;
   Routes routes;
-  Divisor by_topk;
+  FastDivisor by_topk;
   int hidden;
   int row_bytes;  // Of `x`.
   const std::byte* x;
   IdArray<const void> ids;
   std::byte* x_out;
   std::int64_t* waits;
-  Tiling tiling;
+  PacketLayout packet_layout;
 
-  int ticket;  // Which of the state's.
-  bool send;   // The halves to run.
+  int pending_slot;  // Which of the state's.
+  bool send;         // The halves to run.
   bool receive;
 };
 
-struct DispatchArgs : Exchange {
+struct DispatchArgs : CommonArgs {
   Quantization quantization;
   int data_bytes;  // Of a row of the output. On the wire, its FP32 scales follow.
   int groups;      // Of channels with a scale; 0 without quantisation.
-  DispatchArea area;
-  std::array<Pieces, kMaxSteps> token_pieces;  // Of one step, of two, and so on.
-  Pieces row_pieces;
+  DispatchStaging staging;
+  std::array<RowSplit, kMaxSteps> token_splits;  // Of one step, of two, and so on.
+  RowSplit row_split;
 
   std::uint32_t* scales_out;
   std::int32_t* counts;
@@ -49,22 +49,22 @@ struct DispatchArgs : Exchange {
   }
 };
 
-struct CombineArgs : Exchange {
+struct CombineArgs : CommonArgs {
   Type type;
   // Or else in LogFMT. The compiler puts a flag's true branch first, so that the usual case has no
   // jump to instructions that are yet to be fetched.
   bool verbatim;
   std::int64_t row_stride;  // In bytes.
-  CombineArea area;
-  Pieces pieces;
-  int outbox_slots;
+  CombineStaging staging;
+  RowSplit split;
+  int send_buffer_slots;
   const float* weights;
   bool* incomplete;
 
   /// Where what a row's write covers of its slot ends.
   [[nodiscard]] SHUTTLE_HD int sent_extent() const {
-    return tiling.extent(row_bytes + (verbatim ? 0 : CombineArea::bounds_bytes(hidden)),
-                         kVectorBytes);
+    return packet_layout.extent(row_bytes + (verbatim ? 0 : CombineStaging::bounds_bytes(hidden)),
+                                kVectorBytes);
   }
 };
 

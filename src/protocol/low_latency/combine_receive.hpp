@@ -16,10 +16,10 @@ struct CombineReceiveScratch {
 };
 
 template <Block B, Mover M>
-class Weigher {
+class WeightedReducer {
  public:
-  SHUTTLE_HD Weigher(const B& block, M& mover, const Context& context, const CombineArgs& args,
-                     CombineReceiveScratch& scratch)
+  SHUTTLE_HD WeightedReducer(const B& block, M& mover, const Context& context,
+                             const CombineArgs& args, CombineReceiveScratch& scratch)
       : block_(block),
         mover_(mover),
         context_(context),
@@ -27,7 +27,7 @@ class Weigher {
         scratch_(scratch),
         vectors_(args.row_bytes / kVectorBytes) {
     while (args.routes.tokens << (halvings_ + 1) <= block.count() &&
-           vectors_ >> (halvings_ + 1) >= kLeastPartVectors) {
+           vectors_ >> (halvings_ + 1) >= kMinPartVectors) {
       ++halvings_;
     }
   }
@@ -35,7 +35,7 @@ class Weigher {
   /// Looks up the slots and weights of this block's parts from the `first` on. It needs no peer.
   SHUTTLE_HD void prepare(int first) {
     // The first warp polls meanwhile, and the last looks for alarms.
-    for (const int i : share(from_second_warp(block_), kParts * kMaxTopK)) {
+    for (const int i : strided(from_second_warp(block_), kParts * kMaxTopK)) {
       const int token = part(first + i / kMaxTopK).token;
       if (token >= args_.routes.tokens) break;
       scratch_.summands[i] = look_up(token, i % kMaxTopK);
@@ -44,39 +44,40 @@ class Weigher {
 
   /// Eager only: waits for every row of this block's tokens, and returns whether they came. A row
   /// whose id was withdrawn counts too, or it could land on a later call's.
-  [[nodiscard]] SHUTTLE_HD bool await_tiles(const Receive& receive) const {
+  [[nodiscard]] SHUTTLE_HD bool await_packets(const Receive& receive) const {
     const Routes& routes = args_.routes;
-    const int tiles = args_.sent_extent() / kPacketBytes;
-    Patience patience;
+    const int packets = args_.sent_extent() / kPacketBytes;
+    SpinWait spin_wait;
     bool arrived = true;
-    for (const int i : share(
-             block_, ceil_div(routes.tokens << halvings_, block_.count()) * routes.topk * tiles)) {
-      const int token = part(i / tiles / routes.topk).token;
-      const int k = i / tiles % routes.topk;
+    for (const int i : strided(block_, ceil_div(routes.tokens << halvings_, block_.count()) *
+                                           routes.topk * packets)) {
+      const int token = part(i / packets / routes.topk).token;
+      const int k = i / packets % routes.topk;
       const int expert = token < routes.tokens ? routes.ids[token * routes.topk + k] : kNoExpert;
       if (expert < 0 || !arrived) continue;
       const int source = routes.placement.owner(expert);
-      std::byte* slot = receive.area(source) + slot_offset(token, k);
-      arrived = context_.is_neighbour(source) ||
-                await_tile(receive.call(), patience, source, slot, i % tiles);
+      std::byte* slot = receive.staging_buffer(source) + slot_offset(token, k);
+      arrived = context_.same_node(source) ||
+                await_packet(receive.call(), spin_wait, source, slot, i % packets);
     }
     return block_.all(arrived);
   }
 
   /// The first parts have been prepared, and all members have met since.
-  SHUTTLE_HD void add_parts(const std::byte* area) {
+  SHUTTLE_HD void add_parts(const std::byte* staging) {
     for (int i = 0; has_part(i);) {
       const Part one = part(i);
       const Summands summands{&scratch_.summands[i % kParts * kMaxTopK],
                               args_.routes.topk,
-                              area + slot_offset(one.token, 0),
+                              staging + slot_offset(one.token, 0),
                               one.first_vector,
                               one.last_vector,
-                              args_.tiling};
+                              args_.packet_layout};
       if (args_.verbatim) {
-        mover_.weigh(args_.type, summands, output(one));
+        mover_.weighted_sum(args_.type, summands, output(one));
       } else {
-        logfmt::weigh(block_, logfmt::Wire(args_.hidden, args_.tiling), summands, output(one));
+        logfmt::weighted_sum(block_, logfmt::Wire(args_.hidden, args_.packet_layout), summands,
+                             output(one));
       }
       ++i;
       if (i % kParts == 0 && has_part(i)) {
@@ -90,9 +91,9 @@ class Weigher {
   /// Tells the caller which tokens lost a row. A failed call has lost them all.
   SHUTTLE_HD void mark_incomplete(bool received) const {
     const Routes& routes = args_.routes;
-    for (const int token : share(Grid(block_), routes.tokens)) {
+    for (const int token : strided(Grid(block_), routes.tokens)) {
       bool lost = !received;
-      for (const int k : below(routes.topk)) {
+      for (const int k : range(routes.topk)) {
         const int entry = token * routes.topk + k;
         lost |= is_lost(args_.ids.data == nullptr ? routes.ids[entry] : args_.ids[entry]);
       }
@@ -121,8 +122,8 @@ class Weigher {
     const int number = block_.index() + i * block_.count();
     const int token = number >> halvings_;
     const int length = round_up(((vectors_ - 1) >> halvings_) + 1, kSlotAlignment / kVectorBytes);
-    const int first = lesser((number - (token << halvings_)) * length, vectors_);
-    return {token, first, lesser(first + length, vectors_)};
+    const int first = min((number - (token << halvings_)) * length, vectors_);
+    return {token, first, min(first + length, vectors_)};
   }
 
   [[nodiscard]] SHUTTLE_HD bool has_part(int i) const {
@@ -139,17 +140,18 @@ class Weigher {
     const std::int64_t id = args_.ids.data == nullptr ? dispatched : args_.ids[entry];
     const int slot = sent >= 0 && id == sent ? k : args_.routes.slot_of(token, id);
     if (slot < 0) return kAbsent;
-    if (context_.masking()) return in_plot(id, slot, weight);
-    return {SlotOffset{slot} * args_.area.slot_bytes() + distance_to_dock(id), weight};
+    if (context_.masking()) return in_source_region(id, slot, weight);
+    return {SlotOffset{slot} * args_.staging.slot_bytes() + distance_to_rdma_buffer(id), weight};
   }
 
   /// The handle is not yet vouched for, so it may be no expert.
-  [[nodiscard]] SHUTTLE_HD Summand in_plot(std::int64_t id, int slot, float weight) const {
+  [[nodiscard]] SHUTTLE_HD Summand in_source_region(std::int64_t id, int slot, float weight) const {
     const Placement& placement = args_.routes.placement;
     if (!placement.holds(id) || is_lost(id)) return {Summand::kAbsent, 0};
     const int owner = placement.owner(static_cast<int>(id));
     const int expert = static_cast<int>(id) - placement.first(owner);
-    return {static_cast<SlotOffset>(args_.area.in_plot(owner, 0, slot, expert)), weight};
+    return {static_cast<SlotOffset>(args_.staging.in_source_region(owner, 0, slot, expert)),
+            weight};
   }
   [[nodiscard]] SHUTTLE_HD bool is_lost(std::int64_t id) const {
     const Placement& placement = args_.routes.placement;
@@ -157,19 +159,19 @@ class Weigher {
   }
 
   [[nodiscard]] SHUTTLE_HD std::int64_t slot_offset(int token, int k) const {
-    return args_.area.origin(context_.place()) + args_.area.slot(token, k);
+    return args_.staging.origin(context_.local_rank()) + args_.staging.slot(token, k);
   }
 
   /// From this rank's dock to the one that the expert's rows land in. The handle is not yet vouched
   /// for, so it may be no expert.
-  [[nodiscard]] SHUTTLE_HD SlotOffset distance_to_dock(std::int64_t expert) const {
+  [[nodiscard]] SHUTTLE_HD SlotOffset distance_to_rdma_buffer(std::int64_t expert) const {
     const Placement& placement = args_.routes.placement;
     if (!context_.on_rails() || !placement.holds(expert)) return 0;
-    const auto address = [&](int place) {
-      return std::bit_cast<std::intptr_t>(context_.network().docks[place]);
+    const auto address = [&](int local_rank) {
+      return std::bit_cast<std::intptr_t>(context_.network().rdma_buffers[local_rank]);
     };
-    const int landing = context_.landing_of(placement.owner(static_cast<int>(expert)));
-    return static_cast<SlotOffset>(address(landing) - address(context_.place()));
+    const int ingress = context_.ingress_local_rank(placement.owner(static_cast<int>(expert)));
+    return static_cast<SlotOffset>(address(ingress) - address(context_.local_rank()));
   }
 
   [[nodiscard]] SHUTTLE_HD std::byte* output(const Part& one) const {
@@ -189,8 +191,8 @@ namespace detail {
 
 /// An entry, of this member's share, whose id its token was not dispatched to; or -1. Every block
 /// looks at all, so that none gives sums where another gives NaN.
-template <Crew C>
-SHUTTLE_HD int find_new_id(const C& crew, const CombineArgs& args) {
+template <ThreadSet C>
+SHUTTLE_HD int find_new_id(const C& threads, const CombineArgs& args) {
   struct Pair {
     std::int64_t given;
     std::int16_t sent;
@@ -198,7 +200,7 @@ SHUTTLE_HD int find_new_id(const C& crew, const CombineArgs& args) {
   const Routes& routes = args.routes;
   int found = -1;
   pipeline(
-      crew, args.ids.data == nullptr ? 0 : routes.tokens * routes.topk,
+      threads, args.ids.data == nullptr ? 0 : routes.tokens * routes.topk,
       [&](int entry) { return Pair{args.ids[entry], routes.ids[entry]}; },
       [&](int entry, Pair id) {
         if (found >= 0 || (id.sent >= 0 && id.given == id.sent) || id.given == kNoExpert) return;
@@ -223,27 +225,28 @@ SHUTTLE_HD void raise_new_id(const Call& call, const CombineArgs& args, int entr
 template <Block B, Mover M>
 SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context& context,
                                     const CombineArgs& args, CombineReceiveScratch& scratch) {
-  Weigher weigher(block, mover, context, args, scratch);
-  await_previous_kernel();
+  WeightedReducer reducer(block, mover, context, args, scratch);
+  pdl_wait();
   const Receive receive(context, Operation::kLowLatencyCombine, args);
-  weigher.prepare(0);
+  reducer.prepare(0);
   const int new_id = detail::find_new_id(middle_half(block), args);
   // A dispatch into the same memory since the send would have changed the ids.
   const auto handle = [&] { return args.routes.summary->id; };
   const auto raise = [&](int entry) { detail::raise_new_id(receive.call(), args, entry); };
-  const bool received = receive.has_sends(block) && receive.agreed(block, handle, new_id, raise) &&
-                        (!context.eager() || weigher.await_tiles(receive));
-  if (context.eager()) admit_next_kernel();
-  if (is_clerk(block) && leads(backwards(block))) receive.settle(received);
-  if (args.incomplete != nullptr) weigher.mark_incomplete(received);
+  const bool received = receive.has_sends(block) &&
+                        receive.headers_match(block, handle, new_id, raise) &&
+                        (!context.flagged_packets() || reducer.await_packets(receive));
+  if (context.flagged_packets()) pdl_launch_dependents();
+  if (is_index_block(block) && is_leader(backwards(block))) receive.settle(received);
+  if (args.incomplete != nullptr) reducer.mark_incomplete(received);
   if (received) {
-    weigher.add_parts(receive.area(context.rank));
+    reducer.add_parts(receive.staging_buffer(context.rank));
   } else {
-    weigher.poison();
-    if (leads(block)) hold_stream(context);
+    reducer.poison();
+    if (is_leader(block)) hold_stream(context);
   }
   // Eager blocks wait for different rows, so one may have failed alone.
-  if (context.eager() && ends_last(block, context.state()) &&
+  if (context.flagged_packets() && ends_last(block, context.state()) &&
       !block.all(!receive.call().failed())) {
     fill(block, args.x_out, args.row_bytes, 0, args.routes.tokens, kPoison);
   }

@@ -12,7 +12,7 @@
 namespace shuttle::protocol::low_latency {
 
 struct DispatchReceiveScratch {
-  std::array<std::int32_t, kMaxExperts + 2 * kScratchRanks> counts;  // As in a Manifest.
+  std::array<std::int32_t, kMaxExperts + 2 * kScratchRanks> counts;  // As in a NodeHeaders.
 };
 
 template <Block B>
@@ -31,49 +31,50 @@ class Packer {
   /// Returns a source with a count out of range, or -1.
   [[nodiscard]] SHUTTLE_HD int load_counts() const {
     int suspect = -1;
-    for (const int i : share(block_, context_.ranks * (local_ + 1))) {
+    for (const int i : strided(block_, context_.ranks * (local_ + 1))) {
       const std::int32_t rows = counts_in_lists(context_)
                                     ? listed_count(i / (local_ + 1), i % (local_ + 1))
-                                    : receive_.call().manifest(context_.rank).counts[i];
+                                    : receive_.call().node_headers(context_.rank).counts[i];
       scratch_.counts[i] = rows;
       if (in_range(rows, args_.routes.max_tokens + 1)) continue;  // Most need no division.
       const bool total = i % (local_ + 1) == local_;
-      if (!total || !in_range(rows, most_entries() + 1)) suspect = i / (local_ + 1);
+      if (!total || !in_range(rows, max_entries() + 1)) suspect = i / (local_ + 1);
     }
     return suspect;
   }
 
   /// Eager only: waits for the lists, loads the counts, and waits for the rows that this block will
   /// pack. The clerk waits for all rows, since it speaks for them. False if the call has failed.
-  [[nodiscard]] SHUTTLE_HD bool await_tiles(Deal deal) const {
+  [[nodiscard]] SHUTTLE_HD bool await_packets(PieceIterator piece) const {
     const Call& call = receive_.call();
-    Patience patience;
+    SpinWait spin_wait;
     bool arrived = true;
-    for (const int source : share(block_, context_.ranks)) {
+    for (const int source : strided(block_, context_.ranks)) {
       const int rows =
-          context_.is_neighbour(source) ? 0 : lesser(call.cover(source).rows, most_entries());
-      for (const int tile : below(rows <= 0 ? 0 : args_.area.list_extent(rows) / kPacketBytes)) {
-        arrived = arrived && await_tile(call, patience, source, list_of(source), tile);
+          context_.same_node(source) ? 0 : min(call.net_header(source).rows, max_entries());
+      for (const int packet :
+           range(rows <= 0 ? 0 : args_.staging.list_extent(rows) / kPacketBytes)) {
+        arrived = arrived && await_packet(call, spin_wait, source, list_of(source), packet);
       }
     }
     if (!block_.all(arrived) || !receive_.accepts(block_, load_counts())) return false;
 
-    const int tiles = args_.area.slot_bytes() / kPacketBytes;
-    const auto await_row = [&](int number, int tile) {
-      const auto [source, place] = find(number);
-      if (source < 0 || context_.is_neighbour(source)) return true;
-      const Entry entry = entry_of(source, place);
+    const int packets = args_.staging.slot_bytes() / kPacketBytes;
+    const auto await_row = [&](int number, int packet) {
+      const auto [source, index] = find(number);
+      if (source < 0 || context_.same_node(source)) return true;
+      const Entry entry = entry_of(source, index);
       return entry.token >= args_.routes.max_tokens ||  // `pack_rows` rejects it.
-             await_tile(call, patience, source, slot_of(source, entry), tile);
+             await_packet(call, spin_wait, source, slot_of(source, entry), packet);
     };
     const int rows = rows_before(context_.ranks, local_);
-    if (is_clerk(block_)) {
-      for (const int i : share(block_, rows * tiles))
-        arrived = arrived && await_row(i / tiles, i % tiles);
+    if (is_index_block(block_)) {
+      for (const int i : strided(block_, rows * packets))
+        arrived = arrived && await_row(i / packets, i % packets);
     } else {
-      for (; deal.row() < rows; deal.advance()) {
-        for (const int tile : share(block_.warp(), tiles))
-          arrived = arrived && await_row(deal.row(), tile);
+      for (; piece.row() < rows; piece.advance()) {
+        for (const int packet : strided(block_.warp(), packets))
+          arrived = arrived && await_row(piece.row(), packet);
       }
     }
     return block_.all(arrived);
@@ -85,58 +86,58 @@ class Packer {
     const int line = block_.index() / args_.routes.placement.by_ranks;
     if (line * kLineEntries >= args_.routes.max_tokens * args_.routes.topk) return;
     prefetch(list_of(block_.index() - line * context_.ranks) +
-             args_.area.entry(line * kLineEntries));
+             args_.staging.entry(line * kLineEntries));
   }
 
   /// Returns a source that listed a row out of range, or -1. Such a row still gets a way back, so
   /// that the handle is safe to use.
   template <Mover M>
-  [[nodiscard]] SHUTTLE_HD int pack_rows(M& mover, Deal deal) const {
-    for (int culprit = -1;; deal.advance()) {
-      const auto [source, place] = find(deal.row());
+  [[nodiscard]] SHUTTLE_HD int pack_rows(M& mover, PieceIterator piece) const {
+    for (int culprit = -1;; piece.advance()) {
+      const auto [source, index] = find(piece.row());
       if (source < 0) return culprit;
-      const Entry entry = entry_of(source, place);
+      const Entry entry = entry_of(source, index);
       // The checks wait until the loads are in flight.
       const std::byte* slot = slot_of(source, entry);
-      mover.fetch(slot + args_.tiling(deal.offset()), deal.bytes(), false);
-      const Vector scales = load_scales(slot, block_.warp().member());
+      mover.fetch(slot + args_.packet_layout(piece.offset()), piece.bytes(), false);
+      const Vector scales = load_scales(slot, block_.warp().thread_rank());
 
-      const int packed = rows_before(source, lesser<int>(entry.expert, local_)) + entry.index;
+      const int packed = rows_before(source, min<int>(entry.expert, local_)) + entry.index;
       if (entry.token >= args_.routes.max_tokens || entry.expert >= local_ ||
           entry.slot >= args_.routes.topk || entry.index >= args_.routes.max_tokens) {
-        note_source(deal.row(), 0, source, {});
+        note_source(piece.row(), 0, source, {});
         culprit = source;
         continue;
       }
       const int row = entry.expert * args_.routes.capacity() + packed;
-      if (deal.offset() == 0) {
-        note_source(deal.row(), row, source, entry);
+      if (piece.offset() == 0) {
+        note_source(piece.row(), row, source, entry);
         copy_scales(slot, scales, entry.expert, packed);
       }
       std::byte* to = args_.x_out + std::int64_t{row} * args_.data_bytes;
-      mover.scatter(1, [&](int /*only*/) { return to; }, deal.offset());
+      mover.scatter(1, [&](int /*only*/) { return to; }, piece.offset());
     }
   }
 
   /// For one warp of the clerk. A call that was not `received` gives no rows and no handle.
   SHUTTLE_HD void publish(bool received) const {
     const auto warp = block_.warp();
-    received = warp.all(!leads(warp) || receive_.settle(received)) && received;
-    for (const int expert : share(warp, local_)) {
+    received = warp.all(!is_leader(warp) || receive_.settle(received)) && received;
+    for (const int expert : strided(warp, local_)) {
       int rows = 0;
-      for (const int source : below(context_.ranks)) {
+      for (const int source : range(context_.ranks)) {
         const int run = received ? count(source, expert) : 0;
-        const std::int64_t range = std::int64_t{rows} << 32U | run;
-        if (args_.runs != nullptr) args_.runs[expert * context_.ranks + source] = range;
+        const std::int64_t packed_run = std::int64_t{rows} << 32U | run;
+        if (args_.runs != nullptr) args_.runs[expert * context_.ranks + source] = packed_run;
         rows += run;
       }
       args_.counts[expert] = rows;
       if (args_.total_counts != nullptr) args_.total_counts[expert] += rows;
     }
-    for (const int source : share(warp, received && context_.masking() ? context_.ranks : 0)) {
+    for (const int source : strided(warp, received && context_.masking() ? context_.ranks : 0)) {
       args_.routes.absent[source] = context_.masked(source);
     }
-    if (!leads(warp)) return;
+    if (!is_leader(warp)) return;
     *args_.routes.summary = received ? args_.routes.summarise(handle_id(receive_.call()), context_,
                                                               rows_before(context_.ranks, local_))
                                      : Summary{};
@@ -145,33 +146,34 @@ class Packer {
  private:
   struct Listed {
     int source;  // -1 past the last entry.
-    int place;
+    int index;
   };
 
   SHUTTLE_HD static bool in_range(int value, int bound) {
     return static_cast<unsigned>(value) < static_cast<unsigned>(bound);
   }
   /// Of one source.
-  [[nodiscard]] SHUTTLE_HD int most_entries() const {
-    return args_.routes.max_tokens * lesser(args_.routes.topk, local_);
+  [[nodiscard]] SHUTTLE_HD int max_entries() const {
+    return args_.routes.max_tokens * min(args_.routes.topk, local_);
   }
 
   [[nodiscard]] SHUTTLE_HD std::int32_t listed_count(int source, int expert) const {
     if (context_.masked(source)) return 0;
-    const auto rows = load_whole<std::int32_t>(list_of(source) + args_.area.count(expert));
+    const auto rows = load_whole<std::int32_t>(list_of(source) + args_.staging.count(expert));
     // An empty list does not cross the network, and so leaves an old one.
-    return !context_.spans_nodes() || receive_.call().cover(source).rows > 0 ? rows : 0;
+    return !context_.spans_nodes() || receive_.call().net_header(source).rows > 0 ? rows : 0;
   }
 
   [[nodiscard]] SHUTTLE_HD std::byte* list_of(int source) const {
-    return receive_.area(source) + args_.area.list(context_.berth(source, context_.rank));
+    return receive_.staging_buffer(source) +
+           args_.staging.list(context_.pair_index(source, context_.rank));
   }
-  [[nodiscard]] SHUTTLE_HD Entry entry_of(int source, int place) const {
-    return load_whole<Entry>(list_of(source) + args_.area.entry(place));
+  [[nodiscard]] SHUTTLE_HD Entry entry_of(int source, int index) const {
+    return load_whole<Entry>(list_of(source) + args_.staging.entry(index));
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot_of(int source, const Entry& entry) const {
-    return receive_.area(source) +
-           args_.area.slot(source, lesser<int>(entry.token, args_.routes.max_tokens - 1));
+    return receive_.staging_buffer(source) +
+           args_.staging.slot(source, min<int>(entry.token, args_.routes.max_tokens - 1));
   }
 
   /// With `local_` for the expert, these two count the rows of all.
@@ -180,13 +182,13 @@ class Packer {
   }
   [[nodiscard]] SHUTTLE_HD int rows_before(int source, int expert) const {
     int rows = 0;
-    for (const int earlier : below(source)) rows += count(earlier, expert);
+    for (const int earlier : range(source)) rows += count(earlier, expert);
     return rows;
   }
 
   /// The entry of this number. Sources are staggered, since combine sends in the same order.
   [[nodiscard]] SHUTTLE_HD Listed find(int number) const {
-    for (const int step : below(context_.ranks)) {
+    for (const int step : range(context_.ranks)) {
       const int source = context_.staggered(step);
       if (number < count(source, local_)) return {source, number};
       number -= count(source, local_);
@@ -195,7 +197,7 @@ class Packer {
   }
 
   SHUTTLE_HD void note_source(int number, int row, int source, const Entry& entry) const {
-    if (!leads(block_.warp())) return;
+    if (!is_leader(block_.warp())) return;
     store_whole(&args_.routes.returns[number], Return::to(source, entry, row));
     if (args_.source_tokens != nullptr) args_.source_tokens[row] = entry.token;
   }
@@ -203,7 +205,7 @@ class Packer {
   /// A member takes four groups' scales at a time, of which the last may lie past the row's end.
   [[nodiscard]] SHUTTLE_HD Vector load_scales(const std::byte* slot, int quad) const {
     return 4 * quad < args_.groups
-               ? Vector::load(slot + args_.tiling(args_.data_bytes + quad * kVectorBytes))
+               ? Vector::load(slot + args_.packet_layout(args_.data_bytes + quad * kVectorBytes))
                : Vector{};
   }
 
@@ -212,7 +214,7 @@ class Packer {
     const auto warp = block_.warp();
     const std::int64_t column = args_.routes.capacity();
     const bool as_exponents = args_.quantization == Quantization::kUe8m0;
-    for (const int quad : share(warp, ceil_div(args_.groups, 4))) {
+    for (const int quad : strided(warp, ceil_div(args_.groups, 4))) {
       const int first = expert * args_.scale_columns() + (as_exponents ? quad : 4 * quad);
       std::uint32_t* to = args_.scales_out + first * column + packed;
       const auto scales = std::bit_cast<std::array<std::uint32_t, 4>>(held);
@@ -239,27 +241,29 @@ class Packer {
 template <Block B, Mover M>
 SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context& context,
                                      const DispatchArgs& args, DispatchReceiveScratch& scratch) {
-  const Deal deal(args.row_pieces, warp_index(block), warp_count(block));
-  await_previous_kernel();
+  const PieceIterator piece(args.row_split, warp_index(block), warp_count(block));
+  pdl_wait();
   const Receive receive(context, Operation::kLowLatencyDispatch, args);
   const Packer packer(block, receive, args, scratch);
-  const auto overruled = [&] { return !is_clerk(block) && receive.overruled(block); };
+  const auto overruled = [&] { return !is_index_block(block) && receive.overruled(block); };
   bool received = receive.has_sends(block) || overruled();
   int suspect = -1;
-  if (received && !context.eager()) {
-    if (leads(middle_half(backwards(block)))) packer.prefetch_entries();  // It has no other load.
+  if (received && !context.flagged_packets()) {
+    if (is_leader(middle_half(backwards(block))))
+      packer.prefetch_entries();  // It has no other load.
     suspect = packer.load_counts();
   }
   const auto handle = [&] { return handle_id(receive.call()); };
   const auto reject = [&](int source) { receive.call().reject(source); };
-  received = received && receive.agreed(block, handle, suspect, reject);
+  received = received && receive.headers_match(block, handle, suspect, reject);
   // The tags that the clerk has seen end a second wait at once.
-  while (received && context.eager() && !packer.await_tiles(deal)) received = overruled();
-  if (context.eager()) admit_next_kernel();
+  while (received && context.flagged_packets() && !packer.await_packets(piece))
+    received = overruled();
+  if (context.flagged_packets()) pdl_launch_dependents();
   if (warp_index(block) == warp_count(block) - 1) packer.publish(received);
-  const int culprit = received ? packer.pack_rows(mover, deal) : -1;
+  const int culprit = received ? packer.pack_rows(mover, piece) : -1;
   if (culprit >= 0) reject(culprit);
-  if (culprit >= 0 || (!received && leads(block))) hold_stream(context);
+  if (culprit >= 0 || (!received && is_leader(block))) hold_stream(context);
 }
 
 }  // namespace shuttle::protocol::low_latency

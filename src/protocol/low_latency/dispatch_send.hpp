@@ -16,12 +16,12 @@ struct Destinations {
   static constexpr int kFar = kMaySpanNodes ? kMaxTopK : 1;
 
   std::array<std::byte*, kMaxTopK> slots;
-  std::array<std::int16_t, kFar> landers;      // By top-k slot; -1 for none.
-  std::array<std::int16_t, kFar> far_landers;  // Those in other nodes, once each.
+  std::array<std::int16_t, kFar> first_hops;      // By top-k slot; -1 for none.
+  std::array<std::int16_t, kFar> far_first_hops;  // Those in other nodes, once each.
 };
 
 struct DispatchSendScratch {
-  ListingScratch listing;
+  IndexBuilderScratch index_builder;
   std::array<Destinations, kMaxWarps> destinations;
   Traffic traffic;
 };
@@ -30,49 +30,49 @@ struct DispatchSendScratch {
 template <Warp W, Mover M>
 class TokenSender {
  public:
-  /// It touches no memory. This is warp `place` of `warps`.
-  SHUTTLE_HD TokenSender(const W& warp, int place, int warps, M& mover, const Context& context,
+  /// It touches no memory. This is warp `index` of `warps`.
+  SHUTTLE_HD TokenSender(const W& warp, int index, int warps, M& mover, const Context& context,
                          const DispatchArgs& args, Destinations& to)
       : warp_(warp),
         mover_(mover),
         context_(context),
         args_(args),
         to_(to),
-        deal_(
-            context.spans_nodes() ? args.token_pieces[kMaxSteps - 1] : shortest_pieces(args, warps),
-            place, warps, context.spans_nodes()) {}
+        piece_(
+            context.spans_nodes() ? args.token_splits[kMaxSteps - 1] : shortest_split(args, warps),
+            index, warps, context.spans_nodes()) {}
 
   /// Returns whether it was allowed to send them all.
   SHUTTLE_HD bool run() {
     const bool quantised = args_.quantization != Quantization::kNone;
     Progress progress;
-    for (Ranks ranks{}; deal_.row() < args_.routes.tokens; deal_.advance()) {
+    for (Ranks ranks{}; piece_.row() < args_.routes.tokens; piece_.advance()) {
       // Nothing here needs an earlier load, so that all take one trip to memory.
       const Ids ids = load_ids();
-      mover_.fetch(args_.x + std::int64_t{deal_.row()} * args_.row_bytes + deal_.offset(),
-                   deal_.bytes(), quantised);
-      const Send send(context_, Operation::kLowLatencyDispatch, args_.ticket);
+      mover_.fetch(args_.x + std::int64_t{piece_.row()} * args_.row_bytes + piece_.offset(),
+                   piece_.bytes(), quantised);
+      const Send send(context_, Operation::kLowLatencyDispatch, args_.pending_slot);
 
       if (!context_.spans_nodes()) {
         ranks = list_slots(send.call(), ids);
-      } else if (deal_.offset() == 0) {
-        ranks = list_landers(send.call(), ids);
+      } else if (piece_.offset() == 0) {
+        ranks = list_first_hops(send.call(), ids);
       }
       if (!warp_.all(send.allowed())) return false;
       const auto slot = [&](int i) { return to_.slots[i]; };
-      int bytes = deal_.bytes();
+      int bytes = piece_.bytes();
       if (quantised) {
-        const int channel = deal_.offset() / 2;
-        mover_.scatter_fp8(ranks.slots, slot, args_.tiling, channel,
+        const int channel = piece_.offset() / 2;
+        mover_.scatter_fp8(ranks.slots, slot, args_.packet_layout, channel,
                            args_.data_bytes + channel / kGroupChannels * 4,
                            args_.quantization != Quantization::kPlain);
         bytes = bytes / 2 + bytes / 2 / kGroupChannels * 4;
       } else {
-        mover_.scatter(ranks.slots, slot, args_.tiling(deal_.offset()));
+        mover_.scatter(ranks.slots, slot, args_.packet_layout(piece_.offset()));
       }
       traffic_ += static_cast<std::uint64_t>(ranks.remote) * bytes;
-      if (context_.spans_nodes() && ranks.far > 0 && deal_.ends_row())
-        ship_token(send.call(), ranks.far);
+      if (context_.spans_nodes() && ranks.far > 0 && piece_.ends_row())
+        put_token(send.call(), ranks.far);
       progress.note_on_cpu(send.call());
     }
     return true;
@@ -91,18 +91,18 @@ class TokenSender {
   };
 
   /// The shortest that give no warp a second one.
-  SHUTTLE_HD static const Pieces& shortest_pieces(const DispatchArgs& args, int warps) {
+  SHUTTLE_HD static const RowSplit& shortest_split(const DispatchArgs& args, int warps) {
     int i = 0;
-    while (i + 1 < kMaxSteps && args.routes.tokens * args.token_pieces[i].count > warps) ++i;
-    return args.token_pieces[i];
+    while (i + 1 < kMaxSteps && args.routes.tokens * args.token_splits[i].count > warps) ++i;
+    return args.token_splits[i];
   }
 
   [[nodiscard]] SHUTTLE_HD Ids load_ids() const {
     const int topk = args_.routes.topk;
     Ids ids;
     for (int i = 0; i < static_cast<int>(ids.size()); ++i) {
-      const int k = i * W::size() + warp_.member();
-      ids[i] = k < topk ? args_.ids[deal_.row() * topk + k] : kNoExpert;
+      const int k = i * W::size() + warp_.thread_rank();
+      ids[i] = k < topk ? args_.ids[piece_.row() * topk + k] : kNoExpert;
     }
     return ids;
   }
@@ -111,7 +111,7 @@ class TokenSender {
   SHUTTLE_HD Ranks list_slots(const Call& call, const Ids& ids) {
     const Placement& placement = args_.routes.placement;
     const int last = context_.ranks - 1;  // The step of this rank itself.
-    const std::int64_t offset = args_.area.slot(context_.rank, deal_.row());
+    const std::int64_t offset = args_.staging.slot(context_.rank, piece_.row());
     Ranks found{};
     warp_.sync();  // Nobody still reads the last token's.
     for (int first = 0; first <= last; first += kMaskRanks) {
@@ -120,35 +120,35 @@ class TokenSender {
       for (const std::int64_t id : ids) {
         if (!placement.holds(id)) continue;
         const int owner = placement.owner(static_cast<int>(id));
-        const int step = around(owner + last - context_.rank, context_.ranks) - first;
+        const int step = wrap(owner + last - context_.rank, context_.ranks) - first;
         if (step >= 0 && step < kMaskRanks && call.reaches(owner)) steps |= 1U << step;
       }
-      steps = warp_.unite(steps);
-      for (int bit = warp_.member(); bit < kMaskRanks; bit += W::size()) {
+      steps = warp_.reduce_or(steps);
+      for (int bit = warp_.thread_rank(); bit < kMaskRanks; bit += W::size()) {
         if ((steps >> bit & 1U) == 0) continue;
-        to_.slots[found.slots + count_bits_below(steps, bit)] =
-            context_.area(context_.staggered(first + bit), call.epoch()) + offset;
+        to_.slots[found.slots + popcount_below(steps, bit)] =
+            context_.staging_buffer(context_.staggered(first + bit), call.epoch()) + offset;
       }
       found.remote =
-          found.slots + (last - first < kMaskRanks ? count_bits_below(steps, last - first) : 0);
-      found.slots += count_bits(steps);
+          found.slots + (last - first < kMaskRanks ? popcount_below(steps, last - first) : 0);
+      found.slots += popcount(steps);
     }
     return found;
   }
 
   /// The same across nodes. On rails a token goes to each node once.
-  SHUTTLE_HD Ranks list_landers(const Call& call, const Ids& ids) {
+  SHUTTLE_HD Ranks list_first_hops(const Call& call, const Ids& ids) {
     const Placement& placement = args_.routes.placement;
     warp_.sync();  // Nobody still reads the last token's.
     for (int i = 0; i < static_cast<int>(ids.size()); ++i) {
       const int owner = placement.holds(ids[i]) ? placement.owner(static_cast<int>(ids[i])) : -1;
-      const int lander = owner >= 0 && call.reaches(owner) ? context_.lander_for(owner) : -1;
-      to_.landers[i * W::size() + warp_.member()] = static_cast<std::int16_t>(lander);
+      const int first_hop = owner >= 0 && call.reaches(owner) ? context_.first_hop(owner) : -1;
+      to_.first_hops[i * W::size() + warp_.thread_rank()] = static_cast<std::int16_t>(first_hop);
     }
     const auto introduces = [&](int k, bool near) {
-      const int lander = to_.landers[k];
-      bool first = lander >= 0 && context_.is_neighbour(lander) == near;
-      for (const int earlier : below(k)) first &= to_.landers[earlier] != lander;
+      const int first_hop = to_.first_hops[k];
+      bool first = first_hop >= 0 && context_.same_node(first_hop) == near;
+      for (const int earlier : range(k)) first &= to_.first_hops[earlier] != first_hop;
       return first;
     };
     const int topk = args_.routes.topk;
@@ -156,26 +156,30 @@ class TokenSender {
     const int near = compact(
         warp_, topk, [&](int k) { return introduces(k, true); },
         [&](int i, int k) {
-          own |= to_.landers[k] == context_.rank;
-          to_.slots[i] = context_.area(context_.place_of(to_.landers[k]), call.epoch()) +
-                         args_.area.slot(context_.rank, deal_.row());
+          own |= to_.first_hops[k] == context_.rank;
+          to_.slots[i] =
+              context_.staging_buffer(context_.local_rank_of(to_.first_hops[k]), call.epoch()) +
+              args_.staging.slot(context_.rank, piece_.row());
         });
     const int far = compact(
         warp_, topk, [&](int k) { return introduces(k, false); },
         [&](int i, int k) {
-          to_.far_landers[i] = to_.landers[k];
-          if (i == 0) to_.slots[near] = outbox(call) + args_.area.outbox_slot(deal_.row());
+          to_.far_first_hops[i] = to_.first_hops[k];
+          if (i == 0)
+            to_.slots[near] = send_buffer(call) + args_.staging.send_buffer_slot(piece_.row());
         });
-    return {near + lesser(far, 1), near - (warp_.all(!own) ? 0 : 1), far};
+    return {near + min(far, 1), near - (warp_.all(!own) ? 0 : 1), far};
   }
 
-  SHUTTLE_HD void ship_token(const Call& call, int landers) const {
-    const DispatchArea& area = args_.area;
-    const std::int64_t from = area.outbox_slot(deal_.row());
-    if (context_.eager()) seal(warp_, call, outbox(call) + from, area.slot_bytes());
+  SHUTTLE_HD void put_token(const Call& call, int first_hops) const {
+    const DispatchStaging& staging = args_.staging;
+    const std::int64_t from = staging.send_buffer_slot(piece_.row());
+    if (context_.flagged_packets())
+      write_flags(warp_, call, send_buffer(call) + from, staging.slot_bytes());
     // With its padding, so that a proxy can join the writes of consecutive tokens.
-    ship(warp_, call, landers, [&](int i) -> Parcel {
-      return {to_.far_landers[i], area.slot_bytes(), from, area.slot(context_.rank, deal_.row())};
+    put_rows(warp_, call, first_hops, [&](int i) -> RowPut {
+      return {to_.far_first_hops[i], staging.slot_bytes(), from,
+              staging.slot(context_.rank, piece_.row())};
     });
   }
 
@@ -184,7 +188,7 @@ class TokenSender {
   const Context& context_;
   const DispatchArgs& args_;
   Destinations& to_;
-  Deal deal_;
+  PieceIterator piece_;
   std::uint64_t traffic_ = 0;  // Bytes sent to other ranks.
 };
 
@@ -199,15 +203,15 @@ SHUTTLE_HD void run_dispatch_send(const B& block, M& mover, const Context& conte
                      mover, context, args, scratch.destinations[warp]);
 
   bool complete = true;
-  if (is_clerk(block)) {
-    Listing listing(block, context, args, scratch.listing);
-    await_previous_kernel();
-    admit_next_kernel();
-    if (leads(block)) args.routes.summary->id = 0;
-    complete = listing.run();
+  if (is_index_block(block)) {
+    IndexBuilder index_builder(block, context, args, scratch.index_builder);
+    pdl_wait();
+    pdl_launch_dependents();
+    if (is_leader(block)) args.routes.summary->id = 0;
+    complete = index_builder.run();
   } else {
-    await_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
   }
   if (complete && block.index() < senders) complete = sender.run();
   end_send(block, Call(context, Operation::kLowLatencyDispatch), args, complete, sender.traffic(),

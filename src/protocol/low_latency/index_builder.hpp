@@ -11,7 +11,7 @@
 
 namespace shuttle::protocol::low_latency {
 
-struct ListingScratch {
+struct IndexBuilderScratch {
   static constexpr int kWordTokens = 32;
   static constexpr int kMaxWords = 4;
 
@@ -24,72 +24,72 @@ struct ListingScratch {
 };
 
 template <Block B>
-class Listing {
+class IndexBuilder {
  public:
   /// It touches only the scratch.
-  SHUTTLE_HD Listing(const B& team, const Context& context, const DispatchArgs& args,
-                     ListingScratch& scratch)
-      : team_(team),
+  SHUTTLE_HD IndexBuilder(const B& group, const Context& context, const DispatchArgs& args,
+                          IndexBuilderScratch& scratch)
+      : group_(group),
         context_(context),
         args_(args),
         scratch_(scratch),
         ids_{args.ids, args.routes.tokens, args.routes.topk, args.routes.placement},
-        words_(lesser(lesser(kMaxExperts / ids_.placement.by_experts, ListingScratch::kMaxWords),
-                      ceil_div(ids_.tokens, kWordTokens))) {
-    for (const int rank : share(team_, context.ranks)) scratch_.listed[rank] = 0;
-    for (const int expert : share(team_, ids_.placement.experts)) start_chunk(expert, 0);
-    team_.sync();
+        words_(min(min(kMaxExperts / ids_.placement.by_experts, IndexBuilderScratch::kMaxWords),
+                   ceil_div(ids_.tokens, kWordTokens))) {
+    for (const int rank : strided(group_, context.ranks)) scratch_.listed[rank] = 0;
+    for (const int expert : strided(group_, ids_.placement.experts)) start_chunk(expert, 0);
+    group_.sync();
   }
 
   /// Returns whether all was listed, and the brief posted. If not, the call has failed.
   [[nodiscard]] SHUTTLE_HD bool run() {
-    if (const int second = team_.size() + team_.member(); second < ids_.entries())
+    if (const int second = group_.size() + group_.thread_rank(); second < ids_.entries())
       ids_.ids.prefetch(second);
     bool valid = mark_chunk(0);
-    const Send send(context_, Operation::kLowLatencyDispatch, args_.ticket);
+    const Send send(context_, Operation::kLowLatencyDispatch, args_.pending_slot);
     const Call& call = send.call();
-    send.post_briefs(backwards(team_), args_.terms, handle_id(call));
-    for (int first = 0; team_.all(valid && send.allowed());) {
+    send.post_headers(backwards(group_), args_.fields, handle_id(call));
+    for (int first = 0; group_.all(valid && send.allowed());) {
       list_chunk(call, first);
       first += words_ * kWordTokens;
       if (first >= ids_.tokens) {
         post_counts(call);
-        if (context_.spans_nodes()) ship_lists(call);
+        if (context_.spans_nodes()) put_lists(call);
         return true;
       }
-      team_.sync();  // The bitmap and the counts have been read.
-      for (const int expert : share(team_, ids_.placement.experts))
+      group_.sync();  // The bitmap and the counts have been read.
+      for (const int expert : strided(group_, ids_.placement.experts))
         start_chunk(expert, count(expert));
-      team_.sync();
+      group_.sync();
       valid = mark_chunk(first);
     }
-    if (leads(team_)) ids_.report(call);
+    if (is_leader(group_)) ids_.report(call);
     return false;
   }
 
  private:
-  static constexpr int kWordTokens = ListingScratch::kWordTokens;
+  static constexpr int kWordTokens = IndexBuilderScratch::kWordTokens;
 
   [[nodiscard]] SHUTTLE_HD std::uint32_t& word(unsigned number, int expert) const {
     return scratch_.chosen[number * ids_.placement.experts + expert];
   }
 
   [[nodiscard]] SHUTTLE_HD int entries(int first_token) const {
-    return lesser(words_ * kWordTokens, ids_.tokens - first_token) * ids_.topk;
+    return min(words_ * kWordTokens, ids_.tokens - first_token) * ids_.topk;
   }
   /// The expert's rows before this chunk, and in its first `words` words.
   [[nodiscard]] SHUTTLE_HD int count(int expert, unsigned words) const {
     int rows = scratch_.counts[expert];
     SHUTTLE_UNROLL
-    for (unsigned w = 0; w < ListingScratch::kMaxWords; ++w)
-      rows += w < words ? count_bits(word(w, expert)) : 0;
+    for (unsigned w = 0; w < IndexBuilderScratch::kMaxWords; ++w)
+      rows += w < words ? popcount(word(w, expert)) : 0;
     return rows;
   }
   [[nodiscard]] SHUTTLE_HD int count(int expert) const { return count(expert, words_); }
 
   SHUTTLE_HD void start_chunk(int expert, int rows_before) {
     scratch_.counts[expert] = static_cast<std::uint16_t>(rows_before);
-    for (const int w : below(words_)) word(w, expert) = 0;
+    for (const int w : range(words_)) word(w, expert) = 0;
   }
 
   /// Returns whether this member's ids were valid. Of the slots that repeat an expert, any one may
@@ -97,7 +97,7 @@ class Listing {
   SHUTTLE_HD bool mark_chunk(int first_token) {
     const int first = first_token * ids_.topk;
     bool valid = true;
-    for (const int i : share(team_, entries(first_token))) {
+    for (const int i : strided(group_, entries(first_token))) {
       const std::int64_t id = ids_.ids[first + i];
       int expert = ids_.expert(context_.state(), first + i, id);
       const unsigned token = i / args_.by_topk;
@@ -112,17 +112,17 @@ class Listing {
 
   /// An atomic picks an entry's place in the list, but its row follows from the bitmap alone.
   SHUTTLE_HD void list_chunk(const Call& call, int first_token) {
-    for (const int i : share(team_, entries(first_token))) {
+    for (const int i : strided(group_, entries(first_token))) {
       const int expert = scratch_.experts[i];
       if (expert < 0) continue;
       const unsigned token = i / args_.by_topk;
-      const int index = count(expert, token / kWordTokens) +
-                        count_bits_below(word(token / kWordTokens, expert),
-                                         static_cast<int>(token % kWordTokens));
+      const int index =
+          count(expert, token / kWordTokens) +
+          popcount_below(word(token / kWordTokens, expert), static_cast<int>(token % kWordTokens));
       const int owner = ids_.placement.owner(expert);
       if (!call.reaches(owner)) continue;
-      const int place = tally(scratch_.listed[owner]);
-      store_whole(list_for(call, owner) + args_.area.entry(place),
+      const int position = tally(scratch_.listed[owner]);
+      store_whole(list_for(call, owner) + args_.staging.entry(position),
                   Entry{static_cast<std::uint16_t>(first_token + token),
                         static_cast<std::uint16_t>(i - token * ids_.topk),
                         static_cast<std::uint16_t>(expert - ids_.placement.first(owner)),
@@ -131,51 +131,53 @@ class Listing {
   }
 
   [[nodiscard]] SHUTTLE_HD std::byte* list_for(const Call& call, int owner) const {
-    if (!context_.is_neighbour(owner)) return outbox(call) + args_.area.outbox_list(owner);
-    return context_.area(context_.place_of(owner), call.epoch()) + args_.area.list(context_.rank);
+    if (!context_.same_node(owner))
+      return send_buffer(call) + args_.staging.send_buffer_list(owner);
+    return context_.staging_buffer(context_.local_rank_of(owner), call.epoch()) +
+           args_.staging.list(context_.rank);
   }
 
   SHUTTLE_HD void post_counts(const Call& call) {
     const Placement& placement = ids_.placement;
     const auto count_at = [&](int owner, int local) -> std::int32_t& {
       if (counts_in_lists(context_)) {
-        return *reinterpret_cast<std::int32_t*>(list_for(call, owner) + args_.area.count(local));
+        return *reinterpret_cast<std::int32_t*>(list_for(call, owner) + args_.staging.count(local));
       }
-      return call.manifest(owner).counts[context_.rank * (placement.count(owner) + 1) + local];
+      return call.node_headers(owner).counts[context_.rank * (placement.count(owner) + 1) + local];
     };
-    for (const int expert : share(middle_half(team_), placement.experts)) {
+    for (const int expert : strided(middle_half(group_), placement.experts)) {
       const int owner = placement.owner(expert);
       if (call.reaches(owner)) count_at(owner, expert - placement.first(owner)) = count(expert);
     }
-    team_.sync();  // Every entry has its place.
-    for (const int owner : share(team_, placement.ranks)) {
+    group_.sync();  // Every entry has its place.
+    for (const int owner : strided(group_, placement.ranks)) {
       if (!call.reaches(owner)) continue;
       count_at(owner, placement.count(owner)) = scratch_.listed[owner];
-      if (context_.spans_nodes()) call.cover_for(owner).rows = scratch_.listed[owner];
+      if (context_.spans_nodes()) call.net_header_for(owner).rows = scratch_.listed[owner];
     }
   }
 
   /// An empty list is not sent: its cover says so.
-  SHUTTLE_HD void ship_lists(const Call& call) {
-    team_.sync();  // The lists and the covers are complete.
-    if (context_.eager()) ship_covers(backwards(team_), call);
-    const auto warp = team_.warp();
-    for (int step = warp_in_block(team_); step < context_.ranks; step += warps_in_block(team_)) {
+  SHUTTLE_HD void put_lists(const Call& call) {
+    group_.sync();  // The lists and the covers are complete.
+    if (context_.flagged_packets()) put_net_headers(backwards(group_), call);
+    const auto warp = group_.warp();
+    for (int step = warp_in_block(group_); step < context_.ranks; step += warps_in_block(group_)) {
       const int owner = context_.staggered(step);
-      if (context_.is_neighbour(owner) || scratch_.listed[owner] == 0) continue;
-      const int extent = args_.area.list_extent(scratch_.listed[owner]);
-      if (context_.eager()) seal(warp, call, list_for(call, owner), extent);
-      ship(warp, call, 1, [&](int /*only*/) -> Parcel {
-        return {context_.lander_for(owner), extent, args_.area.outbox_list(owner),
-                args_.area.list(context_.berth(context_.rank, owner))};
+      if (context_.same_node(owner) || scratch_.listed[owner] == 0) continue;
+      const int extent = args_.staging.list_extent(scratch_.listed[owner]);
+      if (context_.flagged_packets()) write_flags(warp, call, list_for(call, owner), extent);
+      put_rows(warp, call, 1, [&](int /*only*/) -> RowPut {
+        return {context_.first_hop(owner), extent, args_.staging.send_buffer_list(owner),
+                args_.staging.list(context_.pair_index(context_.rank, owner))};
       });
     }
   }
 
-  B team_;
+  B group_;
   const Context& context_;
   const DispatchArgs& args_;
-  ListingScratch& scratch_;
+  IndexBuilderScratch& scratch_;
   CheckedIds ids_;
   int words_;  // For each expert.
 };

@@ -28,8 +28,8 @@ using protocol::logfmt::Grid;
 /// Where the parts of a row lie in its slot.
 class Wire {
  public:
-  SHUTTLE_HD Wire(int hidden, Tiling tiling)
-      : tiling_(tiling),
+  SHUTTLE_HD Wire(int hidden, PacketLayout packet_layout)
+      : packet_layout_(packet_layout),
         vectors_(hidden / kValues),
         stretch_(vectors_ % kMaxStretchVectors == 0 ? kMaxStretchVectors : kMaxStretchVectors / 2) {
   }
@@ -41,20 +41,20 @@ class Wire {
     return vector < vectors_ - vectors_ % stretch_;
   }
   [[nodiscard]] SHUTTLE_HD int bounds(int vector) const {
-    return tiling_(vectors_ * kVectorBytes + vector / kGroupVectors * 4);
+    return packet_layout_(vectors_ * kVectorBytes + vector / kGroupVectors * 4);
   }
   [[nodiscard]] SHUTTLE_HD int low_bytes(int vector) const {
-    return tiling_(start(vector) + vector % stretch_ * kValues);
+    return packet_layout_(start(vector) + vector % stretch_ * kValues);
   }
   [[nodiscard]] SHUTTLE_HD int high_bits(int vector) const {
-    return tiling_(start(vector) + stretch_ * kValues + vector % stretch_ * 2);
+    return packet_layout_(start(vector) + stretch_ * kValues + vector % stretch_ * 2);
   }
   /// Of a vector that is not encoded.
   [[nodiscard]] SHUTTLE_HD int plain(int vector) const {
-    if (!has_bounds(vector)) return tiling_(vector * kVectorBytes);
+    if (!has_bounds(vector)) return packet_layout_(vector * kVectorBytes);
     const int offset = vector % stretch_ * kVectorBytes;
-    return tiling_(offset < kept() ? start(vector) + offset
-                                   : vector / stretch_ * spilt() + offset - kept());
+    return packet_layout_(offset < kept() ? start(vector) + offset
+                                          : vector / stretch_ * spilt() + offset - kept());
   }
 
   /// The part of a slot without tags that only spills use.
@@ -68,7 +68,7 @@ class Wire {
     return spill_bytes() + vector / stretch_ * kept();
   }
 
-  Tiling tiling_;
+  PacketLayout packet_layout_;
   int vectors_;
   int stretch_;
 };
@@ -97,7 +97,7 @@ SHUTTLE_HD bool measure(const W& warp, const std::byte* row, int first, int vect
       });
   warp.sync();  // Also: nobody still reads the last stretch's groups.
   bool encodable = true;
-  for (const int group : share(warp, vectors / kGroupVectors)) {
+  for (const int group : strided(warp, vectors / kGroupVectors)) {
     Bounds bounds = scratch.vectors[group * kGroupVectors];
     for (int i = 1; i < kGroupVectors; ++i)
       bounds.include(scratch.vectors[group * kGroupVectors + i]);
@@ -139,10 +139,10 @@ struct Sent {
 template <Warp W>
 SHUTTLE_HD Sent send_stretch(const W& warp, const Wire& wire, const std::byte* row, int first,
                              std::byte* slot, Scratch& scratch) {
-  const int vectors = lesser(wire.stretch(), wire.vectors() - first);
+  const int vectors = min(wire.stretch(), wire.vectors() - first);
   const bool bounded = wire.has_bounds(first);
   const bool encoded = bounded && detail::measure(warp, row, first, vectors, scratch);
-  for (const int i : share(warp, vectors)) {
+  for (const int i : strided(warp, vectors)) {
     const int vector = first + i;
     const Bounds bounds = encoded ? scratch.groups[i / kGroupVectors] : Bounds{};
     if (bounded && i % kGroupVectors == 0) store_whole(slot + wire.bounds(vector), bounds);
@@ -169,13 +169,14 @@ SHUTTLE_HD Sent send_stretch(const W& warp, const Wire& wire, const std::byte* r
           bounded && !encoded};
 }
 
-/// A mover's `weigh`, for slots in this format.
-template <Crew C>
-SHUTTLE_HD void weigh(const C& crew, const Wire& wire, const Summands& summands, std::byte* to) {
-  for (const int offset : share(crew, summands.last_vector - summands.first_vector)) {
+/// A mover's `weighted_sum`, for slots in this format.
+template <ThreadSet C>
+SHUTTLE_HD void weighted_sum(const C& threads, const Wire& wire, const Summands& summands,
+                             std::byte* to) {
+  for (const int offset : strided(threads, summands.last_vector - summands.first_vector)) {
     const int vector = summands.first_vector + offset;
     std::array<float, kValues> totals{};
-    for (const int k : below(summands.count)) {
+    for (const int k : range(summands.count)) {
       if (!summands.present(k)) continue;
       const auto values = detail::read(wire, summands.row(k), vector);
       SHUTTLE_UNROLL

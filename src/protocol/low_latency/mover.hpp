@@ -22,22 +22,22 @@ inline constexpr int kMaxPieceBytes = kMaxSteps * kStepBytes;
 inline constexpr int kCopyPieceBytes = 8 * kStepBytes;
 
 /// How a row is cut. The last piece may be shorter.
-struct Pieces {
+struct RowSplit {
   int row_bytes = 0;
   int piece_bytes = kMaxPieceBytes;
   int count = ceil_div(row_bytes, piece_bytes);
-  Divisor by_count{count};
+  FastDivisor by_count{count};
 
   /// The fewest that a mover can copy, of nearly equal length; or else one for each tile.
-  static Pieces to_copy(int row_bytes, Tiling tiling) {
-    if (tiling.tagged) return {row_bytes, kTilePayload};
+  static RowSplit to_copy(int row_bytes, PacketLayout packet_layout) {
+    if (packet_layout.flagged) return {row_bytes, kPacketPayload};
     const int even = ceil_div(row_bytes, ceil_div(row_bytes, kCopyPieceBytes));
     return {row_bytes, round_up(even, kStepBytes)};
   }
 };
 
 /// With few tokens, a sum is cut into parts of at least this, so that more SMs read at once.
-inline constexpr int kLeastPartVectors = 128;
+inline constexpr int kMinPartVectors = 128;
 
 /// On rails a token's rows lie in several docks, any distance apart.
 using SlotOffset = std::conditional_t<kMaySpanNodes, std::int64_t, std::int32_t>;
@@ -59,7 +59,7 @@ struct Summands {
   const std::byte* slots;
   int first_vector;
   int last_vector;
-  Tiling tiling;
+  PacketLayout packet_layout;
 
   [[nodiscard]] SHUTTLE_HD bool present(int i) const { return list[i].present(); }
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int i) const { return slots + list[i].offset; }
@@ -67,19 +67,19 @@ struct Summands {
 
 /// Deals the pieces of consecutive rows round `warps` warps, of which this is number `warp`. A row
 /// that may cross the network is one write, so one warp must have it `whole`.
-class Deal {
+class PieceIterator {
  public:
-  SHUTTLE_HD Deal(const Pieces& pieces, int warp, int warps, bool whole = false)
-      : pieces_(pieces), warps_(warps), whole_(whole) {
-    skip(whole ? warp * pieces.count : warp);
+  SHUTTLE_HD PieceIterator(const RowSplit& split, int warp, int warps, bool whole = false)
+      : split_(split), warps_(warps), whole_(whole) {
+    skip(whole ? warp * split.count : warp);
   }
 
   [[nodiscard]] SHUTTLE_HD int row() const { return row_; }
-  [[nodiscard]] SHUTTLE_HD int offset() const { return piece_ * pieces_.piece_bytes; }
+  [[nodiscard]] SHUTTLE_HD int offset() const { return piece_ * split_.piece_bytes; }
   [[nodiscard]] SHUTTLE_HD int bytes() const {
-    return lesser(pieces_.piece_bytes, pieces_.row_bytes - offset());
+    return min(split_.piece_bytes, split_.row_bytes - offset());
   }
-  [[nodiscard]] SHUTTLE_HD bool ends_row() const { return piece_ + 1 == pieces_.count; }
+  [[nodiscard]] SHUTTLE_HD bool ends_row() const { return piece_ + 1 == split_.count; }
   SHUTTLE_HD void advance() {
     if (!whole_) return skip(warps_);
     if (ends_row()) row_ += warps_;
@@ -88,12 +88,12 @@ class Deal {
 
  private:
   SHUTTLE_HD void skip(int pieces) {
-    const int rows = (piece_ + pieces) / pieces_.by_count;
+    const int rows = (piece_ + pieces) / split_.by_count;
     row_ += rows;
-    piece_ += pieces - rows * pieces_.count;
+    piece_ += pieces - rows * split_.count;
   }
 
-  const Pieces& pieces_;
+  const RowSplit& split_;
   int warps_;
   bool whole_;
   int row_ = 0;
@@ -109,9 +109,9 @@ concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), i
   // It writes the piece at an offset from each of `count` addresses,
   mover.scatter(count, list, bytes);
   // or its E4M3 values at one offset and their scales, powers of two or not, at another.
-  mover.scatter_fp8(count, list, Tiling{}, bytes, bytes, true);
+  mover.scatter_fp8(count, list, PacketLayout{}, bytes, bytes, true);
   // A block multiplies and then adds, in FP32, from zero and in order, and rounds once.
-  mover.weigh(Type::kBFloat16, summands, address);
+  mover.weighted_sum(Type::kBFloat16, summands, address);
 };
 
 using Vector = Unit<kVectorBytes>;

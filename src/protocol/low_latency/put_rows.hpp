@@ -12,37 +12,39 @@
 namespace shuttle::protocol::low_latency {
 
 /// A write from the outbox to an area, by offsets within those.
-struct Parcel {
-  int lander;
+struct RowPut {
+  int first_hop;
   int bytes;
   std::int64_t from;
   std::int64_t to;
 };
 
-SHUTTLE_HD std::byte* outbox(const Call& call) {
+SHUTTLE_HD std::byte* send_buffer(const Call& call) {
   const NetworkView& network = call.context().network();
-  return network.docks[call.context().place()] + network.layout.outbox(call.epoch());
+  return network.rdma_buffers[call.context().local_rank()] +
+         network.layout.send_buffer(call.epoch());
 }
 
-/// Sends `count` parcels, which `parcel_at(i)` describes. If eager, they must have been sealed.
-template <Warp W, typename ParcelAt>
-SHUTTLE_HD void ship(const W& warp, const Call& call, int count, ParcelAt parcel_at) {
+/// Sends `count` parcels, which `row_put_at(i)` describes. If eager, they must have been sealed.
+template <Warp W, typename RowPutAt>
+SHUTTLE_HD void put_rows(const W& warp, const Call& call, int count, RowPutAt row_put_at) {
   const Context& context = call.context();
-  const DockLayout& layout = context.network().layout;
-  const bool signalled = !context.eager() && !SHUTTLE_FAULT(signal_counts_only_the_header);
-  call.send_each(warp, count, [&](int i) -> Write {
-    const Parcel parcel = parcel_at(i);
-    return {parcel.lander, parcel.bytes, layout.outbox(call.epoch()) + parcel.from,
-            layout.area(call.epoch()) + parcel.to,
-            signalled ? Chime::of(layout.sent_bell(call.epoch(), context.rank)) : Chime{}};
+  const RdmaLayout& layout = context.network().layout;
+  const bool signalled =
+      !context.flagged_packets() && !SHUTTLE_FAULT(signal_counts_only_the_header);
+  call.send_each(warp, count, [&](int i) -> Put {
+    const RowPut row_put = row_put_at(i);
+    return {row_put.first_hop, row_put.bytes, layout.send_buffer(call.epoch()) + row_put.from,
+            layout.staging_buffer(call.epoch()) + row_put.to,
+            signalled ? SignalOp::of(layout.sent_signal(call.epoch(), context.rank)) : SignalOp{}};
   });
-  for (const int i : share(warp, signalled ? count : 0)) {
-    context.state().network.writes[parcel_at(i).lander].add(1);
+  for (const int i : strided(warp, signalled ? count : 0)) {
+    context.state().network.writes[row_put_at(i).first_hop].add(1);
   }
 }
 
-SHUTTLE_HD void withdraw_cover(const Call& call, int target) {
-  if (!SHUTTLE_FAULT(net_header_not_withdrawn)) call.cover_for(target).brief.epoch = 0;
+SHUTTLE_HD void withdraw_net_header(const Call& call, int target) {
+  if (!SHUTTLE_FAULT(net_header_not_withdrawn)) call.net_header_for(target).packed_header.epoch = 0;
 }
 
 /// Sends this rank's cover to every rank of the other nodes. Unless eager, it must come after all
@@ -50,28 +52,30 @@ SHUTTLE_HD void withdraw_cover(const Call& call, int target) {
 ///
 /// The outbox is reused without a masked rank's word, perhaps under writes that it has yet to take.
 /// So with masks the cover is read after the parcels, and is withdrawn before any such reuse.
-template <Crew C>
-SHUTTLE_HD void ship_covers(const C& crew, const Call& call) {
+template <ThreadSet C>
+SHUTTLE_HD void put_net_headers(const C& threads, const Call& call) {
   const Context& context = call.context();
-  const DockLayout& layout = context.network().layout;
-  const int neighbours = context.neighbours();
-  for (const int step : share(crew, context.ranks - neighbours)) {
-    const int target = around(context.neighbour(neighbours) + step, context.ranks);
-    const int lander = context.lander_for(target);
+  const RdmaLayout& layout = context.network().layout;
+  const int local_ranks = context.local_ranks();
+  for (const int step : strided(threads, context.ranks - local_ranks)) {
+    const int target = wrap(context.local_peer(local_ranks) + step, context.ranks);
+    const int first_hop = context.first_hop(target);
     if (!call.reaches(target)) continue;
-    if (context.masked(target)) withdraw_cover(call, target);  // Lost during this send.
-    Chime chime;
-    if (context.eager()) {
-      store_whole(&call.cover_for(target).tag, Tag::of(call.epoch()));
+    if (context.masked(target)) withdraw_net_header(call, target);  // Lost during this send.
+    SignalOp signal_op;
+    if (context.flagged_packets()) {
+      store_whole(&call.net_header_for(target).flag, PacketFlag::of(call.epoch()));
     } else {
-      const int other_covers = context.on_rails() ? neighbours - 1 : 0;
-      chime = Chime::of(layout.sent_bell(call.epoch(), context.rank),
-                        lander != target ? 1
-                                         : kWholeCall - other_covers -
-                                               context.state().network.writes[lander].swap(0));
+      const int other_headers = context.on_rails() ? local_ranks - 1 : 0;
+      signal_op = SignalOp::of(
+          layout.sent_signal(call.epoch(), context.rank),
+          first_hop != target
+              ? 1
+              : kWholeCall - other_headers - context.state().network.writes[first_hop].swap(0));
     }
-    call.send({lander, sizeof(Cover), layout.cover(Side::kOut, call.epoch(), target),
-               layout.cover(Side::kIn, call.epoch(), context.berth(context.rank, target)), chime,
+    call.send({first_hop, sizeof(NetHeader), layout.net_header(Side::kOut, call.epoch(), target),
+               layout.net_header(Side::kIn, call.epoch(), context.pair_index(context.rank, target)),
+               signal_op,
                /*fenced=*/context.masking() && !SHUTTLE_FAULT(net_header_not_fenced)});
   }
 }

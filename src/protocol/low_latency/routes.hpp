@@ -45,18 +45,18 @@ struct Routes : Shape {
   std::int16_t* ids;
   Return* returns;  // In no fixed order.
   bool* absent;     // With masks, [ranks]: the sources that the dispatch went without.
-  int most_rows;
+  int max_rows;
   std::size_t bytes;
 
   /// Lays the arrays out from `memory`. Null memory serves to learn `bytes`.
   static Routes at(void* memory, const Shape& shape) {
     Routes routes{};
     static_cast<Shape&>(routes) = shape;
-    routes.most_rows = shape.capacity() * shape.most_rows_per_token();
-    Carver take(memory);
+    routes.max_rows = shape.capacity() * shape.max_rows_per_token();
+    LayoutBuilder take(memory);
     take(routes.summary, 1);
     take(routes.ids, static_cast<std::size_t>(shape.tokens) * shape.topk);
-    take(routes.returns, routes.most_rows);
+    take(routes.returns, routes.max_rows);
     take(routes.absent, shape.placement.ranks);
     routes.bytes = take.bytes();
     return routes;
@@ -64,7 +64,7 @@ struct Routes : Shape {
 
   /// The slot to which the token's row comes back from `expert`; or -1.
   [[nodiscard]] SHUTTLE_HD int slot_of(int token, std::int64_t expert) const {
-    for (const int k : below(expert < 0 ? 0 : topk)) {
+    for (const int k : range(expert < 0 ? 0 : topk)) {
       if (ids[token * topk + k] == expert) return k;
     }
     return -1;
@@ -85,7 +85,7 @@ struct Routes : Shape {
 
   /// Whether `found`, read from `summary`, is of a dispatch that this rank received with this
   /// shape. If not, the rest of the handle means nothing.
-  [[nodiscard]] SHUTTLE_HD bool vouched_by(const Summary& found, const Context& context) const {
+  [[nodiscard]] SHUTTLE_HD bool matches(const Summary& found, const Context& context) const {
     return found.id != 0 && found == summarise(found.id, context, found.rows);
   }
 };

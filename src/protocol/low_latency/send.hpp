@@ -14,36 +14,36 @@ namespace shuttle::protocol::low_latency {
 /// last to end changes any of it, and after a failure meanwhile nothing is signalled.
 class Send {
  public:
-  SHUTTLE_HD Send(const Context& context, Operation operation, int ticket)
-      : in_flight_(context.state().in_flight.glance()),
-        failed_(context.state().failed.glance()),
+  SHUTTLE_HD Send(const Context& context, Operation operation, int pending_slot)
+      : in_flight_(context.state().in_flight.read_cached()),
+        failed_(context.state().failed.read_cached()),
         call_(context, operation),
-        ticket_(ticket) {}
+        pending_slot_(pending_slot) {}
 
   [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
   [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_turn(); }
 
   /// The clerk's word to every rank, this one included; or else the reason why there is none.
-  template <Crew C>
-  SHUTTLE_HD void post_briefs(const C& crew, std::uint64_t terms, std::uint64_t handle) const {
+  template <ThreadSet C>
+  SHUTTLE_HD void post_headers(const C& threads, std::uint64_t fields, std::uint64_t handle) const {
     const Context& context = call_.context();
-    for (const int peer : share(crew, allowed() ? context.ranks : 0)) {
+    for (const int peer : strided(threads, allowed() ? context.ranks : 0)) {
       if (call_.reaches(peer))
-        call_.brief_for(peer) = {terms, call_.sequence(), handle, call_.epoch()};
+        call_.packed_header_for(peer) = {fields, call_.sequence(), handle, call_.epoch()};
     }
-    if (leads(crew) && !in_turn()) raise_out_of_turn(call_);
+    if (is_leader(threads) && !in_turn()) raise_out_of_turn(call_);
   }
 
  private:
   /// Whether the ticket is free, and the call before the last has been received.
   [[nodiscard]] SHUTTLE_HD bool in_turn() const {
-    return (in_flight_ & flight_bits(ticket_, call_.epoch() + kAreas - 2)) == 0;
+    return (in_flight_ & flight_bits(pending_slot_, call_.epoch() + kStagingBuffers - 2)) == 0;
   }
 
   std::uint32_t in_flight_;
   std::uint32_t failed_;
   Call call_;
-  int ticket_;
+  int pending_slot_;
 };
 
 /// The bytes that each warp of a block sent to other ranks.
@@ -55,59 +55,59 @@ namespace detail {
 /// all work is `complete`, which it learns from the count of arrivals, and so without another trip
 /// to memory.
 template <Block B>
-SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int ticket, bool complete) {
+SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slot, bool complete) {
   constexpr int kIncomplete = 1 << 15;  // More than there are blocks.
   const Context& context = call.context();
   State& state = context.state();
   const auto warp = block.warp();
   int arrivals = complete ? 1 : 1 + kIncomplete;
-  const bool counts = leads(warp) && block.count() > 1;
+  const bool counts = is_leader(warp) && block.count() > 1;
   arrivals += warp.broadcast(counts ? state.blocks_ended.arrive(arrivals) : 0);
   if (arrivals % kIncomplete != block.count()) return;
 
   warp.sync();  // What the leader acquired now holds for all members.
   const bool signals = arrivals < kIncomplete;
-  if (signals && context.spans_nodes() && !context.eager()) ship_covers(warp, call);
-  for (const int step : share(warp, signals ? context.neighbours() : 0)) {
-    const int place = context.staggered_place(step);
-    if (call.reaches(context.neighbour(place)))
-      context.inbox(place).sent[context.place()].post(call.epoch());
+  if (signals && context.spans_nodes() && !context.flagged_packets()) put_net_headers(warp, call);
+  for (const int step : strided(warp, signals ? context.local_ranks() : 0)) {
+    const int local_rank = context.staggered_local_rank(step);
+    if (call.reaches(context.local_peer(local_rank)))
+      context.peer_signals(local_rank).sent[context.local_rank()].post(call.epoch());
   }
   warp.sync();  // Stores before the signals would only delay them.
-  if (!leads(warp)) return;
+  if (!is_leader(warp)) return;
   state.blocks_ended.write(0);
-  state.in_flight.set_bits(flight_bits(ticket, call.epoch()));
+  state.in_flight.set_bits(flight_bits(pending_slot, call.epoch()));
   state.sent = call.epoch();
-  state.tickets[ticket].epoch = call.epoch();
-  state.tickets[ticket].status.write(TicketState::kOpen);
+  state.pending_slots[pending_slot].epoch = call.epoch();
+  state.pending_slots[pending_slot].status.write(PendingSlot::kOpen);
 }
 
 /// For a block's last thread.
 template <Block B>
-SHUTTLE_HD void keep_records(const B& block, const Call& call, const Outline& outline,
+SHUTTLE_HD void keep_records(const B& block, const Call& call, const CallRecord& call_record,
                              bool complete, const Traffic& traffic) {
   std::uint64_t total = 0;
   for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
   count_traffic(call.context(), total);
-  if (is_clerk(block) && complete) call.note_in_journal(outline);
+  if (is_index_block(block) && complete) call.record_call(call_record);
 }
 
 }  // namespace detail
 
 /// Every block of a send ends here, each warp with the bytes that it `sent`.
 template <Block B>
-SHUTTLE_HD void end_send(const B& block, const Call& call, const Exchange& args, bool complete,
+SHUTTLE_HD void end_send(const B& block, const Call& call, const CommonArgs& args, bool complete,
                          std::uint64_t sent, Traffic& traffic) {
-  if (leads(block.warp())) traffic[warp_in_block(block)] = sent;
+  if (is_leader(block.warp())) traffic[warp_in_block(block)] = sent;
   // This barrier also makes the leader's release cover the whole block's stores.
   complete = block.all(complete);
   // Another warp keeps the records meanwhile. They come last, since a jump over them would cost the
   // signals a fetch of instructions. A lone warp keeps them first: a stuck proxy can fail it below.
-  const bool records = leads(backwards(block));
+  const bool records = is_leader(backwards(block));
   const bool lone = warps_in_block(block) == 1;
-  if (records && lone) detail::keep_records(block, call, args.outline, complete, traffic);
-  if (warp_in_block(block) == 0) detail::signal_if_last(block, call, args.ticket, complete);
-  if (records && !lone) detail::keep_records(block, call, args.outline, complete, traffic);
+  if (records && lone) detail::keep_records(block, call, args.call_record, complete, traffic);
+  if (warp_in_block(block) == 0) detail::signal_if_last(block, call, args.pending_slot, complete);
+  if (records && !lone) detail::keep_records(block, call, args.call_record, complete, traffic);
 }
 
 }  // namespace shuttle::protocol::low_latency

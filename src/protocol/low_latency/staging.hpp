@@ -22,8 +22,8 @@ struct Shape {
   /// The most rows that one expert can get.
   [[nodiscard]] SHUTTLE_HD int capacity() const { return placement.ranks * max_tokens; }
   /// On one rank.
-  [[nodiscard]] int most_rows_per_token() const {
-    return lesser(topk, ceil_div(placement.experts, placement.ranks));
+  [[nodiscard]] int max_rows_per_token() const {
+    return min(topk, ceil_div(placement.experts, placement.ranks));
   }
 };
 
@@ -36,26 +36,27 @@ struct alignas(8) Entry {
 };
 
 /// What the network and masks change about an area.
-struct Carriage {
+struct StagingOptions {
   bool spans_nodes = false;
-  Tiling tiling{};
+  PacketLayout packet_layout{};
   int origins = 1;  // Whose returning rows it takes: on rails, those of every neighbour.
   /// With masks a source writes only to its own *plot* of an area, whatever the shape. A masked
   /// rank that wakes, in a call that is long past, then harms nothing.
-  bool plots = false;
-  std::int64_t plot_bytes = 0;
+  bool source_regions = false;
+  std::int64_t source_region_bytes = 0;
 
-  static Carriage of(const Context& context) {
-    return {
-        context.spans_nodes(),
-        {context.eager()},
-        context.on_rails() ? context.neighbours() : 1,
-        context.masks,
-        context.masks ? context.area_bytes / context.ranks / kSlotAlignment * kSlotAlignment : 0};
+  static StagingOptions of(const Context& context) {
+    return {context.spans_nodes(),
+            {context.flagged_packets()},
+            context.on_rails() ? context.local_ranks() : 1,
+            context.masks,
+            context.masks
+                ? context.staging_buffer_bytes / context.ranks / kSlotAlignment * kSlotAlignment
+                : 0};
   }
 };
 
-/// Whether a dispatch's counts lead its lists, and are not in the Manifest.
+/// Whether a dispatch's counts lead its lists, and are not in the NodeHeaders.
 SHUTTLE_HD bool counts_in_lists(const Context& context) {
   return context.spans_nodes() || context.masking();
 }
@@ -63,36 +64,40 @@ SHUTTLE_HD bool counts_in_lists(const Context& context) {
 /// A list of entries for each berth, and then a slot for each source and token; or in each plot, a
 /// list and then its slots. It gives offsets. An outbox has a list for each target, and then one
 /// source's slots.
-class DispatchArea {
+class DispatchStaging {
  public:
-  DispatchArea() = default;
-  DispatchArea(const Shape& shape, int wire_bytes, const Carriage& carriage)
-      : tiling_(carriage.tiling),
-        counts_bytes_(carriage.spans_nodes || carriage.plots ? counts_bytes(shape.placement) : 0),
+  DispatchStaging() = default;
+  DispatchStaging(const Shape& shape, int wire_bytes, const StagingOptions& options)
+      : packet_layout_(options.packet_layout),
+        counts_bytes_(options.spans_nodes || options.source_regions ? counts_bytes(shape.placement)
+                                                                    : 0),
         list_bytes_(counts_bytes_ > 0 ? list_extent(shape.max_tokens * shape.topk)
                                       : shape.max_tokens * shape.topk * kEntryBytes),
-        slot_bytes_(tiling_.extent(wire_bytes, kSlotAlignment)),
-        lists_bytes_(round_up<std::int64_t>(outbox_list(shape.placement.ranks), kSlotAlignment)),
+        slot_bytes_(packet_layout_.extent(wire_bytes, kSlotAlignment)),
+        lists_bytes_(
+            round_up<std::int64_t>(send_buffer_list(shape.placement.ranks), kSlotAlignment)),
         slots_bytes_(std::int64_t{shape.max_tokens} * slot_bytes_),
-        list_step_(carriage.plots ? carriage.plot_bytes : list_bytes_),
-        first_slot_(carriage.plots ? round_up(list_bytes_, kSlotAlignment) : lists_bytes_),
-        source_step_(carriage.plots ? carriage.plot_bytes : slots_bytes_),
-        bytes_((carriage.plots ? shape.placement.ranks : 1) * first_slot_ +
+        list_step_(options.source_regions ? options.source_region_bytes : list_bytes_),
+        first_slot_(options.source_regions ? round_up(list_bytes_, kSlotAlignment) : lists_bytes_),
+        source_step_(options.source_regions ? options.source_region_bytes : slots_bytes_),
+        bytes_((options.source_regions ? shape.placement.ranks : 1) * first_slot_ +
                shape.placement.ranks * slots_bytes_) {}
 
   static int counts_bytes(const Placement& placement) {
     return round_up(4 * (ceil_div(placement.experts, placement.ranks) + 1), kVectorBytes);
   }
 
-  [[nodiscard]] SHUTTLE_HD std::int64_t list(int berth) const { return berth * list_step_; }
+  [[nodiscard]] SHUTTLE_HD std::int64_t list(int pair_index) const {
+    return pair_index * list_step_;
+  }
   // These two are within a list.
-  [[nodiscard]] SHUTTLE_HD int count(int expert) const { return tiling_(4 * expert); }
-  [[nodiscard]] SHUTTLE_HD int entry(int place) const {
-    return tiling_(counts_bytes_ + place * kEntryBytes);
+  [[nodiscard]] SHUTTLE_HD int count(int expert) const { return packet_layout_(4 * expert); }
+  [[nodiscard]] SHUTTLE_HD int entry(int index) const {
+    return packet_layout_(counts_bytes_ + index * kEntryBytes);
   }
   /// The part of a list that is sent.
   [[nodiscard]] SHUTTLE_HD int list_extent(int entries) const {
-    return tiling_.extent(counts_bytes_ + entries * kEntryBytes, kVectorBytes);
+    return packet_layout_.extent(counts_bytes_ + entries * kEntryBytes, kVectorBytes);
   }
 
   [[nodiscard]] SHUTTLE_HD std::int64_t slot(int source, int token) const {
@@ -101,18 +106,18 @@ class DispatchArea {
   [[nodiscard]] SHUTTLE_HD int slot_bytes() const { return slot_bytes_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
-  [[nodiscard]] SHUTTLE_HD std::int64_t outbox_list(int target) const {
+  [[nodiscard]] SHUTTLE_HD std::int64_t send_buffer_list(int target) const {
     return std::int64_t{target} * list_bytes_;
   }
-  [[nodiscard]] SHUTTLE_HD std::int64_t outbox_slot(int token) const {
+  [[nodiscard]] SHUTTLE_HD std::int64_t send_buffer_slot(int token) const {
     return lists_bytes_ + std::int64_t{token} * slot_bytes_;
   }
-  [[nodiscard]] std::int64_t outbox_bytes() const { return lists_bytes_ + slots_bytes_; }
+  [[nodiscard]] std::int64_t send_buffer_bytes() const { return lists_bytes_ + slots_bytes_; }
 
  private:
   static constexpr int kEntryBytes = sizeof(Entry);
 
-  Tiling tiling_;
+  PacketLayout packet_layout_;
   int counts_bytes_ = 0;
   int list_bytes_ = 0;
   int slot_bytes_ = 0;
@@ -127,30 +132,31 @@ class DispatchArea {
 /// A slot for each of an origin's tokens and *lanes*. A row's lane is its top-k slot; in a plot it
 /// is its local expert, if a rank has fewer of those. LogFMT's bounds follow the row. An outbox is
 /// a pool of such slots.
-class CombineArea {
+class CombineStaging {
  public:
-  CombineArea() = default;
-  CombineArea(const Shape& shape, int hidden, int row_bytes, const Carriage& carriage)
-      : lanes_(carriage.plots ? shape.most_rows_per_token() : shape.topk),
+  CombineStaging() = default;
+  CombineStaging(const Shape& shape, int hidden, int row_bytes, const StagingOptions& options)
+      : lanes_(options.source_regions ? shape.max_rows_per_token() : shape.topk),
         by_expert_(lanes_ < shape.topk),
-        slot_bytes_(carriage.tiling.extent(row_bytes + bounds_bytes(hidden), kSlotAlignment)),
-        origin_bytes_(carriage.origins > 1 ? slot(shape.max_tokens, 0) : 0),
-        plot_bytes_(carriage.plot_bytes),
-        bytes_((carriage.plots ? shape.placement.ranks : carriage.origins) *
+        slot_bytes_(options.packet_layout.extent(row_bytes + bounds_bytes(hidden), kSlotAlignment)),
+        origin_bytes_(options.origins > 1 ? slot(shape.max_tokens, 0) : 0),
+        source_region_bytes_(options.source_region_bytes),
+        bytes_((options.source_regions ? shape.placement.ranks : options.origins) *
                slot(shape.max_tokens, 0)) {}
 
   SHUTTLE_HD static int bounds_bytes(int hidden) { return 4 * (hidden / kGroupChannels); }
 
   /// Where the slots of the origin at that place start.
-  [[nodiscard]] SHUTTLE_HD std::int64_t origin(int place) const {
-    return kMaySpanNodes ? place * origin_bytes_ : 0;
+  [[nodiscard]] SHUTTLE_HD std::int64_t origin(int local_rank) const {
+    return kMaySpanNodes ? local_rank * origin_bytes_ : 0;
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t slot(int token, int lane) const {
     return (std::int64_t{token} * lanes_ + lane) * slot_bytes_;
   }
   /// With masks.
-  [[nodiscard]] SHUTTLE_HD std::int64_t in_plot(int source, int token, int k, int expert) const {
-    return source * plot_bytes_ + slot(token, by_expert_ ? expert : k);
+  [[nodiscard]] SHUTTLE_HD std::int64_t in_source_region(int source, int token, int k,
+                                                         int expert) const {
+    return source * source_region_bytes_ + slot(token, by_expert_ ? expert : k);
   }
   [[nodiscard]] SHUTTLE_HD int slot_bytes() const { return slot_bytes_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
@@ -160,7 +166,7 @@ class CombineArea {
   bool by_expert_ = false;
   int slot_bytes_ = 0;
   std::int64_t origin_bytes_ = 0;
-  std::int64_t plot_bytes_ = 0;
+  std::int64_t source_region_bytes_ = 0;
   std::int64_t bytes_ = 0;
 };
 

@@ -18,7 +18,7 @@ namespace shuttle::protocol::low_latency {
 
 /// The block that does a stage's bookkeeping. Rows are dealt from the first, so it has the fewest.
 template <Block B>
-SHUTTLE_HD bool is_clerk(const B& block) {
+SHUTTLE_HD bool is_index_block(const B& block) {
   return block.index() == block.count() - 1;
 }
 
@@ -27,8 +27,8 @@ SHUTTLE_HD void raise_out_of_turn(const Call& call) {
 }
 
 /// Of the state's `in_flight`.
-SHUTTLE_HD std::uint32_t flight_bits(int ticket, std::uint64_t epoch) {
-  return 1U << ticket | 1U << (kTickets + epoch % kAreas);
+SHUTTLE_HD std::uint32_t flight_bits(int pending_slot, std::uint64_t epoch) {
+  return 1U << pending_slot | 1U << (kPendingSlots + epoch % kStagingBuffers);
 }
 
 /// The same on every rank, different for every dispatch, and never 0.

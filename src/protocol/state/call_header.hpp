@@ -22,7 +22,7 @@ SHUTTLE_HD constexpr bool is_low_latency(Operation operation) {
 }
 
 /// The terms on which all ranks must agree. The first that differs is the one reported.
-enum class Term : std::uint8_t {
+enum class Field : std::uint8_t {
   kSequence,  // See `sequence.hpp`.
   kOperation,
   kHandle,  // The plan or dispatch that the handle came from. Another one explains any shape below.
@@ -39,15 +39,15 @@ enum class Term : std::uint8_t {
   kWireFormat,  // A Quantization, or kLogFmt.
   kBackward,    // Whether a backward pass is to follow.
 };
-inline constexpr int kTerms = static_cast<int>(Term::kBackward) + 1;
+inline constexpr int kFields = static_cast<int>(Field::kBackward) + 1;
 
 inline constexpr std::int64_t kLogFmt = 4;
 
 /// The value of an offset whose tensor is not in the heap.
 inline constexpr std::int64_t kNotInHeap = -1;
 
-struct Header {
-  std::array<std::int64_t, kTerms> terms;
+struct CallHeader {
+  std::array<std::int64_t, kFields> fields;
 
   // The tensor that receives a dispatch, or that a combine reads.
   std::int64_t rows_needed;
@@ -55,8 +55,8 @@ struct Header {
   std::int64_t x_offset;
   std::int64_t scales_offset;
 
-  SHUTTLE_HD std::int64_t& operator[](Term term) { return terms[static_cast<int>(term)]; }
-  SHUTTLE_HD std::int64_t operator[](Term term) const { return terms[static_cast<int>(term)]; }
+  SHUTTLE_HD std::int64_t& operator[](Field field) { return fields[static_cast<int>(field)]; }
+  SHUTTLE_HD std::int64_t operator[](Field field) const { return fields[static_cast<int>(field)]; }
 };
 
 }  // namespace shuttle::protocol

@@ -27,34 +27,34 @@ inline constexpr int kHeapPageBytes = 4096;
 
 /// A rank's port, and its neighbours' docks.
 struct NetworkView {
-  DockLayout layout;
+  RdmaLayout layout;
   bool all_pairs = false;  // Whether any write leaves its rail.
-  bool eager = false;
-  Queue* queue = nullptr;  // Null if the stages write through `direct`.
+  bool flagged_packets = false;
+  ProxyFifo* fifo = nullptr;  // Null if the stages write through `direct`.
   DirectPort direct{};
-  PerPlace<std::byte*> docks{};
-  PerPlace<Signal*> bells{};
+  PerLocalRank<std::byte*> rdma_buffers{};
+  PerLocalRank<Signal*> signals{};
 
   template <typename T>
-  [[nodiscard]] SHUTTLE_HD T& at(int place, std::int64_t offset) const {
-    return *reinterpret_cast<T*>(docks[place] + offset);
+  [[nodiscard]] SHUTTLE_HD T& at(int local_rank, std::int64_t offset) const {
+    return *reinterpret_cast<T*>(rdma_buffers[local_rank] + offset);
   }
 };
 
 /// A rank's view of its node: every address is in its own mapping, and is looked up by place.
-struct Context : Geometry {
+struct Context : RankTopology {
   std::uint64_t identity = 0;  // Random, and the same on every rank.
   std::uint64_t timeout_ns = 0;
   std::uint64_t warning_ns = 0;
   std::int64_t window_bytes = 0;
-  std::int64_t area_bytes = 0;
-  Mailbox* mailbox = nullptr;
+  std::int64_t staging_buffer_bytes = 0;
+  HostStatus* host_status = nullptr;
   bool masks = false;  // Whether low-latency calls go on without a rank that is lost.
   bool exits_on_graph_fault = false;
   bool holds_on_fault = false;  // Whether an eager call that fails holds its stream.
   bool captured = false;        // Of this launch, as is the next.
   std::uint32_t launch = 0;     // The low bits of its number.
-  PerPlace<Control*> controls{};
+  PerLocalRank<ControlBlock*> controls{};
 
   /// Not in a low-latency stage.
   [[nodiscard]] SHUTTLE_HD std::byte* heap(int owner) const;
@@ -64,9 +64,11 @@ struct Context : Geometry {
   [[nodiscard]] SHUTTLE_HD const NetworkView& network() const;
   /// Through the network.
   [[nodiscard]] SHUTTLE_HD bool writes_to(int peer) const {
-    return !is_neighbour(peer) && (network().all_pairs || place_of(peer) == place());
+    return !same_node(peer) && (network().all_pairs || local_rank_of(peer) == local_rank());
   }
-  [[nodiscard]] SHUTTLE_HD bool eager() const { return spans_nodes() && network().eager; }
+  [[nodiscard]] SHUTTLE_HD bool flagged_packets() const {
+    return spans_nodes() && network().flagged_packets;
+  }
 
   [[nodiscard]] SHUTTLE_HD bool masking() const { return kMayMask && masks; }
   /// A rank always serves itself.
@@ -74,22 +76,26 @@ struct Context : Geometry {
     return masking() && peer != rank && state().masked[peer].read() != 0;
   }
 
-  [[nodiscard]] SHUTTLE_HD Inbox& inbox(int owner) const { return controls[owner]->inbox; }
-  [[nodiscard]] SHUTTLE_HD Inbox& inbox() const { return inbox(place()); }
-  [[nodiscard]] SHUTTLE_HD State& state() const { return controls[place()]->state; }
+  [[nodiscard]] SHUTTLE_HD PeerSignals& peer_signals(int owner) const {
+    return controls[owner]->peer_signals;
+  }
+  [[nodiscard]] SHUTTLE_HD PeerSignals& peer_signals() const { return peer_signals(local_rank()); }
+  [[nodiscard]] SHUTTLE_HD State& state() const { return controls[local_rank()]->state; }
   [[nodiscard]] SHUTTLE_HD std::byte* window(int owner) const {
     return reinterpret_cast<std::byte*>(controls[owner] + 1);
   }
-  [[nodiscard]] SHUTTLE_HD std::byte* area(int owner, std::uint64_t epoch) const {
-    if (spans_nodes()) return network().docks[owner] + network().layout.area(epoch);
-    if (SHUTTLE_FAULT(staging_reused_too_soon)) epoch %= kAreas - 1;
-    return window(owner) + window_bytes + static_cast<std::int64_t>(epoch % kAreas) * area_bytes;
+  [[nodiscard]] SHUTTLE_HD std::byte* staging_buffer(int owner, std::uint64_t epoch) const {
+    if (spans_nodes())
+      return network().rdma_buffers[owner] + network().layout.staging_buffer(epoch);
+    if (SHUTTLE_FAULT(staging_reused_too_soon)) epoch %= kStagingBuffers - 1;
+    return window(owner) + window_bytes +
+           static_cast<std::int64_t>(epoch % kStagingBuffers) * staging_buffer_bytes;
   }
 };
 
 struct NodeContext : Context {
-  PerPlace<std::byte*> heaps{};
-  PerPlace<std::uint32_t> heap_pages{};
+  PerLocalRank<std::byte*> heaps{};
+  PerLocalRank<std::uint32_t> heap_pages{};
 };
 
 /// What the host holds. A launch takes longer the more parameters it has, so a kernel for one node

@@ -12,41 +12,43 @@
 namespace shuttle::protocol {
 
 inline constexpr int kWindowSlots = kMaxRanksPerNode * kMaxSlots;
-inline constexpr int kTickets = 4;  // Two for eager low-latency calls, and two for captured ones.
+inline constexpr int kPendingSlots =
+    4;  // Two for eager low-latency calls, and two for captured ones.
 
-struct alignas(128) LetterBox {
-  Letter letter;
+struct alignas(128) HeaderSlot {
+  HeaderMessage header_message;
   std::array<std::int32_t, kMaxRanksPerNode + kMaxExperts> counts;
 };
 
 /// What the ranks of one node say of the low-latency call in one staging area. No shape moves the
 /// briefs, so ranks that disagree about the shape cannot hide that from each other.
-struct alignas(128) Manifest {
-  PerPlace<Brief> briefs;
+struct alignas(128) NodeHeaders {
+  PerLocalRank<PackedHeader> packed_headers;
   /// Dispatch only. [source][local experts + 1]: a source's rows for each expert, and their sum.
   std::array<std::int32_t, kMaxExperts + 2 * kMaxRanksPerNode> counts;
 };
 
 /// Written by neighbours, each to its own entries, and polled by this rank alone. In a group that
 /// spans nodes, the letters and the manifests are in the docks instead.
-struct Inbox {
+struct PeerSignals {
   // By the epoch's parity. A rank posts epoch n + 2 only after it has every letter of n + 1, and
   // those were posted by ranks that had finished with n.
-  std::array<PerPlace<LetterBox>, 2> letters;
-  PerPlace<Signal> done;     // The last epoch in which the peer finished with this rank's memory.
-  PerPlace<Signal> refused;  // The mark of the last call that the peer refused.
-  Signal any_alarm;          // Spares a waiting rank the look at every alarm.
-  PerPlace<Alarm> alarms;
+  std::array<PerLocalRank<HeaderSlot>, 2> header_slots;
+  PerLocalRank<Signal> done;  // The last epoch in which the peer finished with this rank's memory.
+  PerLocalRank<Signal> refused;  // The mark of the last call that the peer refused.
+  Signal any_abort;              // Spares a waiting rank the look at every alarm.
+  PerLocalRank<AbortMessage> abort_messages;
   std::array<Signal, kWindowSlots> filled;  // Slots of the rings in this window.
   std::array<Signal, kWindowSlots> freed;  // Slots of this rank's rings in its neighbours' windows.
 
-  alignas(128) PerPlace<Signal> sent;  // The epoch of the last low-latency call that the peer sent.
-  std::array<Manifest, kAreas> manifests;
-  PerPlace<RejoinPoint> rejoin_points;
+  alignas(128)
+      PerLocalRank<Signal> sent;  // The epoch of the last low-latency call that the peer sent.
+  std::array<NodeHeaders, kStagingBuffers> node_headers;
+  PerLocalRank<RejoinPoint> rejoin_points;
 };
 
 /// What a low-latency call holds from its send to its receive.
-struct TicketState {
+struct PendingSlot {
   enum Status : std::uint8_t { kReceived, kOpen, kLost };
 
   std::uint64_t epoch;
@@ -54,7 +56,7 @@ struct TicketState {
 };
 
 /// All that has passed between two rail peers in the calls so far, by Side of the chunks.
-struct LinkState {
+struct RdmaRingState {
   std::array<std::uint64_t, 2> chunks;
   std::array<std::uint64_t, 2> credits;
 };
@@ -64,12 +66,12 @@ struct alignas(128) NetworkState {
   alignas(128) Counter<std::uint64_t> bytes;
   alignas(128) Signal taken;      // A nearer copy of the queue's. It may lag, and even step back.
   Counter<std::uint32_t> asking;  // Whether a thread is renewing it.
-  Counter<std::uint32_t> jammed;
+  Counter<std::uint32_t> stuck;
   PerRank<std::uint64_t> refused;  // The mark of the last refusal that went to the peer.
-  PerNode<LinkState> links;
+  PerNode<RdmaRingState> rdma_rings;
 
   // Shared by the blocks of one stage, which leave them zero.
-  alignas(128) Counter<std::int32_t> next_order;
+  alignas(128) Counter<std::int32_t> next_gather_list;
   alignas(128) PerNode<Counter<std::int32_t>> next_from_node;
   std::array<std::array<Counter<std::int32_t>, kMaxChunks>, 2> slots_done;  // By Side.
   PerRank<Counter<std::int32_t>> writes;  // Of a low-latency send, by the rank that they land on.
@@ -81,7 +83,7 @@ struct alignas(128) State {
   std::uint64_t sent;      // Low-latency calls sent.
   std::uint64_t refusals;  // Calls refused, with a digest of their kinds; see `sequence.hpp`.
   std::uint64_t stamp;     // No slot's signal is above this. The same on every rank.
-  std::array<TicketState, kTickets> tickets;
+  std::array<PendingSlot, kPendingSlots> pending_slots;
   Counter<std::uint32_t> in_flight;  // A bit for each ticket and area whose call is not received.
   Counter<std::uint32_t> failed;
   SharedReason reason;  // Of the last refusal; neighbours read it.
@@ -105,14 +107,14 @@ struct alignas(128) State {
   bool just_rejoined;           // Whether no call has been sent since.
 
   std::array<Counter<std::uint32_t>, 2> hold_over;  // For eager calls, and for captured ones.
-  Counter<std::uint64_t> journal_copied;            // The position of the call that last did so.
-  Journal journal;
+  Counter<std::uint64_t> flight_recorder_copied;    // The position of the call that last did so.
+  FlightRecorder flight_recorder;
 };
 
 /// The start of a rank's segment, which its neighbours map. The window follows and, on one node,
 /// the staging.
-struct alignas(4096) Control {
-  Inbox inbox;
+struct alignas(4096) ControlBlock {
+  PeerSignals peer_signals;
   State state;
 };
 

@@ -14,7 +14,7 @@ enum class Cause : std::uint8_t {
   kTimeout,      // In `phase`, after `value` nanoseconds of waiting for `other_rank`.
   kBadId,        // `value`, at `token` and `slot`; there are `expected` experts.
   kNewId,        // `value`, at `token` and `slot` of a combine, was not dispatched.
-  kMismatch,     // `term` is `value` on the culprit and `expected` on `other_rank`.
+  kMismatch,     // `field` is `value` on the culprit and `expected` on `other_rank`.
   kCapacity,     // The culprit holds `value` rows and needs `expected`.
   kRefused,      // The culprit's reason is text, kept apart from this record.
   kStaleHandle,  // The culprit's handle is not from a dispatch that it completed.
@@ -25,7 +25,7 @@ enum class Cause : std::uint8_t {
 };
 
 /// What the host has learned of a rank that is awaited.
-enum class Finding : std::uint8_t {
+enum class PeerState : std::uint8_t {
   kUnknown,
   kEnded,    // Its process or its communicator is gone.
   kSilent,   // Its host does not answer.
@@ -37,9 +37,9 @@ enum class Finding : std::uint8_t {
 struct Fault {
   Cause cause{};
   Phase phase{};
-  Term term{};
+  Field field{};
   Operation operation{};
-  Finding finding{};
+  PeerState peer_state{};
   std::int32_t culprit = 0;
   std::int32_t other_rank = 0;
   std::int32_t reporter = 0;
@@ -49,13 +49,13 @@ struct Fault {
   std::int64_t expected = 0;
 
   /// For one that a peer sent. Callers act on these two; the rest is only printed.
-  [[nodiscard]] SHUTTLE_HD bool sound(int ranks) const {
+  [[nodiscard]] SHUTTLE_HD bool valid(int ranks) const {
     return cause <= Cause::kCorrupt && culprit >= 0 && culprit < ranks;
   }
 };
 
 /// A wait that goes on, in one word so that the host never reads half of it.
-struct Lateness {
+struct WaitReport {
   std::uint32_t centiseconds;
   std::uint16_t position;  // Its low bits: enough to tell one wait from the next.
   Operation operation;
@@ -63,19 +63,19 @@ struct Lateness {
 };
 
 /// Who keeps an awaited rank from its part, which may be that rank itself.
-struct Verdict {
-  constexpr Verdict() = default;
-  constexpr Verdict(int rank, Finding found, Phase awaited_in = {})
-      : culprit(static_cast<std::int16_t>(rank)), finding(found), phase(awaited_in) {}
+struct Blame {
+  constexpr Blame() = default;
+  constexpr Blame(int rank, PeerState found, Phase awaited_in = {})
+      : culprit(static_cast<std::int16_t>(rank)), peer_state(found), phase(awaited_in) {}
 
   std::int16_t culprit = 0;
-  Finding finding = Finding::kUnknown;
+  PeerState peer_state = PeerState::kUnknown;
   Phase phase{};             // In which the culprit is awaited.
   std::uint16_t hops = 0;    // The ranks that have passed this on.
   std::uint16_t ending = 0;  // If the culprit has ended: of how many ends the host then knew.
 
   [[nodiscard]] SHUTTLE_HD bool settled() const {
-    return finding == Finding::kSilent || finding == Finding::kLate;
+    return peer_state == PeerState::kSilent || peer_state == PeerState::kLate;
   }
 };
 

@@ -16,7 +16,7 @@ enum class Mask : std::uint8_t { kNone, kByCaller, kEnded, kTimedOut, kOutOfStep
 inline constexpr std::uint64_t kLongestStopNanos = 86'400'000'000'000;
 
 /// Host memory in which the stages report, and in which a long wait looks for the host's news.
-struct Mailbox {
+struct HostStatus {
   Signal planned;  // The ticket of the plan that `rows` and `counts` belong to.
   std::int64_t rows;
   PerExpert<std::int32_t> counts;
@@ -25,20 +25,20 @@ struct Mailbox {
   Reason reason;
   Signal halted;  // A captured call has failed, and waits for the end of the process.
   Signal held;    // One more than the `launch` of an eager call that waits for `released`.
-  Journal journal;
-  PerRank<Notice> late;   // A Lateness, renewed for as long as the peer is awaited.
-  PerRank<Notice> masks;  // A Mask.
-  Notice progress;        // It changes while a long call moves rows; see `progress.hpp`.
+  FlightRecorder flight_recorder;
+  PerRank<RelaxedWord> wait_reports;  // A WaitReport, renewed for as long as the peer is awaited.
+  PerRank<RelaxedWord> masks;         // A Mask.
+  RelaxedWord progress;  // It changes while a long call moves rows; see `progress.hpp`.
 
   // The host writes these.
-  Notice aborted;
-  Notice launches;  // So far.
-  Notice released;  // The caller knows of the failure.
+  RelaxedWord aborted;
+  RelaxedWord launches;  // So far.
+  RelaxedWord released;  // The caller knows of the failure.
   /// The watchdog's clock, which stands still while the process is stopped. 0 without a watchdog.
-  Notice running_ns;
-  PerRank<Notice> verdicts;
+  RelaxedWord running_ns;
+  PerRank<RelaxedWord> blames;
   /// How long, on that clock, the peer has been awaited with no sign of progress.
-  PerRank<Notice> stalled_ns;
+  PerRank<RelaxedWord> stalled_ns;
 
   [[nodiscard]] bool failed_or_aborted() { return failed.reached(1) || aborted.read() != 0; }
 };

@@ -13,12 +13,12 @@ namespace shuttle::protocol {
 
 /// Opens a throughput call. A plan's counts follow it: the tokens for each of the routes' targets,
 /// and then those for each expert.
-struct alignas(16) Letter {
+struct alignas(16) HeaderMessage {
   Signal posted;  // The epoch. In a dock, a bell takes its place.
-  Header header;
+  CallHeader header;
 
   SHUTTLE_HD static constexpr int bytes(int counts) {
-    return round_up(static_cast<int>(sizeof(Letter)) + 4 * counts, 16);
+    return round_up(static_cast<int>(sizeof(HeaderMessage)) + 4 * counts, 16);
   }
   [[nodiscard]] SHUTTLE_HD std::int32_t* counts() {
     return reinterpret_cast<std::int32_t*>(this + 1);
@@ -27,9 +27,9 @@ struct alignas(16) Letter {
 
 inline constexpr int kReasonWords = 48;  // Of a refusal's text.
 using Reason = std::array<std::uint64_t, kReasonWords>;
-using SharedReason = std::array<Notice, kReasonWords>;
+using SharedReason = std::array<RelaxedWord, kReasonWords>;
 
-struct alignas(16) Alarm {
+struct alignas(16) AbortMessage {
   Signal raised;  // The position of the call that failed.
   Fault fault;
   SharedReason reason;  // If the cause is a refusal.
@@ -38,24 +38,25 @@ struct alignas(16) Alarm {
 /// How far a rank had come when it last rejoined; see `rejoin.hpp`.
 struct alignas(16) RejoinPoint {
   Signal sent_and_rejoins;
-  Notice refusals;
+  RelaxedWord refusals;
 };
 
-inline constexpr int kAreas = 4;  // Of staging memory; `low_latency/staging_order.hpp` says why.
+inline constexpr int kStagingBuffers =
+    4;  // Of staging memory; `low_latency/staging_order.hpp` says why.
 
 /// Ends a packet of an eager write. If it holds the call's epoch, the packet has landed.
-struct alignas(16) Tag {
+struct alignas(16) PacketFlag {
   std::uint64_t copy;
   Signal epoch;
 
-  SHUTTLE_HD static Tag of(std::uint64_t epoch) { return {epoch, {epoch}}; }
+  SHUTTLE_HD static PacketFlag of(std::uint64_t epoch) { return {epoch, {epoch}}; }
 };
 
 /// What a rank says of its low-latency call, in a group that spans nodes.
-struct alignas(64) Cover {
-  Brief brief;
+struct alignas(64) NetHeader {
+  PackedHeader packed_header;
   std::int32_t rows;  // That a dispatch lists.
-  Tag tag;
+  PacketFlag flag;
 };
 
 }  // namespace shuttle::protocol

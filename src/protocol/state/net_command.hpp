@@ -15,18 +15,18 @@ namespace shuttle::protocol {
 /// A *bell* is a counter on the receiver, which a write raises once its own bytes have landed. It
 /// vouches for no other write. A bell's number and the amount fit a NIC's 32 bits of immediate
 /// data.
-struct Chime {
+struct SignalOp {
   static constexpr int kAmountBits = 18;
   static constexpr int kAmounts = 1 << kAmountBits;
-  static constexpr int kBells = 1 << (32 - kAmountBits);
+  static constexpr int kSignals = 1 << (32 - kAmountBits);
 
   std::uint32_t bits = 0;  // Silent: bell 0 is never rung.
 
-  SHUTTLE_HD static constexpr Chime of(int bell, int amount = 1) {
-    return {static_cast<std::uint32_t>(bell) << kAmountBits | static_cast<std::uint32_t>(amount)};
+  SHUTTLE_HD static constexpr SignalOp of(int index, int amount = 1) {
+    return {static_cast<std::uint32_t>(index) << kAmountBits | static_cast<std::uint32_t>(amount)};
   }
-  [[nodiscard]] SHUTTLE_HD constexpr bool silent() const { return bits == 0; }
-  [[nodiscard]] SHUTTLE_HD constexpr int bell() const {
+  [[nodiscard]] SHUTTLE_HD constexpr bool empty() const { return bits == 0; }
+  [[nodiscard]] SHUTTLE_HD constexpr int index() const {
     return static_cast<int>(bits >> kAmountBits);
   }
   [[nodiscard]] SHUTTLE_HD constexpr int amount() const {
@@ -41,12 +41,12 @@ inline constexpr int kPacketBytes = 4096;
 /// Copies from this rank's *dock*, the memory that its port has registered, to a peer's. Offsets
 /// and sizes are multiples of 16. There may be no bytes, or no chime. Writes land in any order,
 /// unless they are fenced.
-struct Write {
+struct Put {
   int peer;
   int bytes;
   std::int64_t from;
   std::int64_t to;
-  Chime chime;
+  SignalOp signal_op;
   /// It starts only once all earlier writes to the peer have landed, and before any later one.
   bool fenced = false;
 };
@@ -55,26 +55,25 @@ struct Write {
 ///
 /// A command is two words, and each tells by itself whether it is of this lap. So a kernel's one
 /// fence comes before both, and never waits for a store to cross to the host.
-class Queue {
+class ProxyFifo {
  public:
   static constexpr int kDepth = kProxyFifoDepth;
-  static constexpr std::int64_t kMostDockBytes = std::int64_t{1} << 35;
+  static constexpr std::int64_t kMaxRdmaBytes = std::int64_t{1} << 35;
 
   /// Writes the command that has `number` before it. That covers the bytes that it names.
-  SHUTTLE_HD void post(std::uint64_t number, const Write& write) {
+  SHUTTLE_HD void post(std::uint64_t number, const Put& put) {
     const auto units = [](std::int64_t bytes) {
       return static_cast<std::uint64_t>(bytes) / kVectorBytes;
     };
-    const std::uint64_t what =
-        (2 * units(write.bytes) + (write.fenced ? 1 : 0)) * kMaxRanks + write.peer;
+    const std::uint64_t what = (2 * units(put.bytes) + (put.fenced ? 1 : 0)) * kMaxRanks + put.peer;
     Command& command = commands_[number % kDepth];
-    command.source.post(what << 32U | units(write.from) << 1U | lap_of(number));
-    command.target.write(std::uint64_t{write.chime.bits} << 32U | units(write.to) << 1U |
+    command.source.post(what << 32U | units(put.from) << 1U | lap_of(number));
+    command.target.write(std::uint64_t{put.signal_op.bits} << 32U | units(put.to) << 1U |
                          lap_of(number));
   }
 
   /// Nothing if that command has not been posted.
-  [[nodiscard]] std::optional<Write> peek(std::uint64_t number) {
+  [[nodiscard]] std::optional<Put> peek(std::uint64_t number) {
     Command& command = commands_[number % kDepth];
     const std::uint64_t source = command.source.read();
     const std::uint64_t target = command.target.read();
@@ -83,24 +82,24 @@ class Queue {
       return std::int64_t{static_cast<std::uint32_t>(word) >> 1U} * kVectorBytes;
     };
     const auto what = static_cast<std::uint32_t>(source >> 32U);
-    return Write{static_cast<int>(what % kMaxRanks),
-                 static_cast<int>(what / kMaxRanks / 2 * kVectorBytes),
-                 offset(source),
-                 offset(target),
-                 {static_cast<std::uint32_t>(target >> 32U)},
-                 what / kMaxRanks % 2 != 0};
+    return Put{static_cast<int>(what % kMaxRanks),
+               static_cast<int>(what / kMaxRanks / 2 * kVectorBytes),
+               offset(source),
+               offset(target),
+               {static_cast<std::uint32_t>(target >> 32U)},
+               what / kMaxRanks % 2 != 0};
   }
 
   alignas(128) Signal taken;      // The proxy has read this many,
   alignas(128) Signal delivered;  // and all of this many have landed, or never will.
-  Notice awaited;                 // The peer that the next to land is for.
+  RelaxedWord awaited;            // The peer that the next to land is for.
   /// Peers that may never take their writes. Nothing waits for those, but they are still sent.
-  alignas(128) std::array<Notice, kMaxRanks> excused;
+  alignas(128) std::array<RelaxedWord, kMaxRanks> abandoned;
 
  private:
   struct alignas(16) Command {
     Signal source;
-    Notice target;
+    RelaxedWord target;
   };
 
   SHUTTLE_HD static std::uint64_t lap_of(std::uint64_t number) { return (number / kDepth + 1) % 2; }
@@ -110,8 +109,8 @@ class Queue {
 
 /// What a kernel needs to issue writes itself, through NVSHMEM.
 struct DirectPort {
-  std::byte* dock;  // Symmetric addresses.
-  Signal* bells;
+  std::byte* rdma_buffer;  // Symmetric addresses.
+  Signal* signals;
   int ranks_per_pe;  // A peer's PE is its rank divided by this.
 };
 

@@ -1,4 +1,4 @@
-// The header of a low-latency call. It says as much as a Header in four words, which a receiver
+// The header of a low-latency call. It says as much as a CallHeader in four words, which a receiver
 // compares in a few instructions.
 #pragma once
 
@@ -10,53 +10,53 @@
 
 namespace shuttle::protocol {
 
-struct alignas(32) Brief {
-  std::uint64_t terms;  // Those that the host knows, side by side.
+struct alignas(32) PackedHeader {
+  std::uint64_t fields;  // Those that the host knows, side by side.
   std::uint64_t sequence;
   std::uint64_t handle;
   std::uint64_t epoch;  // With masks a signal can come without a brief, and leave an old one.
 
-  SHUTTLE_HD static constexpr int bits_of(Term term) {
-    switch (term) {
-      case Term::kOperation:
-      case Term::kWireFormat:
+  SHUTTLE_HD static constexpr int bits_of(Field field) {
+    switch (field) {
+      case Field::kOperation:
+      case Field::kWireFormat:
         return 3;
-      case Term::kType:
+      case Field::kType:
         return 2;
-      case Term::kHidden:
+      case Field::kHidden:
         return 21;
-      case Term::kExperts:
+      case Field::kExperts:
         return 13;
-      case Term::kTopK:
+      case Field::kTopK:
         return 6;
-      case Term::kMaxTokens:
+      case Field::kMaxTokens:
         return 16;
       default:
         return 0;
     }
   }
 
-  SHUTTLE_HD static constexpr int first_bit(Term term) {
+  SHUTTLE_HD static constexpr int first_bit(Field field) {
     int bit = 0;
-    for (int i = 0; i < static_cast<int>(term); ++i) bit += bits_of(static_cast<Term>(i));
+    for (int i = 0; i < static_cast<int>(field); ++i) bit += bits_of(static_cast<Field>(i));
     return bit;
   }
 
-  static constexpr std::uint64_t pack(Term term, std::int64_t value) {
-    return static_cast<std::uint64_t>(value) << first_bit(term);
+  static constexpr std::uint64_t pack(Field field, std::int64_t value) {
+    return static_cast<std::uint64_t>(value) << first_bit(field);
   }
 
-  [[nodiscard]] SHUTTLE_HD std::int64_t operator[](Term term) const {
-    if (term == Term::kSequence) return static_cast<std::int64_t>(sequence);
-    if (term == Term::kHandle) return static_cast<std::int64_t>(handle);
-    return static_cast<std::int64_t>(terms >> first_bit(term) & ((1U << bits_of(term)) - 1));
+  [[nodiscard]] SHUTTLE_HD std::int64_t operator[](Field field) const {
+    if (field == Field::kSequence) return static_cast<std::int64_t>(sequence);
+    if (field == Field::kHandle) return static_cast<std::int64_t>(handle);
+    return static_cast<std::int64_t>(fields >> first_bit(field) & ((1U << bits_of(field)) - 1));
   }
 };
 
-static_assert(Brief::first_bit(static_cast<Term>(kTerms)) <= 64);
-static_assert(kMaxLowLatencyHidden < 1 << Brief::bits_of(Term::kHidden));
-static_assert(kMaxExperts < 1 << Brief::bits_of(Term::kExperts));
-static_assert(kMaxTopK < 1 << Brief::bits_of(Term::kTopK));
-static_assert(kMaxLowLatencyTokens < 1 << Brief::bits_of(Term::kMaxTokens));
+static_assert(PackedHeader::first_bit(static_cast<Field>(kFields)) <= 64);
+static_assert(kMaxLowLatencyHidden < 1 << PackedHeader::bits_of(Field::kHidden));
+static_assert(kMaxExperts < 1 << PackedHeader::bits_of(Field::kExperts));
+static_assert(kMaxTopK < 1 << PackedHeader::bits_of(Field::kTopK));
+static_assert(kMaxLowLatencyTokens < 1 << PackedHeader::bits_of(Field::kMaxTokens));
 
 }  // namespace shuttle::protocol

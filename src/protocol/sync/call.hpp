@@ -11,11 +11,11 @@ namespace shuttle::protocol {
 
 /// The writes of a low-latency call to one dock raise their bell by this in all, however many they
 /// are. So the bell tells that all have landed, in whatever order.
-inline constexpr int kWholeCall = Chime::kAmounts - 1;
+inline constexpr int kWholeCall = SignalOp::kAmounts - 1;
 
 /// What a source's bell reaches when all of its low-latency call has landed.
 SHUTTLE_HD std::uint64_t whole_calls(std::uint64_t epoch) {
-  return ceil_div<std::uint64_t>(epoch, kAreas) * kWholeCall;
+  return ceil_div<std::uint64_t>(epoch, kStagingBuffers) * kWholeCall;
 }
 
 class Call {
@@ -41,10 +41,12 @@ class Call {
     return position() + context_->state().refusals;
   }
 
-  [[nodiscard]] SHUTTLE_HD Standpoint standpoint() const { return {position(), carries_on()}; }
+  [[nodiscard]] SHUTTLE_HD CallPosition call_position() const {
+    return {position(), tolerates_loss()};
+  }
 
   /// Whether it masks a rank that is lost, and does not fail.
-  [[nodiscard]] SHUTTLE_HD bool carries_on() const {
+  [[nodiscard]] SHUTTLE_HD bool tolerates_loss() const {
     return context_->masking() && is_low_latency(operation_);
   }
   [[nodiscard]] SHUTTLE_HD bool ignores(int peer) const {
@@ -56,93 +58,100 @@ class Call {
   }
 
   /// On one node.
-  [[nodiscard]] SHUTTLE_HD Letter& letter(int from, int to) const {
-    return context_->inbox(to).letters[epoch_ % 2][from].letter;
+  [[nodiscard]] SHUTTLE_HD HeaderMessage& header_message(int from, int to) const {
+    return context_->peer_signals(to).header_slots[epoch_ % 2][from].header_message;
   }
-  [[nodiscard]] SHUTTLE_HD Letter& letter(int from) const {
-    if (!context_->spans_nodes()) return letter(from, context_->rank);
-    return network().at<Letter>(context_->place_of(from),
-                                network().layout.letter(epoch_, context_->node_of(from)));
+  [[nodiscard]] SHUTTLE_HD HeaderMessage& header_message(int from) const {
+    if (!context_->spans_nodes()) return header_message(from, context_->rank);
+    return network().at<HeaderMessage>(
+        context_->local_rank_of(from),
+        network().layout.header_message(epoch_, context_->node_of(from)));
   }
   /// What the bell of a letter in a dock reaches.
-  [[nodiscard]] SHUTTLE_HD std::uint64_t letters_of_parity() const { return (epoch_ + 1) / 2; }
+  [[nodiscard]] SHUTTLE_HD std::uint64_t headers_of_parity() const { return (epoch_ + 1) / 2; }
 
   /// On one node.
-  [[nodiscard]] SHUTTLE_HD Manifest& manifest(int owner) const {
-    return context_->inbox(owner).manifests[epoch_ % kAreas];
+  [[nodiscard]] SHUTTLE_HD NodeHeaders& node_headers(int owner) const {
+    return context_->peer_signals(owner).node_headers[epoch_ % kStagingBuffers];
   }
   /// Across nodes: where this rank writes its cover for a peer, and where it reads that peer's.
-  [[nodiscard]] SHUTTLE_HD Cover& cover_for(int to) const {
-    const DockLayout& layout = network().layout;
-    return context_->is_neighbour(to)
-               ? network().at<Cover>(context_->place_of(to),
-                                     layout.cover(Side::kIn, epoch_, context_->rank))
-               : network().at<Cover>(context_->place(), layout.cover(Side::kOut, epoch_, to));
+  [[nodiscard]] SHUTTLE_HD NetHeader& net_header_for(int to) const {
+    const RdmaLayout& layout = network().layout;
+    return context_->same_node(to)
+               ? network().at<NetHeader>(context_->local_rank_of(to),
+                                         layout.net_header(Side::kIn, epoch_, context_->rank))
+               : network().at<NetHeader>(context_->local_rank(),
+                                         layout.net_header(Side::kOut, epoch_, to));
   }
-  [[nodiscard]] SHUTTLE_HD Cover& cover(int from) const {
-    return network().at<Cover>(
-        context_->landing_of(from),
-        network().layout.cover(Side::kIn, epoch_, context_->berth(from, context_->rank)));
+  [[nodiscard]] SHUTTLE_HD NetHeader& net_header(int from) const {
+    return network().at<NetHeader>(
+        context_->ingress_local_rank(from),
+        network().layout.net_header(Side::kIn, epoch_, context_->pair_index(from, context_->rank)));
   }
-  [[nodiscard]] SHUTTLE_HD Brief& brief_for(int to) const {
-    return context_->spans_nodes() ? cover_for(to).brief : manifest(to).briefs[context_->rank];
+  [[nodiscard]] SHUTTLE_HD PackedHeader& packed_header_for(int to) const {
+    return context_->spans_nodes() ? net_header_for(to).packed_header
+                                   : node_headers(to).packed_headers[context_->rank];
   }
-  [[nodiscard]] SHUTTLE_HD const Brief& brief(int from) const {
-    return context_->spans_nodes() ? cover(from).brief : manifest(context_->rank).briefs[from];
+  [[nodiscard]] SHUTTLE_HD const PackedHeader& packed_header(int from) const {
+    return context_->spans_nodes() ? net_header(from).packed_header
+                                   : node_headers(context_->rank).packed_headers[from];
   }
 
   /// What the header of `from` says.
-  [[nodiscard]] SHUTTLE_HD std::int64_t term(int from, Term term) const {
-    return is_low_latency(operation_) ? brief(from)[term] : letter(from).header[term];
+  [[nodiscard]] SHUTTLE_HD std::int64_t field(int from, Field field) const {
+    return is_low_latency(operation_) ? packed_header(from)[field]
+                                      : header_message(from).header[field];
   }
   /// Whether that header has come. With it have the rows of a low-latency call, unless eager.
   [[nodiscard]] SHUTTLE_HD bool opened(int from) const {
     const Context& context = *context_;
     if (!is_low_latency(operation_)) {
-      if (!context.spans_nodes()) return letter(from).posted.reached(epoch_);
-      const int bell = network().layout.letter_bell(epoch_, context.node_of(from));
-      return network().bells[context.place_of(from)][bell].reached(letters_of_parity());
+      if (!context.spans_nodes()) return header_message(from).posted.reached(epoch_);
+      const int signal = network().layout.header_signal(epoch_, context.node_of(from));
+      return network().signals[context.local_rank_of(from)][signal].reached(headers_of_parity());
     }
-    if (context.is_neighbour(from)) {
+    if (context.same_node(from)) {
       const bool stale = SHUTTLE_FAULT(stale_send_accepted) && epoch_ > 1;
-      return context.inbox().sent[context.place_of(from)].reached(stale ? epoch_ - 1 : epoch_);
+      return context.peer_signals().sent[context.local_rank_of(from)].reached(stale ? epoch_ - 1
+                                                                                    : epoch_);
     }
-    if (context.eager()) return cover(from).tag.epoch.reached(epoch_);
-    Signal* bells = network().bells[context.landing_of(from)];
+    if (context.flagged_packets()) return net_header(from).flag.epoch.reached(epoch_);
+    Signal* signals = network().signals[context.ingress_local_rank(from)];
     const std::uint64_t skipped =
-        context.masking() ? bells[network().layout.skipped_bell(epoch_, from)].read() : 0;
-    return bells[network().layout.sent_bell(epoch_, from)].read() + skipped * kWholeCall >=
+        context.masking() ? signals[network().layout.skipped_signal(epoch_, from)].read() : 0;
+    return signals[network().layout.sent_signal(epoch_, from)].read() + skipped * kWholeCall >=
            whole_calls(epoch_);
   }
 
   /// For one thread.
-  SHUTTLE_HD void note_in_journal(const Outline& outline) const {
-    context_->state().journal.write({epoch_, call_number(sequence()), now_ns(), outline});
+  SHUTTLE_HD void record_call(const CallRecord& call_record) const {
+    context_->state().flight_recorder.write(
+        {epoch_, call_number(sequence()), now_ns(), call_record});
   }
 
   /// Whether this rank has failed, in this call or before.
   [[nodiscard]] SHUTTLE_HD bool failed() const { return context_->state().failed.read() != 0; }
 
   /// Fails this rank, if a neighbour has failed. Returns whether it did.
-  [[nodiscard]] SHUTTLE_HD bool alarmed() const {
-    return context_->inbox().any_alarm.reached(1) && heed_neighbours(*context_, standpoint());
+  [[nodiscard]] SHUTTLE_HD bool abort_received() const {
+    return context_->peer_signals().any_abort.reached(1) && poll_abort(*context_, call_position());
   }
 
   /// Fails this rank and tells every peer. Only the first fault counts.
   SHUTTLE_HD void raise(Fault fault) const {
     fault.reporter = context_->rank;
     fault.operation = operation_;
-    sound_alarm(*context_, position(), fault, reason_of(*context_, fault.culprit));
+    broadcast_abort(*context_, position(), fault, reason_of(*context_, fault.culprit));
   }
   SHUTTLE_HD void reject(int peer) const { raise({.cause = Cause::kCorrupt, .culprit = peer}); }
 
   /// The port's `put` and `put_each`. If it is stuck, the call fails.
-  SHUTTLE_HD void send(const Write& write) const {
-    if (!put(*context_, write)) blame_proxy();
+  SHUTTLE_HD void send(const Put& request) const {
+    if (!put(*context_, request)) blame_proxy();
   }
-  template <Warp W, typename WriteAt>
-  SHUTTLE_HD void send_each(const W& warp, int count, WriteAt write_at) const {
-    if (!put_each(warp, *context_, count, write_at) && leads(warp)) {
+  template <Warp W, typename PutAt>
+  SHUTTLE_HD void send_each(const W& warp, int count, PutAt put_at) const {
+    if (!put_each(warp, *context_, count, put_at) && is_leader(warp)) {
       blame_proxy();
     }
   }

@@ -15,14 +15,14 @@ SHUTTLE_HD void catch_up(const Call& call, int peer) {
   std::uint64_t& told = context.state().told[peer];
   const std::uint64_t last = call.epoch() - 1;
   if (told == last) return;
-  if (context.is_neighbour(peer)) {
-    context.inbox(context.place_of(peer)).sent[context.place()].post(last);
+  if (context.same_node(peer)) {
+    context.peer_signals(context.local_rank_of(peer)).sent[context.local_rank()].post(last);
   } else {
-    for (std::uint64_t first = told + 1; first <= lesser(last, told + kAreas); ++first) {
-      const int bell = context.network().layout.skipped_bell(first, context.rank);
-      for (std::uint64_t left = (last - first) / kAreas + 1; left > 0;) {
-        const auto amount = lesser<std::uint64_t>(left, Chime::kAmounts - 1);
-        call.send({peer, 0, 0, 0, Chime::of(bell, static_cast<int>(amount)), /*fenced=*/true});
+    for (std::uint64_t first = told + 1; first <= min(last, told + kStagingBuffers); ++first) {
+      const int signal = context.network().layout.skipped_signal(first, context.rank);
+      for (std::uint64_t left = (last - first) / kStagingBuffers + 1; left > 0;) {
+        const auto amount = min<std::uint64_t>(left, SignalOp::kAmounts - 1);
+        call.send({peer, 0, 0, 0, SignalOp::of(signal, static_cast<int>(amount)), /*fenced=*/true});
         left -= amount;
       }
     }

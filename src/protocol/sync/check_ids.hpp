@@ -38,10 +38,10 @@ struct CheckedIds {
 };
 
 /// A block counts in its own memory, then adds what it found to the rank's totals.
-template <Team T>
-SHUTTLE_HD void add_tallies(const T& team, int count, const std::int32_t* tallies,
+template <ThreadGroup T>
+SHUTTLE_HD void add_tallies(const T& group, int count, const std::int32_t* tallies,
                             Counter<std::int32_t>* totals) {
-  for (const int i : share(team, count)) {
+  for (const int i : strided(group, count)) {
     if (tallies[i] != 0) totals[i].add(tallies[i]);
   }
 }

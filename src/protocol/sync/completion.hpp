@@ -14,7 +14,7 @@ SHUTTLE_HD bool ends_last(const B& block, State& state) {
   block.sync();  // The leader's release must cover the whole block's accesses.
   if (block.count() == 1) return true;
   bool last = false;
-  if (leads(block)) {
+  if (is_leader(block)) {
     last = state.blocks_ended.arrive() == block.count() - 1;
     if (last) state.blocks_ended.write(0);
   }
@@ -23,29 +23,31 @@ SHUTTLE_HD bool ends_last(const B& block, State& state) {
 
 /// Tells every neighbour that this rank has finished with their memory. A failed rank never says
 /// so.
-template <Team T>
-SHUTTLE_HD void post_done(const T& team, const Call& call) {
+template <ThreadGroup T>
+SHUTTLE_HD void post_done(const T& group, const Call& call) {
   const Context& context = call.context();
-  for (const int step : share(team, context.neighbours())) {
+  for (const int step : strided(group, context.local_ranks())) {
     if (call.failed()) continue;
-    context.inbox(context.staggered_place(step)).done[context.place()].post(call.epoch());
+    context.peer_signals(context.staggered_local_rank(step))
+        .done[context.local_rank()]
+        .post(call.epoch());
   }
 }
 
 /// Waits until every neighbour has finished with this rank's memory. False if the call has failed.
-template <Team T>
-SHUTTLE_HD bool await_done(const T& team, const Call& call) {
+template <ThreadGroup T>
+SHUTTLE_HD bool await_done(const T& group, const Call& call) {
   const Context& context = call.context();
-  Patience patience;
+  SpinWait spin_wait;
   bool healthy = !call.failed();
   const int lag = SHUTTLE_FAULT(stale_done_accepted) ? 1 : 0;
-  for (const int place : share(team, context.neighbours())) {
-    while (healthy && place != context.place() &&
-           !context.inbox().done[place].reached(call.epoch() - lag)) {
-      healthy = patience.keep_waiting(call, context.neighbour(place), Phase::kDone);
+  for (const int local_rank : strided(group, context.local_ranks())) {
+    while (healthy && local_rank != context.local_rank() &&
+           !context.peer_signals().done[local_rank].reached(call.epoch() - lag)) {
+      healthy = spin_wait.keep_waiting(call, context.local_peer(local_rank), Phase::kDone);
     }
   }
-  return team.all(healthy);
+  return group.all(healthy);
 }
 
 /// Adds what this thread counted to the rank's bytes between ranks.

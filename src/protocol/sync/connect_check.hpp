@@ -6,15 +6,15 @@
 
 namespace shuttle::protocol {
 
-struct GreetArgs {};
+struct ConnectCheckArgs {};
 
-template <Crew C>
-SHUTTLE_HD void run_greet(const C& crew, const Context& context) {
+template <ThreadSet C>
+SHUTTLE_HD void run_connect_check(const C& threads, const Context& context) {
   if (!context.spans_nodes()) return;
   const Call call(context, Operation::kPlan);
-  const Chime chime = Chime::of(context.network().layout.greeting_bell(context.rank));
-  for (const int peer : share(crew, context.ranks)) {
-    if (context.writes_to(peer)) call.send({peer, 0, 0, 0, chime});
+  const SignalOp signal_op = SignalOp::of(context.network().layout.connect_signal(context.rank));
+  for (const int peer : strided(threads, context.ranks)) {
+    if (context.writes_to(peer)) call.send({peer, 0, 0, 0, signal_op});
   }
 }
 

@@ -16,7 +16,7 @@ struct MaskArgs {
   std::int32_t* out = nullptr;  // kRead. [ranks]: 1 where masked.
   // kLose: the peer has not taken the writes of that call by its deadline.
   Operation operation{};
-  Finding finding{};
+  PeerState peer_state{};
 };
 
 namespace detail {
@@ -24,10 +24,10 @@ namespace detail {
 /// A call that cannot go on without the peer fails, as if its own wait had expired.
 SHUTTLE_HD void lose_or_fail(const Context& context, const MaskArgs& args) {
   const Call call(context, args.operation);
-  if (call.carries_on()) return lose(context, args.peer, Mask::kTimedOut);
+  if (call.tolerates_loss()) return lose(context, args.peer, Mask::kTimedOut);
   call.raise({.cause = Cause::kTimeout,
               .phase = Phase::kDelivery,
-              .finding = args.finding,
+              .peer_state = args.peer_state,
               .culprit = args.peer,
               .other_rank = args.peer,
               .value = static_cast<std::int64_t>(context.timeout_ns)});
@@ -35,15 +35,15 @@ SHUTTLE_HD void lose_or_fail(const Context& context, const MaskArgs& args) {
 
 }  // namespace detail
 
-template <Crew C>
-SHUTTLE_HD void run_masks(const C& crew, const Context& context, const MaskArgs& args) {
-  for (const int peer : share(crew, args.action == MaskArgs::kRead ? context.ranks : 0)) {
+template <ThreadSet C>
+SHUTTLE_HD void run_masks(const C& threads, const Context& context, const MaskArgs& args) {
+  for (const int peer : strided(threads, args.action == MaskArgs::kRead ? context.ranks : 0)) {
     args.out[peer] = static_cast<std::int32_t>(context.state().masked[peer].read());
   }
-  if (!leads(crew)) return;
+  if (!is_leader(threads)) return;
   if (args.action == MaskArgs::kMask) set_mask(context, args.peer, Mask::kByCaller);
   if (args.action == MaskArgs::kUnmask) set_mask(context, args.peer, Mask::kNone);
-  for (const int peer : below(args.action == MaskArgs::kClear ? context.ranks : 0))
+  for (const int peer : range(args.action == MaskArgs::kClear ? context.ranks : 0))
     set_mask(context, peer, Mask::kNone);
   if (args.action == MaskArgs::kRejoin) announce_rejoin(context);
   if (args.action == MaskArgs::kLose) detail::lose_or_fail(context, args);

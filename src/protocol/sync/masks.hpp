@@ -8,25 +8,25 @@
 namespace shuttle::protocol {
 
 /// Gives the host the journal, once for each call that asks.
-SHUTTLE_HD void share_journal(const Context& context, std::uint64_t position) {
+SHUTTLE_HD void publish_flight_recorder(const Context& context, std::uint64_t position) {
   State& state = context.state();
-  if (state.journal_copied.swap(position) == position) return;
-  state.journal.copy_to(context.mailbox->journal, context.ranks);
+  if (state.flight_recorder_copied.swap(position) == position) return;
+  state.flight_recorder.copy_to(context.host_status->flight_recorder, context.ranks);
 }
 
 SHUTTLE_HD void set_mask(const Context& context, int peer, Mask mask) {
   const std::uint32_t masked = mask == Mask::kNone ? 0 : 1;
   context.state().masked[peer].write(masked);
-  context.mailbox->masks[peer].write(static_cast<std::uint64_t>(mask));
-  if (context.spans_nodes() && context.network().queue != nullptr) {
-    context.network().queue->excused[peer].write(masked);
+  context.host_status->masks[peer].write(static_cast<std::uint64_t>(mask));
+  if (context.spans_nodes() && context.network().fifo != nullptr) {
+    context.network().fifo->abandoned[peer].write(masked);
   }
 }
 
 /// Masks a peer that a call cannot count on. A rank that has failed also finds its own alarm.
 SHUTTLE_COLD void lose(const Context& context, int peer, Mask why) {
   if (peer == context.rank || context.masked(peer)) return;
-  context.state().journal.copy_to(context.mailbox->journal, context.ranks);
+  context.state().flight_recorder.copy_to(context.host_status->flight_recorder, context.ranks);
   set_mask(context, peer, why);
 }
 

@@ -11,15 +11,15 @@ namespace shuttle::protocol {
 
 #if defined(__CUDA_ARCH__) && defined(SHUTTLE_NVSHMEM)
 #define SHUTTLE_DIRECT(context, ...) \
-  if ((context).network().queue == nullptr) return __VA_ARGS__, true
+  if ((context).network().fifo == nullptr) return __VA_ARGS__, true
 #else
 #define SHUTTLE_DIRECT(context, ...)
 #endif
 
 #ifdef __CUDACC__
 namespace direct {
-__device__ void put(const DirectPort& port, const Write& write);
-__device__ void put_by_warp(const DirectPort& port, const Write& write);
+__device__ void put(const DirectPort& port, const Put& request);
+__device__ void put_by_warp(const DirectPort& port, const Put& request);
 __device__ void flush();
 }  // namespace direct
 #endif
@@ -33,9 +33,9 @@ class ProxyDeadline {
     constexpr std::uint64_t kLongestPollNanos = 10'000'000;
     constexpr std::uint64_t kResumptionNanos = 500'000'000;
     const std::uint64_t before = std::exchange(polled_, now_ns());
-    waited_ += before == 0 ? 0 : lesser(polled_ - before, kLongestPollNanos);
+    waited_ += before == 0 ? 0 : min(polled_ - before, kLongestPollNanos);
     if (waited_ <= context.timeout_ns) return false;
-    const std::uint64_t running = context.mailbox->running_ns.read();
+    const std::uint64_t running = context.host_status->running_ns.read();
     if (running_at_timeout_ == 0) running_at_timeout_ = running;
     return running == 0 || running > running_at_timeout_ + kResumptionNanos ||
            waited_ > context.timeout_ns + kLongestStopNanos;
@@ -57,50 +57,50 @@ SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
   for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
     // One thread at a time asks the host. Thousands would queue for its one word.
     if (state.asking.read() == 0 && state.asking.swap(1) == 0) {
-      state.taken.post(context.network().queue->taken.read());
+      state.taken.post(context.network().fifo->taken.read());
       state.asking.write(0);
     }
-    if (deadline.passed(context)) state.jammed.write(1);
-    if (state.jammed.read() != 0) return false;
+    if (deadline.passed(context)) state.stuck.write(1);
+    if (state.stuck.read() != 0) return false;
   }
   return true;
 }
 
-SHUTTLE_HD bool enqueue(const Context& context, const Write& write) {
+SHUTTLE_HD bool enqueue(const Context& context, const Put& request) {
   NetworkState& state = context.state().network;
   const std::uint64_t number = state.commands.add(1);
-  const std::uint64_t count = greater<std::uint64_t>(number + 1, Queue::kDepth) - Queue::kDepth;
+  const std::uint64_t count = max<std::uint64_t>(number + 1, ProxyFifo::kDepth) - ProxyFifo::kDepth;
   if (!SHUTTLE_FAULT(command_posted_without_room)) {
     if (!state.taken.reached(count) && !await_room(context, count)) return false;
   }
-  context.network().queue->post(number, write);
+  context.network().fifo->post(number, request);
   return true;
 }
 
 }  // namespace detail
 
 /// Starts a write of bytes that this thread has stored or acquired. False if the port is stuck.
-[[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Write& write) {
-  context.state().network.bytes.add(write.bytes);
-  SHUTTLE_DIRECT(context, direct::put(context.network().direct, write));
-  return detail::enqueue(context, write);
+[[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Put& request) {
+  context.state().network.bytes.add(request.bytes);
+  SHUTTLE_DIRECT(context, direct::put(context.network().direct, request));
+  return detail::enqueue(context, request);
 }
 
-/// The same for `count` writes, which `write_at(i)` describes, of bytes that any member has stored.
-template <Warp W, typename WriteAt>
+/// The same for `count` writes, which `put_at(i)` describes, of bytes that any member has stored.
+template <Warp W, typename PutAt>
 [[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context& context, int count,
-                                       WriteAt write_at) {
+                                       PutAt put_at) {
   warp.sync();
   SHUTTLE_DIRECT(context, [&] {
     // Where the peer's memory is mapped, NVSHMEM copies with the threads that call it.
-    for (const int i : below(count)) {
-      const Write write = write_at(i);
-      if (leads(warp)) context.state().network.bytes.add(write.bytes);
-      direct::put_by_warp(context.network().direct, write);
+    for (const int i : range(count)) {
+      const Put request = put_at(i);
+      if (is_leader(warp)) context.state().network.bytes.add(request.bytes);
+      direct::put_by_warp(context.network().direct, request);
     }
   }());
   bool started = true;
-  for (const int i : share(warp, count)) started = put(context, write_at(i)) && started;
+  for (const int i : strided(warp, count)) started = put(context, put_at(i)) && started;
   return warp.all(started);
 }
 
@@ -108,10 +108,10 @@ template <Warp W, typename WriteAt>
 template <typename KeepWaiting>
 [[nodiscard]] SHUTTLE_HD bool flush(const Context& context, KeepWaiting keep_waiting) {
   SHUTTLE_DIRECT(context, direct::flush());
-  Queue& queue = *context.network().queue;
+  ProxyFifo& fifo = *context.network().fifo;
   const std::uint64_t count = context.state().network.commands.read();
-  while (!queue.delivered.reached(count)) {
-    if (!keep_waiting(static_cast<int>(queue.awaited.read()))) return false;
+  while (!fifo.delivered.reached(count)) {
+    if (!keep_waiting(static_cast<int>(fifo.awaited.read()))) return false;
   }
   return true;
 }
@@ -119,9 +119,9 @@ template <typename KeepWaiting>
 #undef SHUTTLE_DIRECT
 
 /// The write that copies what lies at `offset` to the same offset on a rail peer.
-SHUTTLE_HD Write along_rail(const Context& context, int step, std::int64_t offset, int bytes,
-                            Chime chime) {
-  return {context.rail_peer(context.staggered_node(step)), bytes, offset, offset, chime};
+SHUTTLE_HD Put along_rail(const Context& context, int step, std::int64_t offset, int bytes,
+                          SignalOp signal_op) {
+  return {context.rail_peer(context.staggered_node(step)), bytes, offset, offset, signal_op};
 }
 
 }  // namespace shuttle::protocol

@@ -39,7 +39,7 @@ class Progress {
 
   SHUTTLE_COLD static void report(Call call, std::uint32_t time) {
     const ProgressReport report{static_cast<std::uint32_t>(call.position()), time};
-    call.context().mailbox->progress.write(std::bit_cast<std::uint64_t>(report));
+    call.context().host_status->progress.write(std::bit_cast<std::uint64_t>(report));
   }
 
   std::uint32_t last_ = 0;

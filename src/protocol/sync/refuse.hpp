@@ -25,11 +25,11 @@ SHUTTLE_HD std::uint64_t mark_for(const Context& context, int peer, std::uint64_
 }
 
 /// A peer that is still in a call which it missed must not take the refusal for that call's.
-template <Team T>
-SHUTTLE_HD void catch_up_unmasked(const T& team, const Context& context) {
+template <ThreadGroup T>
+SHUTTLE_HD void catch_up_unmasked(const T& group, const Context& context) {
   const Call next(context, Operation::kLowLatencyDispatch);
   if (!context.masking() || next.failed()) return;
-  for (const int peer : share(team, context.ranks)) {
+  for (const int peer : strided(group, context.ranks)) {
     if (!context.masked(peer)) catch_up(next, peer);
   }
 }
@@ -43,23 +43,23 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
   if (call.failed() || !await_delivery(call)) return;
   const NetworkView& network = context.network();
   const std::int64_t offset = network.layout.reason(context.node());
-  auto& reason = network.at<SharedReason>(context.place(), offset);
-  for (const int i : below(kReasonWords)) reason[i].write(args.reason[i]);
+  auto& reason = network.at<SharedReason>(context.local_rank(), offset);
+  for (const int i : range(kReasonWords)) reason[i].write(args.reason[i]);
 
-  for (const int peer : below(context.ranks)) {
+  for (const int peer : range(context.ranks)) {
     if (!context.writes_to(peer)) continue;
-    const bool on_rail = context.place_of(peer) == context.place();
+    const bool on_rail = context.local_rank_of(peer) == context.local_rank();
     const std::uint64_t mark = mark_for(context, peer, sequence);
     // A chime holds only so much, so the bell may get to the mark in steps. Only the first can be
     // odd, and with masks they land in order: each value on the way has the mark's parity.
-    for (std::uint64_t& rung = context.state().network.refused[peer]; rung < mark;) {
-      const std::uint64_t left = mark - rung;
-      const auto amount = lesser<std::uint64_t>(left, Chime::kAmounts - 2 + left % 2);
-      rung += amount;
-      const Chime chime =
-          Chime::of(network.layout.refusal_bell(context.rank), static_cast<int>(amount));
-      const int bytes = on_rail && rung == mark ? sizeof(SharedReason) : 0;
-      call.send({peer, bytes, offset, offset, chime, /*fenced=*/context.masking()});
+    for (std::uint64_t& signalled = context.state().network.refused[peer]; signalled < mark;) {
+      const std::uint64_t left = mark - signalled;
+      const auto amount = min<std::uint64_t>(left, SignalOp::kAmounts - 2 + left % 2);
+      signalled += amount;
+      const SignalOp signal_op =
+          SignalOp::of(network.layout.refusal_signal(context.rank), static_cast<int>(amount));
+      const int bytes = on_rail && signalled == mark ? sizeof(SharedReason) : 0;
+      call.send({peer, bytes, offset, offset, signal_op, /*fenced=*/context.masking()});
     }
   }
 }
@@ -68,20 +68,20 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
 
 /// A refusal takes a sequence number but no epoch. Peers that make the call fail on seeing it; if
 /// they all refuse it too, the numbers still agree and the next call goes ahead.
-template <Team T>
-SHUTTLE_HD void run_refuse(const T& team, const Context& context, const RefuseArgs& args) {
+template <ThreadGroup T>
+SHUTTLE_HD void run_refuse(const T& group, const Context& context, const RefuseArgs& args) {
   State& state = context.state();
-  if (leads(team)) skip_missed_calls(context, args.operation);
-  team.sync();  // Every member must read the numbers that this leaves.
+  if (is_leader(group)) skip_missed_calls(context, args.operation);
+  group.sync();  // Every member must read the numbers that this leaves.
   const std::uint64_t sequence = state.epoch + state.sent + call_number(state.refusals) + 1;
-  for (const int i : share(team, kReasonWords)) state.reason[i].write(args.reason[i]);
-  detail::catch_up_unmasked(team, context);
-  team.sync();  // The marks cover all of that, and all have read the count before it changes.
-  for (const int place : share(team, context.neighbours())) {
-    const std::uint64_t mark = detail::mark_for(context, context.neighbour(place), sequence);
-    context.inbox(place).refused[context.place()].post(mark);
+  for (const int i : strided(group, kReasonWords)) state.reason[i].write(args.reason[i]);
+  detail::catch_up_unmasked(group, context);
+  group.sync();  // The marks cover all of that, and all have read the count before it changes.
+  for (const int local_rank : strided(group, context.local_ranks())) {
+    const std::uint64_t mark = detail::mark_for(context, context.local_peer(local_rank), sequence);
+    context.peer_signals(local_rank).refused[context.local_rank()].post(mark);
   }
-  if (!leads(team)) return;
+  if (!is_leader(group)) return;
   if (context.spans_nodes()) detail::refuse_across_nodes(context, args, sequence);
   state.refusals = with_refusal(state.refusals, args.operation);
 }

@@ -23,10 +23,12 @@ SHUTTLE_HD void write_rejoin_point(const State& state, RejoinPoint& point) {
 
 /// What `peer` last told this rank, or null.
 SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context& context, int peer) {
-  if (context.is_neighbour(peer)) return &context.inbox().rejoin_points[context.place_of(peer)];
+  if (context.same_node(peer))
+    return &context.peer_signals().rejoin_points[context.local_rank_of(peer)];
   const NetworkView& network = context.network();
-  if (!network.bells[context.place()][network.layout.rejoin_bell(peer)].reached(1)) return nullptr;
-  return &network.at<RejoinPoint>(context.place(), network.layout.rejoin_point(peer));
+  if (!network.signals[context.local_rank()][network.layout.rejoin_signal(peer)].reached(1))
+    return nullptr;
+  return &network.at<RejoinPoint>(context.local_rank(), network.layout.rejoin_point(peer));
 }
 
 }  // namespace detail
@@ -39,25 +41,26 @@ SHUTTLE_HD void announce_rejoin(const Context& context) {
   ++state.rejoins;
   state.just_rejoined = true;
   bool crossed = false;
-  for (const int peer : below(context.ranks)) {
+  for (const int peer : range(context.ranks)) {
     const bool left_out = context.masked(peer) || state.told[peer] < state.sent;
     set_mask(context, peer, Mask::kNone);
     if (!left_out || peer == context.rank || call.failed()) continue;
-    if (context.is_neighbour(peer)) {
-      Inbox& inbox = context.inbox(context.place_of(peer));
-      detail::write_rejoin_point(state, inbox.rejoin_points[context.place()]);
+    if (context.same_node(peer)) {
+      PeerSignals& peer_signals = context.peer_signals(context.local_rank_of(peer));
+      detail::write_rejoin_point(state, peer_signals.rejoin_points[context.local_rank()]);
       continue;
     }
     const NetworkView& network = context.network();
     const std::int64_t at = network.layout.rejoin_point(context.rank);
-    if (!crossed) detail::write_rejoin_point(state, network.at<RejoinPoint>(context.place(), at));
+    if (!crossed)
+      detail::write_rejoin_point(state, network.at<RejoinPoint>(context.local_rank(), at));
     crossed = true;
-    call.send(
-        {peer, sizeof(RejoinPoint), at, at, Chime::of(network.layout.rejoin_bell(context.rank))});
+    call.send({peer, sizeof(RejoinPoint), at, at,
+               SignalOp::of(network.layout.rejoin_signal(context.rank))});
   }
   // The callers' barrier must not overtake those writes. A peer that is gone never takes them.
   if (!context.spans_nodes() || !crossed || SHUTTLE_FAULT(barrier_overtakes_rejoin_point)) return;
-  const std::uint64_t end = now_ns() + lesser(context.timeout_ns / 4, kLongestDeliveryNanos);
+  const std::uint64_t end = now_ns() + min(context.timeout_ns / 4, kLongestDeliveryNanos);
   std::uint64_t polls = 0;
   [[maybe_unused]] const bool landed = flush(context, [&](int /*peer*/) {
     back_off(++polls);
@@ -71,7 +74,7 @@ SHUTTLE_HD void skip_missed_calls(const Context& context, Operation operation) {
   State& state = context.state();
   if (!std::exchange(state.just_rejoined, false)) return;
   if (operation == Operation::kLowLatencyCombine || state.in_flight.read() != 0) return;
-  for (const int peer : below(context.ranks)) {
+  for (const int peer : range(context.ranks)) {
     RejoinPoint* point = detail::rejoin_point_of(context, peer);
     const std::uint64_t word = point == nullptr ? 0 : point->sent_and_rejoins.read();
     const std::uint64_t sent = word >> detail::kRejoinBits;

@@ -50,7 +50,7 @@ inline constexpr std::uint64_t kSurveyNanosPerRank = 50'000;
 inline constexpr std::uint64_t kBeatNanos = 8'000'000;
 
 /// What a long wait remembers.
-struct alignas(4) Vigil {
+struct alignas(4) SlowWaitState {
   static constexpr int kOver = -1;
 
   std::uint16_t beat = 0;    // When it last talked to the host.
@@ -59,42 +59,43 @@ struct alignas(4) Vigil {
 
 /// It adds no frame to the deepest chain of calls, which must fit CUDA's default stack of 1 KiB. A
 /// larger one would cost every process tens of megabytes.
-SHUTTLE_HD bool adopt_alarm(const Call& call, bool distant_too) {
+SHUTTLE_HD bool accept_any_abort(const Call& call, bool distant_too) {
   const Context& context = call.context();
-  return (context.inbox().any_alarm.reached(1) &&
-          adopt_neighbours_alarm(context, call.standpoint())) ||
-         (context.spans_nodes() && distant_too && adopt_distant_alarm(context, call.standpoint()));
+  return (context.peer_signals().any_abort.reached(1) &&
+          accept_local_abort(context, call.call_position())) ||
+         (context.spans_nodes() && distant_too &&
+          accept_remote_abort(context, call.call_position()));
 }
 
 /// One talk with the host.
-class Consultation {
+class HostCheck {
  public:
-  SHUTTLE_HD Consultation(const Call& call, std::uint64_t waited)
+  SHUTTLE_HD HostCheck(const Call& call, std::uint64_t waited)
       : call_(call), context_(call.context()), waited_(waited) {}
 
-  /// Returns what `Vigil::endings` becomes.
-  [[nodiscard]] SHUTTLE_HD int hold(Awaited awaited, int endings) const {
+  /// Returns what `SlowWaitState::endings` becomes.
+  [[nodiscard]] SHUTTLE_HD int run(Awaited awaited, int endings) const {
 #ifndef __CUDA_ARCH__
     Interruptible::look_up();
 #endif
-    if (context_.mailbox->aborted.read() != 0) {
+    if (context_.host_status->aborted.read() != 0) {
       call_.raise({.cause = Cause::kAborted, .culprit = context_.rank});
-      return Vigil::kOver;
+      return SlowWaitState::kOver;
     }
-    share_journal(context_, call_.position());
-    Wait vain;
+    publish_flight_recorder(context_, call_.position());
+    Wait ended_wait;
     Wait expired;
     for (; awaited.any(); awaited.drop()) {
       const Wait wait{awaited.peer(), awaited.phase()};
-      report(wait, vain);
+      report(wait, ended_wait);
       if ((expired.peer < 0 || expired.peer == context_.rank) && overdue(wait.peer)) expired = wait;
     }
     // A rank that ended in order had done all that it ever would before the host saw it go. So
     // the wait is in vain only if a poll has failed since then, which is so for every end up to
     // one that an earlier talk told of. The count only rises, whichever peer each talk is about.
-    if (vain.peer >= 0 && vain.ending > endings) return vain.ending;
-    const Wait lost = vain.peer >= 0 ? vain : expired;
-    return lost.peer < 0 || give_up(lost) ? endings : Vigil::kOver;
+    if (ended_wait.peer >= 0 && ended_wait.ending > endings) return ended_wait.ending;
+    const Wait lost = ended_wait.peer >= 0 ? ended_wait : expired;
+    return lost.peer < 0 || give_up(lost) ? endings : SlowWaitState::kOver;
   }
 
  private:
@@ -104,66 +105,67 @@ class Consultation {
     std::uint16_t ending = 0;
   };
 
-  [[nodiscard]] SHUTTLE_HD Verdict verdict_on(int peer) const {
-    return std::bit_cast<Verdict>(context_.mailbox->verdicts[peer].read());
+  [[nodiscard]] SHUTTLE_HD Blame blame_for(int peer) const {
+    return std::bit_cast<Blame>(context_.host_status->blames[peer].read());
   }
 
-  /// Leaves in `vain` the wait for the peer that ended first. A header is awaited from all who owe
-  /// one, so that a rank which is only late hides none that is dead.
-  SHUTTLE_HD void report(Wait wait, Wait& vain) const {
-    const Lateness late{static_cast<std::uint32_t>(waited_ / 10'000'000),
-                        static_cast<std::uint16_t>(call_.position()), call_.operation(),
-                        wait.phase};
+  /// Leaves in `ended_wait` the wait for the peer that ended first. A header is awaited from all
+  /// who owe one, so that a rank which is only late hides none that is dead.
+  SHUTTLE_HD void report(Wait wait, Wait& ended_wait) const {
+    const WaitReport wait_report{static_cast<std::uint32_t>(waited_ / 10'000'000),
+                                 static_cast<std::uint16_t>(call_.position()), call_.operation(),
+                                 wait.phase};
     const bool all = wait.phase == Phase::kHeader;
     for (int other = all ? 0 : wait.peer; other < (all ? context_.ranks : wait.peer + 1); ++other) {
       if (call_.ignores(other) || (all && call_.opened(other))) continue;
-      context_.mailbox->late[other].write(std::bit_cast<std::uint64_t>(late));
-      const Verdict verdict = verdict_on(other);
-      if (verdict.finding == Finding::kEnded && (vain.peer < 0 || verdict.ending < vain.ending))
-        vain = {other, wait.phase, verdict.ending};
+      context_.host_status->wait_reports[other].write(std::bit_cast<std::uint64_t>(wait_report));
+      const Blame blame = blame_for(other);
+      if (blame.peer_state == PeerState::kEnded &&
+          (ended_wait.peer < 0 || blame.ending < ended_wait.ending))
+        ended_wait = {other, wait.phase, blame.ending};
     }
   }
 
   /// Past the deadline the host gets a little longer to find the culprit. If it finds none, the
   /// network is losing writes, and so those who wait for another node speak first.
   [[nodiscard]] SHUTTLE_HD bool overdue(int peer) const {
-    const std::uint64_t grace = context_.is_neighbour(peer) ? 750'000'000 : 550'000'000;
+    const std::uint64_t grace = context_.same_node(peer) ? 750'000'000 : 550'000'000;
     if (waited_ < context_.timeout_ns) return false;
     const std::uint64_t stalled = stalled_ns(peer);
-    const Verdict verdict = verdict_on(peer);
-    const bool held_up = call_.carries_on() && verdict.finding == Finding::kHeldUp;
-    return stalled >= (verdict.settled() ? context_.timeout_ns
-                                         : (held_up ? 2 : 1) * context_.timeout_ns + grace);
+    const Blame blame = blame_for(peer);
+    const bool held_up = call_.tolerates_loss() && blame.peer_state == PeerState::kHeldUp;
+    return stalled >= (blame.settled() ? context_.timeout_ns
+                                       : (held_up ? 2 : 1) * context_.timeout_ns + grace);
   }
 
   /// The part of the wait that counts. Only the host can tell when its process was stopped, and
   /// whether the peer makes progress.
   [[nodiscard]] SHUTTLE_HD std::uint64_t stalled_ns(int peer) const {
-    Mailbox& mailbox = *context_.mailbox;
-    if (mailbox.running_ns.read() == 0 || waited_ > context_.timeout_ns + kLongestStopNanos)
+    HostStatus& host_status = *context_.host_status;
+    if (host_status.running_ns.read() == 0 || waited_ > context_.timeout_ns + kLongestStopNanos)
       return waited_;
-    return lesser(waited_, mailbox.stalled_ns[peer].read());
+    return min(waited_, host_status.stalled_ns[peer].read());
   }
 
   /// Returns whether the call goes on.
   [[nodiscard]] SHUTTLE_HD bool give_up(Wait wait) const {
     const int peer = wait.peer;
-    Verdict verdict = verdict_on(peer);
-    const bool ended = verdict.finding == Finding::kEnded;
+    Blame blame = blame_for(peer);
+    const bool ended = blame.peer_state == PeerState::kEnded;
     // A rank that ended because it had heard of a fault passed that on first.
-    if (adopt_alarm(call_, /*distant_too=*/true)) return false;
-    if (call_.carries_on()) {
+    if (accept_any_abort(call_, /*distant_too=*/true)) return false;
+    if (call_.tolerates_loss()) {
       lose(context_, peer, ended ? Mask::kEnded : Mask::kTimedOut);
       return true;
     }
-    if (verdict.culprit == peer || (!ended && !verdict.settled())) {
-      verdict = {peer, verdict.finding, wait.phase};
+    if (blame.culprit == peer || (!ended && !blame.settled())) {
+      blame = {peer, blame.peer_state, wait.phase};
     }
     call_.raise({.cause = ended ? Cause::kEnded : Cause::kTimeout,
-                 .phase = verdict.phase,
-                 .finding = verdict.finding,
-                 .culprit = verdict.culprit,
-                 .other_rank = peer == context_.rank ? verdict.culprit : peer,
+                 .phase = blame.phase,
+                 .peer_state = blame.peer_state,
+                 .culprit = blame.culprit,
+                 .other_rank = peer == context_.rank ? blame.culprit : peer,
                  .value = static_cast<std::int64_t>(context_.timeout_ns)});
     return false;
   }
@@ -174,21 +176,22 @@ class Consultation {
 };
 
 // It takes the call by value: an address would force every kernel to keep it in memory.
-SHUTTLE_COLD Vigil tolerate(Call call, Awaited awaited, std::uint64_t waited, bool survey,
-                            Vigil vigil) {
+SHUTTLE_COLD SlowWaitState slow_path(Call call, Awaited awaited, std::uint64_t waited, bool survey,
+                                     SlowWaitState slow_state) {
   const Context& context = call.context();
-  if (call.failed() || adopt_alarm(call, survey)) return {0, Vigil::kOver};
-  if (waited < lesser(kLongWaitNanos, context.timeout_ns)) return {};
+  if (call.failed() || accept_any_abort(call, survey)) return {0, SlowWaitState::kOver};
+  if (waited < min(kLongWaitNanos, context.timeout_ns)) return {};
   const auto beat =
       static_cast<std::uint16_t>(1 + waited / (kBeatNanos + kSurveyNanosPerRank * context.ranks));
-  if (beat == vigil.beat) return vigil;
-  return {beat, static_cast<std::int16_t>(Consultation(call, waited).hold(awaited, vigil.endings))};
+  if (beat == slow_state.beat) return slow_state;
+  return {beat,
+          static_cast<std::int16_t>(HostCheck(call, waited).run(awaited, slow_state.endings))};
 }
 
 }  // namespace detail
 
 /// The deadline of one thread's wait for a peer.
-class Patience {
+class SpinWait {
  public:
   /// Call after each failed poll. False means that the call has failed and the wait must end. A
   /// call that carries on masks the peer instead, which the caller must look for as it polls.
@@ -202,18 +205,19 @@ class Patience {
     if (polls_ % kPollsPerCheck != 0) return true;
     const std::uint64_t now = now_ns();
     if (polls_ == kPollsPerCheck) start_ = surveyed_ = now;
-    polls_ = lesser(polls_, kMostPolls);
+    polls_ = min(polls_, kMaxPolls);
 #ifndef __CUDA_ARCH__
     // Where threads outnumber cores, the yields before the first sleep would last for seconds, and
     // each would put this thread behind all the others, also when it has a verdict to read.
-    if (now > start_ + kMostYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
+    if (now > start_ + kMaxYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
 #endif
     const Context& context = call.context();
     surveying_ =
         context.spans_nodes() && now > surveyed_ + detail::kSurveyNanosPerRank * context.ranks;
     if (surveying_) surveyed_ = now;
-    vigil_ = detail::tolerate(call, awaited, now > start_ ? now - start_ : 0, surveying_, vigil_);
-    return vigil_.endings != detail::Vigil::kOver;
+    slow_state_ =
+        detail::slow_path(call, awaited, now > start_ ? now - start_ : 0, surveying_, slow_state_);
+    return slow_state_.endings != detail::SlowWaitState::kOver;
   }
 
   /// Whether it is time for checks that look at every rank, which a caller may want to add to.
@@ -230,12 +234,12 @@ class Patience {
   static constexpr std::uint32_t kPollsPerCheck = 64;
 #else
   static constexpr std::uint32_t kPollsPerCheck = kHostPollsPerCheck;
-  static constexpr std::uint64_t kMostYieldingNanos = 5'000'000;
+  static constexpr std::uint64_t kMaxYieldingNanos = 5'000'000;
 #endif
-  static constexpr std::uint32_t kMostPolls = 1U << 30U;  // So that the count never wraps.
+  static constexpr std::uint32_t kMaxPolls = 1U << 30U;  // So that the count never wraps.
 
   std::uint32_t polls_ = 0;
-  detail::Vigil vigil_;
+  detail::SlowWaitState slow_state_;
   std::uint64_t start_ = 0;
   std::uint64_t surveyed_ = 0;
   bool surveying_ = false;
@@ -244,18 +248,18 @@ class Patience {
 /// For one thread. Waits until the rank's writes so far have landed, but for those to peers that
 /// are masked; false if the call has failed.
 [[nodiscard]] SHUTTLE_HD bool await_delivery(const Call& call) {
-  Patience patience;
+  SpinWait spin_wait;
   ProxyDeadline deadline;
   int awaited = -1;
   return flush(call.context(), [&](int peer) {
-    if (peer != awaited) patience.renew();
+    if (peer != awaited) spin_wait.renew();
     awaited = peer;
     // Masking ends the wait for a peer only if the proxy then excuses it.
     if (call.ignores(peer) && deadline.passed(call.context())) {
       call.blame_proxy();
       return false;
     }
-    return patience.keep_waiting(call, peer, Phase::kDelivery);
+    return spin_wait.keep_waiting(call, peer, Phase::kDelivery);
   });
 }
 

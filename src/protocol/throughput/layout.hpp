@@ -6,7 +6,7 @@
 
 #include "protocol/sync/check_ids.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// With null outputs the stage only checks the ids.
 struct LayoutArgs {
@@ -47,7 +47,7 @@ SHUTTLE_HD void count_token(const Context& context, const LayoutArgs& args, Layo
   for (int first = 0; first < context.ranks; first += kMaskRanks) {
     const std::uint64_t mask = ranks_of(context.state(), args, scratch, token, first);
     if (args.token_in_rank == nullptr) return;
-    for (int rank = first; rank < lesser(first + kMaskRanks, context.ranks); ++rank) {
+    for (int rank = first; rank < min(first + kMaskRanks, context.ranks); ++rank) {
       const bool chosen = (mask >> (rank - first) & 1U) != 0;
       args.token_in_rank[static_cast<std::int64_t>(token) * context.ranks + rank] = chosen;
       if (!chosen) continue;
@@ -60,10 +60,10 @@ SHUTTLE_HD void count_token(const Context& context, const LayoutArgs& args, Layo
 }
 
 /// Moves the rank's totals to an output, and leaves them zero.
-template <Team T>
-SHUTTLE_HD void hand_over(const T& team, int count, Counter<std::int32_t>* totals, bool healthy,
+template <ThreadGroup T>
+SHUTTLE_HD void hand_over(const T& group, int count, Counter<std::int32_t>* totals, bool healthy,
                           std::int32_t* output) {
-  for (const int i : share(team, count)) {
+  for (const int i : strided(group, count)) {
     const int total = totals[i].swap(0);
     output[i] = healthy ? total : 0;
   }
@@ -81,11 +81,11 @@ SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutA
 
   const int nodes = args.tokens_per_node == nullptr ? 0 : context.nodes();
 
-  for (const int rank : share(block, context.ranks)) scratch.tokens_per_rank[rank] = 0;
-  for (const int node : share(block, nodes)) scratch.tokens_per_node[node] = 0;
-  for (const int expert : share(block, experts)) scratch.tokens_per_expert[expert] = 0;
+  for (const int rank : strided(block, context.ranks)) scratch.tokens_per_rank[rank] = 0;
+  for (const int node : strided(block, nodes)) scratch.tokens_per_node[node] = 0;
+  for (const int expert : strided(block, experts)) scratch.tokens_per_expert[expert] = 0;
   block.sync();
-  for (const int token : share(Grid(block), args.ids.tokens)) {
+  for (const int token : strided(Grid(block), args.ids.tokens)) {
     detail::count_token(context, args, scratch, token);
   }
   block.sync();
@@ -97,7 +97,7 @@ SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutA
   }
   if (!ends_last(block, state)) return;
 
-  if (leads(block)) args.ids.report(call);
+  if (is_leader(block)) args.ids.report(call);
   if (!counts) return;
   const bool healthy = block.all(!call.failed());
   detail::hand_over(block, context.ranks, state.tokens_per_rank.data(), healthy,
@@ -106,10 +106,10 @@ SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutA
   detail::hand_over(block, experts, state.tokens_per_expert.data(), healthy,
                     args.tokens_per_expert);
   if (healthy) return;
-  if (leads(block)) hold_stream(context);
-  for (const auto i : share(block, static_cast<std::int64_t>(args.ids.tokens) * context.ranks)) {
+  if (is_leader(block)) hold_stream(context);
+  for (const auto i : strided(block, static_cast<std::int64_t>(args.ids.tokens) * context.ranks)) {
     args.token_in_rank[i] = false;
   }
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

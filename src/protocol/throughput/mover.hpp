@@ -8,7 +8,7 @@
 #include "protocol/base/platform.hpp"
 #include "shuttle/types.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// A warp's means to move bytes. All members call it together, with the same arguments. Addresses
 /// and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
@@ -30,7 +30,7 @@ concept Mover =
     };
 
 /// How a row of any size is cut into pieces. Every rank derives the same cut from the header.
-struct Cut {
+struct RowSplit {
   std::int64_t row_bytes;
   int pieces;
   int piece_bytes;  // Of all but the last piece, which may be shorter or empty.
@@ -40,7 +40,7 @@ struct Cut {
     return ceil_div<std::int64_t>(row_bytes, kPieceBytes);
   }
 
-  SHUTTLE_HD static constexpr Cut into(std::int64_t row_bytes, int pieces) {
+  SHUTTLE_HD static constexpr RowSplit into(std::int64_t row_bytes, int pieces) {
     const auto even = ceil_div<std::int64_t>(row_bytes, pieces);
     const std::int64_t grain = pieces == 1 ? kRowAlignment : 128;  // Whole cache lines.
     return {row_bytes, pieces, static_cast<int>(round_up(even, grain))};
@@ -51,9 +51,9 @@ struct Cut {
   }
 
   [[nodiscard]] SHUTTLE_HD int bytes(int piece) const {
-    const auto left = greater<std::int64_t>(row_bytes - offset(0, piece), 0);
-    return static_cast<int>(lesser<std::int64_t>(left, piece_bytes));
+    const auto left = max<std::int64_t>(row_bytes - offset(0, piece), 0);
+    return static_cast<int>(min<std::int64_t>(left, piece_bytes));
   }
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

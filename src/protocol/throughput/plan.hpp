@@ -9,19 +9,19 @@
 #include "protocol/sync/handshake.hpp"
 #include "protocol/throughput/routes.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// Row numbers are 32-bit. A total that reaches this is more than any tensor may hold.
 inline constexpr std::int64_t kTooManyRows = INT32_MAX;
 
 struct PlanArgs {
-  Header header;
-  Outline outline;
+  CallHeader header;
+  CallRecord call_record;
   Routes routes;
   CheckedIds ids;                         // Its topk is 0 if there are none.
   const bool* token_in_rank;              // If not null, it decides the routing.
   const std::int32_t* tokens_per_expert;  // If not null, it replaces a count of the ids.
-  std::uint64_t ticket;                   // If not 0, the host waits for the counts.
+  std::uint64_t plan_number;              // If not 0, the host waits for the counts.
 };
 
 struct PlanScratch {
@@ -35,16 +35,16 @@ struct PlanScratch {
 namespace detail {
 
 SHUTTLE_HD std::int32_t saturate(std::int64_t count) {
-  return static_cast<std::int32_t>(lesser(count, kTooManyRows));
+  return static_cast<std::int32_t>(min(count, kTooManyRows));
 }
 
 SHUTTLE_HD bool counts_ids(const PlanArgs& args) {
   return !args.routes.expert_major && args.tokens_per_expert == nullptr;
 }
 
-template <Team T>
-SHUTTLE_HD void clear_tiles(const T& team, const Bitmap& bitmap, int first, int last) {
-  for (const auto i : share(team, static_cast<std::int64_t>(last - first) * bitmap.targets)) {
+template <ThreadGroup T>
+SHUTTLE_HD void clear_tiles(const T& group, const Bitmap& bitmap, int first, int last) {
+  for (const auto i : strided(group, static_cast<std::int64_t>(last - first) * bitmap.targets)) {
     (&bitmap.tile(first, 0))[i] = {};
   }
 }
@@ -57,14 +57,14 @@ SHUTTLE_HD void mark_routes(const B& block, const Context& context, const PlanAr
   const Routes& routes = args.routes;
   const int ranks = routes.placement.ranks;
   const int run = ceil_div(routes.tiles(), block.count());
-  const int first_tile = lesser(block.index() * run, routes.tiles());
-  const int last_tile = lesser(first_tile + run, routes.tiles());
-  const int first = lesser(first_tile * kTileTokens, routes.tokens);
-  const int tokens = lesser(last_tile * kTileTokens, routes.tokens) - first;
+  const int first_tile = min(block.index() * run, routes.tiles());
+  const int last_tile = min(first_tile + run, routes.tiles());
+  const int first = min(first_tile * kTileTokens, routes.tokens);
+  const int tokens = min(last_tile * kTileTokens, routes.tokens) - first;
 
   clear_tiles(block, routes.by_rank, first_tile, last_tile);
   if (routes.expert_major) clear_tiles(block, routes.by_expert, first_tile, last_tile);
-  for (const int expert : share(block, routes.placement.experts)) scratch.per_expert[expert] = 0;
+  for (const int expert : strided(block, routes.placement.experts)) scratch.per_expert[expert] = 0;
   block.sync();
 
   const auto route = [&](int token, int rank) {
@@ -104,33 +104,33 @@ SHUTTLE_HD void mark_routes(const B& block, const Context& context, const PlanAr
 
 /// One thread, as a crew: for loops that are serial but should still overlap their loads.
 struct Alone {
-  [[nodiscard]] SHUTTLE_HD static int member() { return 0; }
+  [[nodiscard]] SHUTTLE_HD static int thread_rank() { return 0; }
   [[nodiscard]] SHUTTLE_HD static int size() { return 1; }
 };
 
 /// Fills in each tile's `before`, and gives each target's total. With few targets, each one's tiles
 /// are split into runs so that the whole team has work.
-template <Team T>
-SHUTTLE_HD void scan(const T& team, const Bitmap& bitmap, int tiles, PlanScratch& scratch,
+template <ThreadGroup T>
+SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratch& scratch,
                      std::int32_t* totals) {
   const int targets = bitmap.targets;
-  const int runs = greater(lesser(lesser(PlanScratch::kPartials / targets, tiles / 4), 64), 1);
+  const int runs = max(min(min(PlanScratch::kPartials / targets, tiles / 4), 64), 1);
   const int run_tiles = ceil_div(tiles, runs);
   const auto walk = [&](int job, auto visit) {
     const int first = job / targets * run_tiles;
     const auto tile = [&](int i) -> Tile& { return bitmap.tile(first + i, job % targets); };
     pipeline(
-        Alone{}, lesser(run_tiles, tiles - first), [&](int i) { return tile(i).chosen.word; },
-        [&](int i, std::uint32_t chosen) { visit(tile(i), count_bits(chosen)); });
+        Alone{}, min(run_tiles, tiles - first), [&](int i) { return tile(i).chosen.word; },
+        [&](int i, std::uint32_t chosen) { visit(tile(i), popcount(chosen)); });
   };
 
-  for (const int job : share(team, (runs - 1) * targets)) {
+  for (const int job : strided(group, (runs - 1) * targets)) {
     int count = 0;
     walk(job, [&](Tile& /*tile*/, int chosen) { count += chosen; });
     scratch.partials[job] = count;
   }
-  team.sync();
-  for (const int job : share(team, runs * targets)) {
+  group.sync();
+  for (const int job : strided(group, runs * targets)) {
     int count = 0;
     for (int earlier = job - targets; earlier >= 0; earlier -= targets) {
       count += scratch.partials[earlier];
@@ -141,73 +141,73 @@ SHUTTLE_HD void scan(const T& team, const Bitmap& bitmap, int tiles, PlanScratch
     });
     if (job / targets == runs - 1) totals[job % targets] = count;
   }
-  team.sync();
+  group.sync();
 }
 
 /// Leaves this rank's totals per rank and per expert in `scratch`.
-template <Team T>
-SHUTTLE_HD void total_routes(const T& team, State& state, const PlanArgs& args,
+template <ThreadGroup T>
+SHUTTLE_HD void total_routes(const T& group, State& state, const PlanArgs& args,
                              PlanScratch& scratch) {
   const Routes& routes = args.routes;
   if (routes.expert_major) {
-    scan(team, routes.by_expert, routes.tiles(), scratch, scratch.per_expert.data());
+    scan(group, routes.by_expert, routes.tiles(), scratch, scratch.per_expert.data());
   } else {
-    for (const int expert : share(team, routes.placement.experts)) {
+    for (const int expert : strided(group, routes.placement.experts)) {
       scratch.per_expert[expert] = counts_ids(args) ? state.tokens_per_expert[expert].swap(0)
                                                     : args.tokens_per_expert[expert];
     }
   }
-  scan(team, routes.by_rank, routes.tiles(), scratch, scratch.per_rank.data());
+  scan(group, routes.by_rank, routes.tiles(), scratch, scratch.per_rank.data());
 }
 
 /// Writes the totals into this call's letters. On one node a rank gets only its own experts'
 /// counts, unless it must work out rows in its peers' expert-major outputs.
-template <Team T>
-SHUTTLE_HD void write_totals(const T& team, const Call& call, const Routes& routes,
+template <ThreadGroup T>
+SHUTTLE_HD void write_totals(const T& group, const Call& call, const Routes& routes,
                              const PlanScratch& scratch) {
   const Context& context = call.context();
   const int ranks = context.ranks;
   const int experts = routes.placement.experts;
   if (context.spans_nodes()) {
     const int targets = routes.by_rank.targets;
-    std::int32_t* counts = call.letter(context.rank).counts();
-    for (const int i : share(team, targets)) counts[i] = scratch.per_rank[i];
-    for (const int i : share(team, experts)) counts[targets + i] = scratch.per_expert[i];
+    std::int32_t* counts = call.header_message(context.rank).counts();
+    for (const int i : strided(group, targets)) counts[i] = scratch.per_rank[i];
+    for (const int i : strided(group, experts)) counts[targets + i] = scratch.per_expert[i];
     return;
   }
-  for (const int i : share(team, ranks * ranks)) {
-    Letter& letter = call.letter(context.rank, context.staggered(i / ranks));
-    letter.counts()[i % ranks] = scratch.per_rank[i % ranks];
+  for (const int i : strided(group, ranks * ranks)) {
+    HeaderMessage& header_message = call.header_message(context.rank, context.staggered(i / ranks));
+    header_message.counts()[i % ranks] = scratch.per_rank[i % ranks];
   }
-  for (const int i : share(team, routes.expert_major ? ranks * experts : experts)) {
+  for (const int i : strided(group, routes.expert_major ? ranks * experts : experts)) {
     const int expert = i % experts;
     const int to =
         routes.expert_major ? context.staggered(i / experts) : routes.placement.owner(expert);
-    call.letter(context.rank, to).counts()[ranks + expert] = scratch.per_expert[expert];
+    call.header_message(context.rank, to).counts()[ranks + expert] = scratch.per_expert[expert];
   }
 }
 
 /// Fails the call unless every count that will place a row is one that a rank can have. Rank-major
 /// counts of experts place none, and may be the caller's own.
-template <Team T>
-SHUTTLE_HD bool counts_in_range(const T& team, const Call& call, const Routes& routes) {
+template <ThreadGroup T>
+SHUTTLE_HD bool counts_in_range(const T& group, const Call& call, const Routes& routes) {
   const int counts = routes.by_rank.targets + (routes.expert_major ? routes.placement.experts : 0);
   int culprit = -1;
   pipeline(
-      team, call.context().ranks * counts,
-      [&](int i) { return call.letter(i / counts).counts()[i % counts]; },
+      group, call.context().ranks * counts,
+      [&](int i) { return call.header_message(i / counts).counts()[i % counts]; },
       [&](int i, std::int32_t count) {
         if (count < 0 || count > kMaxTokens) culprit = i / counts;
       });
   if (culprit >= 0) call.reject(culprit);
-  return team.all(culprit < 0);
+  return group.all(culprit < 0);
 }
 
 /// Sums the letters over their sources. Leaves in `scratch` the most tokens that each rank gets
 /// from one source, and each expert's total.
-template <Team T>
-SHUTTLE_HD void sum_letters(const T& team, const Call& call, const Routes& routes,
-                            PlanScratch& scratch) {
+template <ThreadGroup T>
+SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& routes,
+                           PlanScratch& scratch) {
   const Context& context = call.context();
   const Placement& placement = routes.placement;
   const int first_local = placement.first(context.rank);
@@ -215,13 +215,15 @@ SHUTTLE_HD void sum_letters(const T& team, const Call& call, const Routes& route
   const int experts = routes.expert_major ? placement.experts : placement.count(context.rank);
 
   // Ranks come last, so that they fall to other threads than the first experts.
-  for (const int job : share(team, experts + context.ranks)) {
+  for (const int job : strided(group, experts + context.ranks)) {
     std::int64_t total = 0;
     if (job < experts) {
       const int expert = first + job;
       pipeline(
           Alone{}, context.ranks,
-          [&](int source) { return call.letter(source).counts()[routes.by_rank.targets + expert]; },
+          [&](int source) {
+            return call.header_message(source).counts()[routes.by_rank.targets + expert];
+          },
           [&](int source, std::int32_t count) {
             if (routes.expert_major && source == context.rank) {
               routes.first_rows[expert] = saturate(total);
@@ -236,10 +238,11 @@ SHUTTLE_HD void sum_letters(const T& team, const Call& call, const Routes& route
       const int target = job - experts;
       std::int32_t most = 0;
       pipeline(
-          Alone{}, context.ranks, [&](int source) { return call.letter(source).counts()[target]; },
+          Alone{}, context.ranks,
+          [&](int source) { return call.header_message(source).counts()[target]; },
           [&](int source, std::int32_t count) {
             total += count;
-            most = greater(most, count);
+            most = max(most, count);
             routes.source_ends[source * context.ranks + target] = saturate(total);
           });
       scratch.per_rank[target] = most;
@@ -250,28 +253,29 @@ SHUTTLE_HD void sum_letters(const T& team, const Call& call, const Routes& route
       }
     }
   }
-  team.sync();
+  group.sync();
 }
 
 /// Notes what will pass over each of this rank's links.
-template <Team T>
-SHUTTLE_HD void count_links(const T& team, const Call& call, const Routes& routes) {
+template <ThreadGroup T>
+SHUTTLE_HD void count_rdma_tokens(const T& group, const Call& call, const Routes& routes) {
   const Context& context = call.context();
   const auto tokens = [&](int source, int node) {
     const bool crosses = context.node_of(source) != node;
-    return crosses ? call.letter(source).counts()[routes.node_target(node)] : 0;
+    return crosses ? call.header_message(source).counts()[routes.node_target(node)] : 0;
   };
-  for (const int node : share(team, context.nodes())) {
+  for (const int node : strided(group, context.nodes())) {
     routes.tokens_sent[node] = tokens(context.rank, node);
     routes.tokens_relayed[node] = tokens(context.rail_peer(node), context.node());
   }
 }
 
 /// Lays out every rank's expert-major output: each expert starts at a multiple of the alignment.
-template <Team T>
-SHUTTLE_HD void place_experts(const T& team, int rank, const Routes& routes, PlanScratch& scratch) {
+template <ThreadGroup T>
+SHUTTLE_HD void place_experts(const T& group, int rank, const Routes& routes,
+                              PlanScratch& scratch) {
   const Placement& placement = routes.placement;
-  for (const int owner : share(team, placement.ranks)) {
+  for (const int owner : strided(group, placement.ranks)) {
     std::int64_t row = 0;
     std::int64_t used = 0;
     for (int expert = placement.first(owner); expert < placement.first(owner + 1); ++expert) {
@@ -284,34 +288,34 @@ SHUTTLE_HD void place_experts(const T& team, int rank, const Routes& routes, Pla
     routes.summary->rows_in = saturate(row);
     routes.summary->rows_used = saturate(used);
   }
-  team.sync();
-  for (const int expert : share(team, placement.experts)) {
+  group.sync();
+  for (const int expert : strided(group, placement.experts)) {
     const std::int32_t start = scratch.per_expert[expert];
     routes.first_rows[expert] = saturate(std::int64_t{start} + routes.first_rows[expert]);
     if (placement.owner(expert) == rank) routes.starts[expert - placement.first(rank)] = start;
   }
 }
 
-template <Team T>
-SHUTTLE_HD void report_counts(const T& team, const Context& context, const PlanArgs& args) {
+template <ThreadGroup T>
+SHUTTLE_HD void report_counts(const T& group, const Context& context, const PlanArgs& args) {
   const Routes& routes = args.routes;
-  for (const int local : share(team, routes.placement.count(context.rank))) {
-    context.mailbox->counts[local] = routes.counts[local];
+  for (const int local : strided(group, routes.placement.count(context.rank))) {
+    context.host_status->counts[local] = routes.counts[local];
   }
-  if (leads(team)) context.mailbox->rows = routes.summary->rows_in;
-  team.sync();  // The leader's signal must cover every member's counts.
-  if (leads(team)) context.mailbox->planned.post(args.ticket);
+  if (is_leader(group)) context.host_status->rows = routes.summary->rows_in;
+  group.sync();  // The leader's signal must cover every member's counts.
+  if (is_leader(group)) context.host_status->planned.post(args.plan_number);
 }
 
 }  // namespace detail
 
 /// What a failed call leaves in its handle: zero counts, and an id that no later call accepts.
-template <Team T>
-SHUTTLE_HD void void_routes(const T& team, int rank, const Routes& routes) {
+template <ThreadGroup T>
+SHUTTLE_HD void void_routes(const T& group, int rank, const Routes& routes) {
   const Placement& placement = routes.placement;
-  for (const int i : share(team, placement.ranks * placement.ranks)) routes.source_ends[i] = 0;
-  for (const int local : share(team, placement.count(rank))) routes.counts[local] = 0;
-  if (leads(team)) *routes.summary = {};
+  for (const int i : strided(group, placement.ranks * placement.ranks)) routes.source_ends[i] = 0;
+  for (const int local : strided(group, placement.count(rank))) routes.counts[local] = 0;
+  if (is_leader(group)) *routes.summary = {};
 }
 
 template <Block B>
@@ -324,26 +328,26 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
   detail::mark_routes(block, context, args, scratch);
   if (!ends_last(block, state)) return;
 
-  if (leads(block)) args.ids.report(call);
+  if (is_leader(block)) args.ids.report(call);
   detail::total_routes(block, state, args, scratch);
   // A failed rank's epoch has stopped, so its letters' slot may be one that a peer still reads.
   if (block.all(!call.failed())) detail::write_totals(block, call, routes, scratch);
   const int counts = routes.by_rank.targets + routes.placement.experts;
-  if (!agree(block, call, args.header, args.outline, /*speaks=*/true, counts) ||
+  if (!handshake(block, call, args.header, args.call_record, /*posts_header=*/true, counts) ||
       !detail::counts_in_range(block, call, routes)) {
     void_routes(block, context.rank, routes);
-    if (leads(block)) hold_stream(context);
+    if (is_leader(block)) hold_stream(context);
     return;
   }
 
-  detail::sum_letters(block, call, routes, scratch);
-  if (context.spans_nodes()) detail::count_links(block, call, routes);
+  detail::sum_counts(block, call, routes, scratch);
+  if (context.spans_nodes()) detail::count_rdma_tokens(block, call, routes);
   if (routes.expert_major) detail::place_experts(block, context.rank, routes, scratch);
-  if (args.ticket != 0) detail::report_counts(block, context, args);
-  if (leads(block)) {
+  if (args.plan_number != 0) detail::report_counts(block, context, args);
+  if (is_leader(block)) {
     std::int32_t most = 0;
-    for (int rank = 0; rank < context.ranks; ++rank) most = greater(most, scratch.per_rank[rank]);
-    routes.summary->most_tokens = most;
+    for (int rank = 0; rank < context.ranks; ++rank) most = max(most, scratch.per_rank[rank]);
+    routes.summary->max_tokens = most;
     routes.summary->tokens_out = routes.tokens;
     routes.summary->dispatched = 0;
     routes.summary->rank = context.rank;
@@ -354,4 +358,4 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
   }
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

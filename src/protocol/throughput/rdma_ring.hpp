@@ -16,60 +16,63 @@
 
 #include "protocol/state/context.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// How a call divides the links. Every rank derives the same from the header.
-struct LinkShape {
+struct RdmaRingShape {
   int slot_bytes;
   int chunk_slots;
-  bool ordered;  // Whether credits carry orders.
+  bool has_gather_lists;  // Whether credits carry orders.
 
-  static LinkShape fit(const Context& context, int content_bytes, bool ordered) {
+  static RdmaRingShape fit(const Context& context, int content_bytes, bool has_gather_lists) {
     if (!context.spans_nodes()) return {};
     const int slot_bytes = round_up(content_bytes, 128);
     const int slots = context.network().layout.chunk_bytes() / slot_bytes;
-    return {slot_bytes, ordered ? lesser(slots, kOrderBytes / (4 * context.neighbours())) : slots,
-            ordered};
+    return {slot_bytes,
+            has_gather_lists ? min(slots, kGatherListBytes / (4 * context.local_ranks())) : slots,
+            has_gather_lists};
   }
 
   [[nodiscard]] SHUTTLE_HD int chunks_for(int pieces) const {
     return ceil_div(pieces, chunk_slots);
   }
-  [[nodiscard]] SHUTTLE_HD int chunks_on_trust(const DockLayout& layout) const {
-    return ordered ? 0 : layout.chunks();
+  [[nodiscard]] SHUTTLE_HD int chunks_on_trust(const RdmaLayout& layout) const {
+    return has_gather_lists ? 0 : layout.chunks();
   }
 };
 
 /// One call's use of one ring of a link, seen from the `kSide` that this rank is on.
 template <Side kSide>
-class Link {
+class RdmaRing {
  public:
-  SHUTTLE_HD Link(const Context& context, LinkShape shape, int node, int pieces)
+  SHUTTLE_HD RdmaRing(const Context& context, RdmaRingShape shape, int node, int pieces)
       : context_(context),
         layout_(context.network().layout),
         shape_(shape),
         node_(node),
         pieces_(pieces),
-        first_chunk_(around((kSide == Side::kOut ? node - context.node() : context.node() - node) +
-                                context.nodes() - 1,
-                            context.nodes())
+        first_chunk_(wrap((kSide == Side::kOut ? node - context.node() : context.node() - node) +
+                              context.nodes() - 1,
+                          context.nodes())
                      << layout_.chunk_bits()) {}
 
   [[nodiscard]] SHUTTLE_HD int chunk_of(int index) const { return index / shape_.chunk_slots; }
   [[nodiscard]] SHUTTLE_HD int first_slot(int chunk) const { return chunk * shape_.chunk_slots; }
   /// 0 past the last chunk.
   [[nodiscard]] SHUTTLE_HD int slots_in(int chunk) const {
-    return greater(lesser(shape_.chunk_slots, pieces_ - first_slot(chunk)), 0);
+    return max(min(shape_.chunk_slots, pieces_ - first_slot(chunk)), 0);
   }
 
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int index) const {
-    return dock() + slot_offset(kSide, index);
+    return rdma_buffer() + slot_offset(kSide, index);
   }
-  /// For each place, the word of a `Pick`: which of its source's tokens there the piece is of.
-  [[nodiscard]] SHUTTLE_HD std::int32_t* order(int index) const {
+  /// For each place, the word of a `GatherEntry`: which of its source's tokens there the piece is
+  /// of.
+  [[nodiscard]] SHUTTLE_HD std::int32_t* gather_list(int index) const {
     const int chunk = chunk_of(index);
-    auto* start = reinterpret_cast<std::int32_t*>(dock() + layout_.order(kFar, numbered(chunk)));
-    return start + std::ptrdiff_t{index - first_slot(chunk)} * context_.neighbours();
+    auto* start =
+        reinterpret_cast<std::int32_t*>(rdma_buffer() + layout_.gather_list(kFar, numbered(chunk)));
+    return start + std::ptrdiff_t{index - first_slot(chunk)} * context_.local_ranks();
   }
 
   /// Whether the slot has its credit, on the way out; whether it has landed, on the way in.
@@ -77,8 +80,8 @@ class Link {
     const int chunk = chunk_of(index);
     if (kSide == Side::kOut && chunk < shape_.chunks_on_trust(layout_)) return true;
     const std::uint64_t number = kSide == Side::kOut ? credit_number(chunk) : chunk_number(chunk);
-    Signal& bell = context_.network().bells[context_.place()][bell_for(kSide, number)];
-    return bell.reached((number >> layout_.chunk_bits()) + 1);
+    Signal& signal = context_.network().signals[context_.local_rank()][signal_for(kSide, number)];
+    return signal.reached((number >> layout_.chunk_bits()) + 1);
   }
 
   /// Counts the slot as filled, or as read. True if it was the last of its chunk: the caller then
@@ -93,44 +96,44 @@ class Link {
     return !early || arrived == 1;
   }
 
-  [[nodiscard]] SHUTTLE_HD Write shipment(int chunk) const
+  [[nodiscard]] SHUTTLE_HD Put chunk_put(int chunk) const
     requires(kSide == Side::kOut)
   {
     return {context_.rail_peer(node_), slots_in(chunk) * shape_.slot_bytes,
             slot_offset(Side::kOut, first_slot(chunk)), slot_offset(Side::kIn, first_slot(chunk)),
-            Chime::of(bell_for(Side::kIn, chunk_number(chunk)))};
+            SignalOp::of(signal_for(Side::kIn, chunk_number(chunk)))};
   }
 
   /// The chunk that takes the place of this slot's.
   [[nodiscard]] SHUTTLE_HD int next_lap(int index) const {
     return chunk_of(index) + layout_.chunks();
   }
-  [[nodiscard]] SHUTTLE_HD Write credit(int chunk) const
+  [[nodiscard]] SHUTTLE_HD Put credit(int chunk) const
     requires(kSide == Side::kIn)
   {
     const int bytes =
-        shape_.ordered ? round_up(slots_in(chunk) * 4 * context_.neighbours(), 16) : 0;
-    return {context_.rail_peer(node_), bytes, layout_.order(Side::kOut, numbered(chunk)),
-            layout_.order(Side::kIn, numbered(chunk)),
-            Chime::of(bell_for(Side::kOut, credit_number(chunk)))};
+        shape_.has_gather_lists ? round_up(slots_in(chunk) * 4 * context_.local_ranks(), 16) : 0;
+    return {context_.rail_peer(node_), bytes, layout_.gather_list(Side::kOut, numbered(chunk)),
+            layout_.gather_list(Side::kIn, numbered(chunk)),
+            SignalOp::of(signal_for(Side::kOut, credit_number(chunk)))};
   }
 
   /// Adds the call's chunks and credits to those so far, which is what the bells count from.
   SHUTTLE_HD void retire() const {
     const int chunks = shape_.chunks_for(pieces_);
     history().chunks[kIndex] += chunks;
-    history().credits[kIndex] += greater(chunks - shape_.chunks_on_trust(layout_), 0);
+    history().credits[kIndex] += max(chunks - shape_.chunks_on_trust(layout_), 0);
   }
 
  private:
   static constexpr int kIndex = static_cast<int>(kSide);
   static constexpr Side kFar = kSide == Side::kOut ? Side::kIn : Side::kOut;
 
-  [[nodiscard]] SHUTTLE_HD std::byte* dock() const {
-    return context_.network().docks[context_.place()];
+  [[nodiscard]] SHUTTLE_HD std::byte* rdma_buffer() const {
+    return context_.network().rdma_buffers[context_.local_rank()];
   }
-  [[nodiscard]] SHUTTLE_HD LinkState& history() const {
-    return context_.state().network.links[node_];
+  [[nodiscard]] SHUTTLE_HD RdmaRingState& history() const {
+    return context_.state().network.rdma_rings[node_];
   }
 
   /// Among the chunks of all links. The two ends agree: a ring is numbered by the nodes' distance.
@@ -149,16 +152,16 @@ class Link {
   [[nodiscard]] SHUTTLE_HD std::uint64_t credit_number(int chunk) const {
     return history().credits[kIndex] + (chunk - shape_.chunks_on_trust(layout_));
   }
-  [[nodiscard]] SHUTTLE_HD int bell_for(Side side, std::uint64_t number) const {
-    return layout_.chunk_bell(side, numbered(number));
+  [[nodiscard]] SHUTTLE_HD int signal_for(Side side, std::uint64_t number) const {
+    return layout_.chunk_signal(side, numbered(number));
   }
 
   const Context& context_;
-  const DockLayout& layout_;
-  LinkShape shape_;
+  const RdmaLayout& layout_;
+  RdmaRingShape shape_;
   int node_;
   int pieces_;
   int first_chunk_;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

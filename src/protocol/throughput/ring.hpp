@@ -11,7 +11,7 @@
 
 #include "protocol/state/context.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// The most pieces that a warp takes from one ring in one step.
 inline constexpr int kMaxBatch = 32;
@@ -23,14 +23,14 @@ struct RingShape {
 
   static constexpr RingShape fit(std::int64_t window_bytes, int ranks, int content_bytes) {
     const int slot_bytes = round_up(content_bytes, 128);
-    const int most = lesser(kWindowSlots / ranks, kMaxSlots);
-    const auto slots = lesser<std::int64_t>(window_bytes / ranks / slot_bytes, most);
+    const int most = min(kWindowSlots / ranks, kMaxSlots);
+    const auto slots = min<std::int64_t>(window_bytes / ranks / slot_bytes, most);
     return {static_cast<int>(slots), slot_bytes};
   }
 
   /// A batch waits for all its slots at once, so it must fit the ring, with room to overlap.
   [[nodiscard]] constexpr int batch(int wanted) const {
-    return greater(lesser(lesser(wanted, kMaxBatch), slots / 4), 1);
+    return max(min(min(wanted, kMaxBatch), slots / 4), 1);
   }
 };
 
@@ -69,18 +69,18 @@ class Ring {
   }
 
  private:
-  [[nodiscard]] SHUTTLE_HD int numbered(int place, int index) const {
-    return context_.rank_at(node_, place) * shape_.slots + index % shape_.slots;
+  [[nodiscard]] SHUTTLE_HD int numbered(int local_rank, int index) const {
+    return context_.rank_at(node_, local_rank) * shape_.slots + index % shape_.slots;
   }
   /// Above every stamp of earlier calls, whatever their shapes, and of earlier laps.
   [[nodiscard]] SHUTTLE_HD std::uint64_t lap_stamp(int index) const {
     return stamp_ + 1 + index / shape_.slots;
   }
   [[nodiscard]] SHUTTLE_HD Signal& filled(int index) const {
-    return context_.inbox(reader_).filled[numbered(writer_, index)];
+    return context_.peer_signals(reader_).filled[numbered(writer_, index)];
   }
   [[nodiscard]] SHUTTLE_HD Signal& freed(int index) const {
-    return context_.inbox(writer_).freed[numbered(reader_, index)];
+    return context_.peer_signals(writer_).freed[numbered(reader_, index)];
   }
 
   const Context& context_;
@@ -91,4 +91,4 @@ class Ring {
   int reader_;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -5,12 +5,12 @@
 
 #include "protocol/throughput/transfer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// Takes the next `count` items of `counter` for the whole warp, and returns the first.
 template <Warp W>
 SHUTTLE_HD int claim(const W& warp, Counter<std::int32_t>& counter, int count) {
-  return warp.broadcast(leads(warp) ? counter.add(count) : 0);
+  return warp.broadcast(is_leader(warp) ? counter.add(count) : 0);
 }
 
 /// The piece of one of this rank's own tokens that a warp is working on.
@@ -18,13 +18,13 @@ class TokenClaim {
  public:
   /// Claims the next piece, and returns whether there was one.
   template <Warp W>
-  SHUTTLE_HD bool take(const W& warp, State& state, const Transfer& transfer) {
-    const int pieces = transfer.cut.pieces;
+  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args) {
+    const int pieces = args.split.pieces;
     if (!exhausted_) {
       const int item = claim(warp, state.next_piece, 1);
       token_ = item / pieces;
       piece_ = item % pieces;
-      exhausted_ = token_ >= transfer.routes.tokens;
+      exhausted_ = token_ >= args.routes.tokens;
     }
     held_ = !exhausted_;
     return held_;
@@ -53,35 +53,36 @@ struct Batch {
 struct Rings {
   int first;
   int count;
-  const Share* shares;
+  const TokenRange* token_ranges;
   Counter<std::int32_t>* next;
 };
 
 /// The most rings that a warp goes round. Where there are more, a block's warps divide them.
 #ifdef __CUDACC__
-constexpr int kRotaRings = lesser(kScratchRanks, 128);
+constexpr int kSchedulerRings = min(kScratchRanks, 128);
 #else
-constexpr int kRotaRings = kMaxRanks;
+constexpr int kSchedulerRings = kMaxRanks;
 #endif
 
 /// The window's rings that this thread's warp serves. Every block serves them all.
 template <Block B>
 SHUTTLE_HD Rings window_rings(const B& block, const Context& context, const Peers& peers) {
-  const int groups = kRotaRings < kScratchRanks ? ceil_div(context.ranks, kRotaRings) : 1;
-  const int first = warp_in_block(block) % groups * kRotaRings;
-  return {first, lesser(context.ranks - first, kRotaRings), peers.here.data(),
+  const int groups = kSchedulerRings < kScratchRanks ? ceil_div(context.ranks, kSchedulerRings) : 1;
+  const int first = warp_in_block(block) % groups * kSchedulerRings;
+  return {first, min(context.ranks - first, kSchedulerRings), peers.here.data(),
           context.state().next_in_ring.data()};
 }
 
 /// Takes a warp round some rings. A batch that was not ready stays with the warp, and comes up
 /// again on the next round.
 template <Warp W>
-class Rota {
+class RingScheduler {
  public:
   /// `held` has room for each of the rings.
-  SHUTTLE_HD Rota(const W& warp, const Rings& rings, int batch, int start, std::int32_t* held)
-      : warp_(warp), rings_(rings), held_(held), batch_(batch), turn_(start % rings.count) {
-    for (const int i : share(warp, rings.count)) held[i] = pieces(i) == 0 ? kClosed : kNothing;
+  SHUTTLE_HD RingScheduler(const W& warp, const Rings& rings, int batch, int start,
+                           std::int32_t* held)
+      : warp_(warp), rings_(rings), held_(held), batch_(batch), cursor_(start % rings.count) {
+    for (const int i : strided(warp, rings.count)) held[i] = pieces(i) == 0 ? kClosed : kNothing;
     count_open();
   }
 
@@ -90,18 +91,18 @@ class Rota {
   template <typename Ready>
   SHUTTLE_HD Batch next(Ready ready) {
     while (open_) {
-      const bool found = turn_to([&](int i) {
+      const bool found = advance_to([&](int i) {
         const int first = held_[i];
         if (first < 0) return first == kNothing;
-        return ready(rings_.first + i, lesser(first + batch_, pieces(i)) - 1);
+        return ready(rings_.first + i, min(first + batch_, pieces(i)) - 1);
       });
-      if (!found) turn_to([&](int i) { return held_[i] != kClosed; });
-      int first = held_[turn_];
-      if (first == kNothing) first = claim(warp_, unclaimed(turn_), batch_);
-      const int left = pieces(turn_) - first;
+      if (!found) advance_to([&](int i) { return held_[i] != kClosed; });
+      int first = held_[cursor_];
+      if (first == kNothing) first = claim(warp_, unclaimed(cursor_), batch_);
+      const int left = pieces(cursor_) - first;
       if (left > 0) {
         hold(first);
-        return {rings_.first + turn_, first, lesser(left, batch_)};
+        return {rings_.first + cursor_, first, min(left, batch_)};
       }
       close_finished();
     }
@@ -116,7 +117,7 @@ class Rota {
   static constexpr int kClosed = -2;
 
   [[nodiscard]] SHUTTLE_HD int pieces(int i) const {
-    return rings_.shares[rings_.first + i].pieces;
+    return rings_.token_ranges[rings_.first + i].pieces;
   }
   [[nodiscard]] SHUTTLE_HD Counter<std::int32_t>& unclaimed(int i) const {
     return rings_.next[rings_.first + i];
@@ -124,25 +125,25 @@ class Rota {
 
   /// Moves on to the next ring that is `wanted`, and returns whether there is one.
   template <typename Wanted>
-  SHUTTLE_HD bool turn_to(Wanted wanted) {
-    const auto ahead = [&](int step) { return around(turn_ + 1 + step, rings_.count); };
+  SHUTTLE_HD bool advance_to(Wanted wanted) {
+    const auto ahead = [&](int step) { return wrap(cursor_ + 1 + step, rings_.count); };
     const int step = find_first(warp_, rings_.count, [&](int i) { return wanted(ahead(i)); });
-    if (step >= 0) turn_ = ahead(step);
+    if (step >= 0) cursor_ = ahead(step);
     return step >= 0;
   }
 
   SHUTTLE_HD void hold(int first) {
     warp_.sync();
-    if (leads(warp_)) held_[turn_] = first;
+    if (is_leader(warp_)) held_[cursor_] = first;
     warp_.sync();
   }
 
   /// Rings tend to run out together. One look at all of them saves a claim on each.
   SHUTTLE_HD void close_finished() {
     warp_.sync();
-    for (const int i : share(warp_, rings_.count)) {
+    for (const int i : strided(warp_, rings_.count)) {
       if (held_[i] != kNothing) continue;
-      if (i == turn_ || unclaimed(i).read() >= pieces(i)) held_[i] = kClosed;
+      if (i == cursor_ || unclaimed(i).read() >= pieces(i)) held_[i] = kClosed;
     }
     count_open();
   }
@@ -156,8 +157,8 @@ class Rota {
   Rings rings_;
   std::int32_t* held_;
   int batch_;
-  int turn_;
+  int cursor_;
   bool open_ = false;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

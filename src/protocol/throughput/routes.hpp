@@ -11,7 +11,7 @@
 #include "protocol/base/topology.hpp"
 #include "shuttle/types.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 inline constexpr int kTileTokens = 32;
 
@@ -38,7 +38,7 @@ struct Bitmap {
     const Tile entry = tile(token / kTileTokens, target);
     const int bit = token % kTileTokens;
     const bool chosen = (entry.chosen.word >> bit & 1U) != 0;
-    return chosen ? entry.before + count_bits_below(entry.chosen.word, bit) : -1;
+    return chosen ? entry.before + popcount_below(entry.chosen.word, bit) : -1;
   }
   /// The reverse, among the first `count` tiles.
   [[nodiscard]] SHUTTLE_HD int token_at(int position, int target, int count) const {
@@ -54,20 +54,20 @@ struct Bitmap {
 };
 
 struct alignas(16) Summary {
-  std::uint64_t id;          // Names the plan on every rank; 0 if it failed.
-  std::int32_t rank;         // Whose plan it is,
-  std::int16_t ranks;        // and in a group of what size
-  std::int16_t nodes;        // and shape.
-  std::int32_t tokens_out;   // Tokens that this rank sends,
-  std::int32_t tokens_in;    // and that it receives.
-  std::int32_t rows_in;      // Rows that those fill, padding included,
-  std::int32_t rows_used;    // and without the padding after the last.
-  std::int32_t most_tokens;  // The most that any rank sends to any other.
-  std::int32_t dispatched;   // Whether a dispatch has completed, and so filled in the token rows.
+  std::uint64_t id;         // Names the plan on every rank; 0 if it failed.
+  std::int32_t rank;        // Whose plan it is,
+  std::int16_t ranks;       // and in a group of what size
+  std::int16_t nodes;       // and shape.
+  std::int32_t tokens_out;  // Tokens that this rank sends,
+  std::int32_t tokens_in;   // and that it receives.
+  std::int32_t rows_in;     // Rows that those fill, padding included,
+  std::int32_t rows_used;   // and without the padding after the last.
+  std::int32_t max_tokens;  // The most that any rank sends to any other.
+  std::int32_t dispatched;  // Whether a dispatch has completed, and so filled in the token rows.
 
   /// If not, the rest of the handle is laid out for another group and must not be touched.
-  [[nodiscard]] SHUTTLE_HD bool belongs_to(const Geometry& geometry) const {
-    return rank == geometry.rank && ranks == geometry.ranks && nodes == geometry.nodes();
+  [[nodiscard]] SHUTTLE_HD bool belongs_to(const RankTopology& topology) const {
+    return rank == topology.rank && ranks == topology.ranks && nodes == topology.nodes();
   }
 };
 
@@ -102,7 +102,7 @@ struct Routes : RouteShape {
   static Routes at(void* memory, const RouteShape& shape) {
     Routes routes{};
     static_cast<RouteShape&>(routes) = shape;
-    Carver take(memory);
+    LayoutBuilder take(memory);
     const auto ranks = static_cast<std::size_t>(shape.placement.ranks);
     const auto experts = static_cast<std::size_t>(shape.placement.experts);
     const auto tiles = static_cast<std::size_t>(routes.tiles());
@@ -163,4 +163,4 @@ struct TokenRows {
   }
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -11,29 +11,29 @@
 #include "protocol/throughput/ring.hpp"
 #include "protocol/throughput/routes.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
-struct Transfer {
-  Header header;
-  Outline outline;
+struct CommonArgs {
+  CallHeader header;
+  CallRecord call_record;
   Routes routes;
   TokenRows token_rows;
-  Cut cut;
+  RowSplit split;
   RingShape ring;
-  LinkShape link;
+  RdmaRingShape rdma_ring;
   int batch;  // Pieces that the ring role takes in one step.
 
   /// The header, with what only the device knows.
-  [[nodiscard]] SHUTTLE_HD Header full_header(const Context& context) const {
+  [[nodiscard]] SHUTTLE_HD CallHeader full_header(const Context& context) const {
     const Summary& summary = *routes.summary;
-    Header full = header;
+    CallHeader full = header;
     const bool fits = summary.belongs_to(context) && summary.tokens_out == routes.tokens;
-    full[Term::kHandle] = fits ? static_cast<std::int64_t>(summary.id) : 0;
+    full[Field::kHandle] = fits ? static_cast<std::int64_t>(summary.id) : 0;
     full.rows_needed = summary.rows_in;
     return full;
   }
   [[nodiscard]] SHUTTLE_HD int pieces_of(int tokens) const {
-    return static_cast<int>(lesser<std::int64_t>(std::int64_t{tokens} * cut.pieces, INT32_MAX));
+    return static_cast<int>(min<std::int64_t>(std::int64_t{tokens} * split.pieces, INT32_MAX));
   }
   // On the link to a node: of this rank's own tokens, and of its rail peer's.
   [[nodiscard]] SHUTTLE_HD int pieces_sent(int node) const {
@@ -51,7 +51,7 @@ struct Tensors {
 };
 
 /// The tokens of one source at one host.
-struct Share {
+struct TokenRange {
   int first;   // Where they start among those that the host receives.
   int pieces;  // If they use a ring; else 0.
 };
@@ -59,19 +59,19 @@ struct Share {
 /// A rank is the *agent*, in its node, of every source on its rail: it carries that source's tokens
 /// to its neighbours and collects their rows, just as it does its own.
 struct Peers {
-  PerPlace<Tensors> tensors;
-  PerPlace<std::int32_t> rows;             // That the call uses of those.
-  std::array<Share, kScratchRanks> there;  // [the source's node][the host's place]
-  std::array<Share, kScratchRanks> here;   // By source, with this rank as the host.
+  PerLocalRank<Tensors> tensors;
+  PerLocalRank<std::int32_t> rows;              // That the call uses of those.
+  std::array<TokenRange, kScratchRanks> there;  // [the source's node][the host's place]
+  std::array<TokenRange, kScratchRanks> here;   // By source, with this rank as the host.
   // The pieces on each link.
   std::array<std::int32_t, kScratchNodes> sent;
-  std::array<Share, kScratchNodes> relayed;
+  std::array<TokenRange, kScratchNodes> relayed;
 };
 
 /// Whether `rows` rows at `offset`, as a neighbour's header gives them, lie in its heap.
-SHUTTLE_HD bool heap_holds(const Context& context, int place, std::int64_t offset,
+SHUTTLE_HD bool heap_holds(const Context& context, int local_rank, std::int64_t offset,
                            std::int64_t rows, std::int64_t row_bytes) {
-  const std::int64_t bytes = context.heap_bytes(place);
+  const std::int64_t bytes = context.heap_bytes(local_rank);
   return offset == kNotInHeap || (offset >= 0 && offset <= bytes && offset % kRowAlignment == 0 &&
                                   rows * row_bytes <= bytes - offset);
 }
@@ -79,75 +79,77 @@ SHUTTLE_HD bool heap_holds(const Context& context, int place, std::int64_t offse
 namespace detail {
 
 /// Whether a neighbour has the rows that this rank's handle gives it.
-SHUTTLE_HD bool holds_its_rows(const Context& context, const Transfer& transfer, int place,
-                               const Header& theirs) {
-  const std::int64_t tokens = transfer.routes.first_token(context.ranks, context.neighbour(place));
+SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, int local_rank,
+                               const CallHeader& theirs) {
+  const std::int64_t tokens =
+      args.routes.first_token(context.ranks, context.local_peer(local_rank));
   return tokens <= theirs.rows_needed && theirs.rows_needed <= INT32_MAX &&
-         tokens * transfer.cut.pieces <= INT32_MAX &&
-         heap_holds(context, place, theirs.x_offset, theirs.rows_needed, transfer.cut.row_bytes);
+         tokens * args.split.pieces <= INT32_MAX &&
+         heap_holds(context, local_rank, theirs.x_offset, theirs.rows_needed, args.split.row_bytes);
 }
 
 }  // namespace detail
 
-/// Fills in `peers`, unless a neighbour's header is unsound and the call fails. `sound(place)` adds
-/// the caller's checks, `reach(place)` gives the addresses of its tensors, and `ringed(host,
-/// agent)` says whether tokens use a ring between those two places.
-template <Team T, typename Sound, typename Reach, typename Ringed>
-[[nodiscard]] SHUTTLE_HD bool meet_peers(const T& team, const Call& call, const Transfer& transfer,
-                                         Sound sound, Reach reach, Ringed ringed, Peers& peers) {
+/// Fills in `peers`, unless a neighbour's header is unsound and the call fails. `valid(local_rank)`
+/// adds the caller's checks, `reach(local_rank)` gives the addresses of its tensors, and
+/// `ringed(host, agent)` says whether tokens use a ring between those two places.
+template <ThreadGroup T, typename Valid, typename Reach, typename Ringed>
+[[nodiscard]] SHUTTLE_HD bool meet_peers(const T& group, const Call& call, const CommonArgs& args,
+                                         Valid valid, Reach reach, Ringed ringed, Peers& peers) {
   const Context& context = call.context();
-  const Routes& routes = transfer.routes;
-  const auto share_of = [&](int source, int host) -> Share {
-    const int target = context.neighbour(host);
+  const Routes& routes = args.routes;
+  const auto token_range_of = [&](int source, int host) -> TokenRange {
+    const int target = context.local_peer(host);
     const int tokens =
-        ringed(host, context.place_of(source)) ? routes.tokens_between(source, target) : 0;
-    return {routes.first_token(source, target), transfer.pieces_of(tokens)};
+        ringed(host, context.local_rank_of(source)) ? routes.tokens_between(source, target) : 0;
+    return {routes.first_token(source, target), args.pieces_of(tokens)};
   };
   int culprit = -1;
-  for (const int place : share(backwards(team), context.neighbours())) {
-    const Header& theirs = call.letter(context.neighbour(place)).header;
-    if (detail::holds_its_rows(context, transfer, place, theirs) && sound(place)) {
-      peers.tensors[place] = reach(place);
-      peers.rows[place] = static_cast<std::int32_t>(theirs.rows_needed);
+  for (const int local_rank : strided(backwards(group), context.local_ranks())) {
+    const CallHeader& theirs = call.header_message(context.local_peer(local_rank)).header;
+    if (detail::holds_its_rows(context, args, local_rank, theirs) && valid(local_rank)) {
+      peers.tensors[local_rank] = reach(local_rank);
+      peers.rows[local_rank] = static_cast<std::int32_t>(theirs.rows_needed);
     } else {
-      culprit = context.neighbour(place);
+      culprit = context.local_peer(local_rank);
     }
   }
-  for (const int rank : share(team, context.ranks)) {
-    peers.there[rank] = share_of(context.rail_peer(context.node_of(rank)), context.place_of(rank));
-    peers.here[rank] = share_of(rank, context.place());
+  for (const int rank : strided(group, context.ranks)) {
+    peers.there[rank] =
+        token_range_of(context.rail_peer(context.node_of(rank)), context.local_rank_of(rank));
+    peers.here[rank] = token_range_of(rank, context.local_rank());
   }
-  for (const int node : share(team, context.spans_nodes() ? context.nodes() : 0)) {
-    peers.sent[node] = transfer.pieces_sent(node);
-    peers.relayed[node] = {0, transfer.pieces_relayed(node)};
+  for (const int node : strided(group, context.spans_nodes() ? context.nodes() : 0)) {
+    peers.sent[node] = args.pieces_sent(node);
+    peers.relayed[node] = {0, args.pieces_relayed(node)};
   }
   if (culprit >= 0) call.reject(culprit);
-  return team.all(culprit < 0);
+  return group.all(culprit < 0);
 }
 
 /// Makes the state ready for the next call.
-template <Team T>
-SHUTTLE_HD void retire(const T& team, const Call& call, const Transfer& transfer) {
+template <ThreadGroup T>
+SHUTTLE_HD void retire(const T& group, const Call& call, const CommonArgs& args) {
   const Context& context = call.context();
-  const Routes& routes = transfer.routes;
+  const Routes& routes = args.routes;
   State& state = context.state();
-  for (const int source : share(team, context.ranks)) state.next_in_ring[source].write(0);
-  for (const int node : share(team, context.spans_nodes() ? context.nodes() : 0)) {
-    const int own = transfer.pieces_sent(node);
-    const int relayed = transfer.pieces_relayed(node);
+  for (const int source : strided(group, context.ranks)) state.next_in_ring[source].write(0);
+  for (const int node : strided(group, context.spans_nodes() ? context.nodes() : 0)) {
+    const int own = args.pieces_sent(node);
+    const int relayed = args.pieces_relayed(node);
     const bool returning = call.operation() == Operation::kCombine;
-    Link<Side::kOut>(context, transfer.link, node, returning ? relayed : own).retire();
-    Link<Side::kIn>(context, transfer.link, node, returning ? own : relayed).retire();
+    RdmaRing<Side::kOut>(context, args.rdma_ring, node, returning ? relayed : own).retire();
+    RdmaRing<Side::kIn>(context, args.rdma_ring, node, returning ? own : relayed).retire();
     state.network.next_from_node[node].write(0);
   }
-  if (!leads(team)) return;
-  if (context.spans_nodes()) state.network.next_order.write(0);
+  if (!is_leader(group)) return;
+  if (context.spans_nodes()) state.network.next_gather_list.write(0);
   state.next_piece.write(0);
   // No ring in a window went round more often than this, on any rank.
   if (!SHUTTLE_FAULT(stale_slot_accepted)) {
-    state.stamp += static_cast<std::uint64_t>(routes.summary->most_tokens) * transfer.cut.pieces;
+    state.stamp += static_cast<std::uint64_t>(routes.summary->max_tokens) * args.split.pieces;
   }
   state.epoch = call.epoch();
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

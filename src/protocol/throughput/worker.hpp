@@ -19,7 +19,7 @@
 #include "protocol/sync/progress.hpp"
 #include "protocol/throughput/ring_scheduler.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// What came of one step of a role.
 struct Step {
@@ -35,7 +35,7 @@ struct Step {
 };
 
 /// What came of a step of each role.
-struct Turn {
+struct StepResults {
   bool moved = false;
   int rejected = -1;
   Awaited awaited;
@@ -52,14 +52,14 @@ struct Turn {
 /// A piece of one of this rank's own tokens, on the link to a node.
 struct Hop {
   std::int16_t node;
-  std::int16_t turn;  // In a combine's sum.
+  std::int16_t sum_order;  // In a combine's sum.
   std::int32_t index;
 };
 
 /// The lists that a warp keeps from one step to the next.
-struct Holdings {
-  std::array<std::int32_t, kRotaRings> in_rings;
-  std::array<std::int32_t, kScratchNodes> in_links;
+struct WarpClaims {
+  std::array<std::int32_t, kSchedulerRings> in_rings;
+  std::array<std::int32_t, kScratchNodes> in_rdma_rings;
   std::array<Hop, kScratchNodes> hops;
 };
 
@@ -80,26 +80,26 @@ class Role {
 
  protected:
   /// For the tokens that come from `node`.
-  [[nodiscard]] SHUTTLE_HD Ring ring_to(int node, int place) const {
-    return {context_, args_.ring, stamp_, node, context_.place(), place};
+  [[nodiscard]] SHUTTLE_HD Ring ring_to(int node, int local_rank) const {
+    return {context_, args_.ring, stamp_, node, context_.local_rank(), local_rank};
   }
-  [[nodiscard]] SHUTTLE_HD Ring ring_from(int node, int place) const {
-    return {context_, args_.ring, stamp_, node, place, context_.place()};
+  [[nodiscard]] SHUTTLE_HD Ring ring_from(int node, int local_rank) const {
+    return {context_, args_.ring, stamp_, node, local_rank, context_.local_rank()};
   }
-  [[nodiscard]] SHUTTLE_HD const Share& there(int node, int place) const {
-    return peers_.there[context_.rank_at(node, place)];
+  [[nodiscard]] SHUTTLE_HD const TokenRange& there(int node, int local_rank) const {
+    return peers_.there[context_.rank_at(node, local_rank)];
   }
 
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD Link<kSide> own_link(int node) const {
-    return {context_, args_.link, node, peers_.sent[node]};
+  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide> own_rdma_ring(int node) const {
+    return {context_, args_.rdma_ring, node, peers_.sent[node]};
   }
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD Link<kSide> relayed_link(int node) const {
-    return {context_, args_.link, node, peers_.relayed[node].pieces};
+  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide> relayed_rdma_ring(int node) const {
+    return {context_, args_.rdma_ring, node, peers_.relayed[node].pieces};
   }
 
-  [[nodiscard]] SHUTTLE_HD Hop& hop(int i) const { return scratch_.holdings.hops[i]; }
+  [[nodiscard]] SHUTTLE_HD Hop& hop(int i) const { return scratch_.claims.hops[i]; }
 
   /// Lists the piece's links, by ascending node, and returns how many there are.
   SHUTTLE_HD int list_hops(const TokenClaim& claim) {
@@ -111,9 +111,9 @@ class Role {
           position = routes.by_rank.position(claim.token(), routes.node_target(node));
           return position >= 0 && node != context_.node();
         },
-        [&](int place, int node) {
-          hop(place) = {static_cast<std::int16_t>(node), 0,
-                        position * args_.cut.pieces + claim.piece()};
+        [&](int index, int node) {
+          hop(index) = {static_cast<std::int16_t>(node), 0,
+                        position * args_.split.pieces + claim.piece()};
         });
   }
 
@@ -121,7 +121,7 @@ class Role {
   template <Side kSide>
   [[nodiscard]] SHUTTLE_HD int awaited_rail_peer(int hops) const {
     const int unready = first_unready(
-        warp_, hops, [&](int i) { return own_link<kSide>(hop(i).node).ready(hop(i).index); });
+        warp_, hops, [&](int i) { return own_rdma_ring<kSide>(hop(i).node).ready(hop(i).index); });
     return unready < 0 ? -1 : context_.rail_peer(hop(unready).node);
   }
 
@@ -133,9 +133,9 @@ class Role {
         warp_, hops,
         [&](int i) {
           one = hop(i);
-          return own_link<kSide>(one.node).completes(one.index);
+          return own_rdma_ring<kSide>(one.node).completes(one.index);
         },
-        [&](int place, int /*i*/) { hop(place) = one; });
+        [&](int index, int /*i*/) { hop(index) = one; });
   }
 
   /// A piece of a token that this rank relays.
@@ -146,37 +146,41 @@ class Role {
     bool ready;
   };
 
-  [[nodiscard]] SHUTTLE_HD Rota<W> relay_rota(int start) const {
-    const Rings links{0, context_.nodes(), peers_.relayed.data(),
-                      context_.state().network.next_from_node.data()};
-    return {warp_, links, 1, start, scratch_.holdings.in_links.data()};
+  [[nodiscard]] SHUTTLE_HD RingScheduler<W> relay_scheduler(int start) const {
+    const Rings rdma_rings{0, context_.nodes(), peers_.relayed.data(),
+                           context_.state().network.next_from_node.data()};
+    return {warp_, rdma_rings, 1, start, scratch_.claims.in_rdma_rings.data()};
   }
 
-  /// Whether each `position_at(place)` that came from the rail peer in `node` is one of its tokens.
+  /// Whether each `position_at(local_rank)` that came from the rail peer in `node` is one of its
+  /// tokens.
   template <typename PositionAt>
   [[nodiscard]] SHUTTLE_HD bool positions_in_range(int node, PositionAt position_at) const {
-    bool sound = true;
-    for (const int place : share(warp_, context_.neighbours())) {
-      sound &= position_at(place) <
-               args_.routes.tokens_between(context_.rail_peer(node), context_.neighbour(place));
+    bool valid = true;
+    for (const int local_rank : strided(warp_, context_.local_ranks())) {
+      valid &=
+          position_at(local_rank) <
+          args_.routes.tokens_between(context_.rail_peer(node), context_.local_peer(local_rank));
     }
-    return warp_.all(sound);
+    return warp_.all(valid);
   }
 
   template <Side kSide>
-  SHUTTLE_HD Relayed next_relayed(Rota<W>& rota) const {
-    const auto ready = [&](int node, int index) { return relayed_link<kSide>(node).ready(index); };
-    const Batch batch = rota.next(ready);
+  SHUTTLE_HD Relayed next_relayed(RingScheduler<W>& scheduler) const {
+    const auto ready = [&](int node, int index) {
+      return relayed_rdma_ring<kSide>(node).ready(index);
+    };
+    const Batch batch = scheduler.next(ready);
     const bool any = batch.count > 0;
     return {batch.ring, batch.first, any,
-            any && warp_.all(!leads(warp_) || ready(batch.ring, batch.first))};
+            any && warp_.all(!is_leader(warp_) || ready(batch.ring, batch.first))};
   }
 
   /// Whether the one slot that the whole warp has worked on completes its chunk.
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD bool completes(const Link<kSide>& link, int index) const {
+  [[nodiscard]] SHUTTLE_HD bool completes(const RdmaRing<kSide>& rdma_ring, int index) const {
     warp_.sync();  // The leader's release must cover every member's accesses.
-    return !warp_.all(!leads(warp_) || !link.completes(index));
+    return !warp_.all(!is_leader(warp_) || !rdma_ring.completes(index));
   }
 
   W warp_;
@@ -195,23 +199,23 @@ class Role {
 /// that leave a ring soon after they came are still in cache.
 template <Warp W, typename... Roles>
 SHUTTLE_HD void work(const W& warp, const Call& call, Roles&... roles) {
-  Patience patience;
+  SpinWait spin_wait;
   Progress progress;
   while (true) {
-    Turn turn;
-    (turn.include(roles.step()), ...);
-    if (turn.rejected >= 0) {
-      if (leads(warp)) call.reject(turn.rejected);
+    StepResults results;
+    (results.include(roles.step()), ...);
+    if (results.rejected >= 0) {
+      if (is_leader(warp)) call.reject(results.rejected);
       return;
     }
-    if (turn.moved) {
-      patience.renew();
+    if (results.moved) {
+      spin_wait.renew();
       progress.note(call);
       continue;
     }
-    if (!turn.awaited.any()) return;
-    if (!warp.all(!leads(warp) || patience.keep_waiting(call, turn.awaited))) return;
+    if (!results.awaited.any()) return;
+    if (!warp.all(!is_leader(warp) || spin_wait.keep_waiting(call, results.awaited))) return;
   }
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

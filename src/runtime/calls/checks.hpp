@@ -16,7 +16,7 @@ class BadArgument : public std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-inline constexpr std::int64_t kMostRowBytes = std::int64_t{1} << 31U;
+inline constexpr std::int64_t kMaxRowBytes = std::int64_t{1} << 31U;
 
 template <typename... Parts>
 void expect(bool condition, const Parts&... problem_and_remedy) {
@@ -49,7 +49,7 @@ inline protocol::IdArray<const void> id_array(const ExpertIds& ids) {
 }
 
 inline std::int64_t checked_row_bytes(std::int64_t hidden, Type type) {
-  expect_range("the hidden size", hidden, 1, kMostRowBytes / size_of(type));
+  expect_range("the hidden size", hidden, 1, kMaxRowBytes / size_of(type));
   const std::int64_t bytes = hidden * size_of(type);
   expect(bytes % kRowAlignment == 0, "the hidden size is ", hidden, ", so a row of ", name_of(type),
          " has ", bytes,

@@ -16,19 +16,19 @@ class InFlight {
  public:
   /// Which of the device's tickets the next call takes. A graph may be replayed while an eager call
   /// is in flight, so the two kinds have their own.
-  [[nodiscard]] int next_ticket(bool captured) const {
-    const std::uint64_t place = (calls_ + 1) % kMost;
-    expect(!pending_[place].receive,
+  [[nodiscard]] int next_pending_slot(bool captured) const {
+    const std::uint64_t slot = (calls_ + 1) % kMaxInFlight;
+    expect(!pending_[slot].receive,
            "the call before the last one has not been received, and only two can be in flight;"
            " run its hook first. If that was lost in a graph's capture or with eager delivery, make"
            " a new communicator");
-    return static_cast<int>(place + (captured ? kMost : 0));
+    return static_cast<int>(slot + (captured ? kMaxInFlight : 0));
   }
 
   /// Counts a call that has been launched, with what is left of it, if anything.
   Ticket add(const std::optional<backend::Task>& receive) {
     const Ticket ticket{++calls_};
-    pending_[calls_ % kMost] = {ticket, receive};
+    pending_[calls_ % kMaxInFlight] = {ticket, receive};
     return receive ? ticket : Ticket::kNone;
   }
 
@@ -36,7 +36,7 @@ class InFlight {
 
   backend::Task take(Ticket ticket) {
     const backend::Task receive = peek(ticket);
-    pending_[static_cast<std::uint64_t>(ticket) % kMost].receive.reset();
+    pending_[static_cast<std::uint64_t>(ticket) % kMaxInFlight].receive.reset();
     return receive;
   }
 
@@ -44,7 +44,7 @@ class InFlight {
   /// tokens. With eager delivery it could then not tell when their rows had landed.
   backend::Task take_unwanted(Ticket ticket, bool eager) {
     backend::Task receive = peek(ticket);
-    protocol::low_latency::Exchange* args = nullptr;
+    protocol::low_latency::CommonArgs* args = nullptr;
     if (auto* dispatch = std::get_if<protocol::low_latency::DispatchArgs>(&receive)) {
       dispatch->total_counts = nullptr;
       args = dispatch;
@@ -53,7 +53,7 @@ class InFlight {
       args = &std::get<protocol::low_latency::CombineArgs>(receive);
       args->routes.tokens = 0;
     }
-    expect(args->ticket < static_cast<int>(kMost),
+    expect(args->pending_slot < static_cast<int>(kMaxInFlight),
            "a captured call must be received; run its hook");
     args->waits = nullptr;
     take(ticket);
@@ -62,13 +62,13 @@ class InFlight {
 
  private:
   [[nodiscard]] const backend::Task& peek(Ticket ticket) const {
-    const Pending& pending = pending_[static_cast<std::uint64_t>(ticket) % kMost];
+    const Pending& pending = pending_[static_cast<std::uint64_t>(ticket) % kMaxInFlight];
     if (pending.ticket != ticket || !pending.receive)
       throw BadArgument("that call is not in flight; run each hook once");
     return *pending.receive;
   }
 
-  static constexpr std::uint64_t kMost = protocol::kTickets / 2;
+  static constexpr std::uint64_t kMaxInFlight = protocol::kPendingSlots / 2;
 
   struct Pending {
     Ticket ticket = Ticket::kNone;
@@ -76,7 +76,7 @@ class InFlight {
   };
 
   std::uint64_t calls_ = 0;
-  std::array<Pending, kMost> pending_{};
+  std::array<Pending, kMaxInFlight> pending_{};
 };
 
 }  // namespace shuttle::runtime

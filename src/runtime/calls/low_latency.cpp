@@ -11,10 +11,10 @@ namespace shuttle::runtime {
 namespace {
 
 namespace stages = protocol::low_latency;
-using protocol::Brief;
 using protocol::Context;
+using protocol::Field;
 using protocol::Operation;
-using protocol::Term;
+using protocol::PackedHeader;
 
 int checked_row(std::int64_t hidden, Type type) {
   expect(type <= Type::kFloat32, "x is ", name_of(type), "; pass bfloat16, float16 or float32");
@@ -24,74 +24,76 @@ int checked_row(std::int64_t hidden, Type type) {
 
 /// A call's writes to one dock must be fewer than its bell counts for a whole call.
 void expect_countable(const Context& context, const stages::Shape& shape) {
-  constexpr int kMostRows = protocol::Chime::kAmounts - 129;
-  static_assert(kMostRows + protocol::kMaxRanksPerNode < protocol::kWholeCall);
-  const int most = kMostRows / stages::Carriage::of(context).origins;
+  constexpr int kMaxRows = protocol::SignalOp::kAmounts - 129;
+  static_assert(kMaxRows + protocol::kMaxRanksPerNode < protocol::kWholeCall);
+  const int most = kMaxRows / stages::StagingOptions::of(context).origins;
   expect(!context.spans_nodes() || shape.max_tokens * shape.topk <= most, "max_tokens is ",
          shape.max_tokens, " and top-k is ", shape.topk,
          "; across these nodes their product must be at most ", most, ", so split the batch");
 }
 
 /// The least area that holds both calls.
-std::int64_t area_bytes_for(const StagingShape& shape, const stages::Carriage& carriage) {
+std::int64_t staging_buffer_bytes_for(const StagingShape& shape,
+                                      const stages::StagingOptions& options) {
   // Tiles hide the room that a dock has for the counts, so eager lists count their own.
-  const int experts = carriage.plots           ? shape.experts
-                      : carriage.tiling.tagged ? protocol::kMaxExperts
-                                               : 1;
+  const int experts = options.source_regions          ? shape.experts
+                      : options.packet_layout.flagged ? protocol::kMaxExperts
+                                                      : 1;
   const stages::Shape largest = shape_of(
       shape.ranks, {.max_tokens = shape.max_tokens, .experts = experts, .topk = shape.topk});
   const int row_bytes = checked_row(shape.hidden, shape.type);
   return std::max(
-      stages::DispatchArea(largest, row_bytes, carriage).bytes(),
-      stages::CombineArea(largest, static_cast<int>(shape.hidden), row_bytes, carriage).bytes());
+      stages::DispatchStaging(largest, row_bytes, options).bytes(),
+      stages::CombineStaging(largest, static_cast<int>(shape.hidden), row_bytes, options).bytes());
 }
 
 /// What dispatch and combine share.
-stages::Exchange exchange_of(const Context& context, Operation operation,
-                             const LowLatencyHandle& handle, std::int64_t hidden, Type type,
-                             std::int64_t* waits) {
-  stages::Exchange exchange{};
+stages::CommonArgs common_args(const Context& context, Operation operation,
+                               const LowLatencyHandle& handle, std::int64_t hidden, Type type,
+                               std::int64_t* waits) {
+  stages::CommonArgs common{};
   const stages::Shape shape = shape_of(context.ranks, handle);
   expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
   expect_array("the array of waits", waits, waits == nullptr ? 0 : 1, 8);
-  exchange.routes = stages::Routes::at(handle.memory, shape);
-  exchange.row_bytes = checked_row(hidden, type);
-  exchange.hidden = static_cast<int>(hidden);
-  exchange.outline = {shape.tokens,   exchange.hidden,
-                      handle.experts, static_cast<std::uint16_t>(handle.topk),
-                      type,           operation};
-  exchange.by_topk = protocol::Divisor(handle.topk);
-  exchange.waits = waits;
-  exchange.tiling = {context.eager()};
+  common.routes = stages::Routes::at(handle.memory, shape);
+  common.row_bytes = checked_row(hidden, type);
+  common.hidden = static_cast<int>(hidden);
+  common.call_record = {shape.tokens,   common.hidden,
+                        handle.experts, static_cast<std::uint16_t>(handle.topk),
+                        type,           operation};
+  common.by_topk = protocol::FastDivisor(handle.topk);
+  common.waits = waits;
+  common.packet_layout = {context.flagged_packets()};
   expect_countable(context, shape);
-  exchange.terms =
-      Brief::pack(Term::kOperation, static_cast<std::int64_t>(operation)) |
-      Brief::pack(Term::kType, static_cast<std::int64_t>(type)) |
-      Brief::pack(Term::kHidden, hidden) | Brief::pack(Term::kExperts, handle.experts) |
-      Brief::pack(Term::kTopK, handle.topk) | Brief::pack(Term::kMaxTokens, handle.max_tokens);
-  return exchange;
+  common.fields = PackedHeader::pack(Field::kOperation, static_cast<std::int64_t>(operation)) |
+                  PackedHeader::pack(Field::kType, static_cast<std::int64_t>(type)) |
+                  PackedHeader::pack(Field::kHidden, hidden) |
+                  PackedHeader::pack(Field::kExperts, handle.experts) |
+                  PackedHeader::pack(Field::kTopK, handle.topk) |
+                  PackedHeader::pack(Field::kMaxTokens, handle.max_tokens);
+  return common;
 }
 
 /// Every rank has the same staging, so what fits this one's fits the receivers'.
-void expect_room(const Context& context, const stages::Exchange& exchange, Type type,
-                 std::int64_t area_bytes) {
-  if (area_bytes <= context.area_bytes) return;
-  const stages::Routes& routes = exchange.routes;
+void expect_room(const Context& context, const stages::CommonArgs& common, Type type,
+                 std::int64_t staging_buffer_bytes) {
+  if (staging_buffer_bytes <= context.staging_buffer_bytes) return;
+  const stages::Routes& routes = common.routes;
   const std::int64_t held =
-      std::max<std::int64_t>(context.area_bytes - room_for_counts(context), 0);
-  const std::int64_t wanted = area_bytes_for({context.ranks,
-                                              routes.max_tokens,
-                                              exchange.hidden,
-                                              routes.topk,
-                                              type,
-                                              {},
-                                              context.masks,
-                                              routes.placement.experts},
-                                             stages::Carriage::of(context));
-  throw BadArgument(concat(routes.max_tokens, " tokens of hidden size ", exchange.hidden,
-                           " and top-", routes.topk, " do not fit ", held * protocol::kAreas,
+      std::max<std::int64_t>(context.staging_buffer_bytes - room_for_counts(context), 0);
+  const std::int64_t wanted = staging_buffer_bytes_for({context.ranks,
+                                                        routes.max_tokens,
+                                                        common.hidden,
+                                                        routes.topk,
+                                                        type,
+                                                        {},
+                                                        context.masks,
+                                                        routes.placement.experts},
+                                                       stages::StagingOptions::of(context));
+  throw BadArgument(concat(routes.max_tokens, " tokens of hidden size ", common.hidden, " and top-",
+                           routes.topk, " do not fit ", held * protocol::kStagingBuffers,
                            " bytes of staging; set staging_bytes (num_rdma_bytes) to ",
-                           wanted * protocol::kAreas, " on every rank"));
+                           wanted * protocol::kStagingBuffers, " on every rank"));
 }
 
 protocol::IdArray<const void> checked_ids(const ExpertIds& ids, const LowLatencyHandle& handle) {
@@ -120,7 +122,8 @@ std::size_t staging_bytes_for(const StagingShape& shape) {
   const bool eager = network.eager && !one_node;
   const int origins =
       network.rails && !one_node ? std::max(std::min(node_size, shape.ranks / 2), 1) : 1;
-  return protocol::kAreas * area_bytes_for(shape, {eager, {eager}, origins, shape.masks});
+  return protocol::kStagingBuffers *
+         staging_buffer_bytes_for(shape, {eager, {eager}, origins, shape.masks});
 }
 
 stages::Shape shape_of(int ranks, const LowLatencyHandle& handle) {
@@ -138,11 +141,12 @@ stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHa
                                       const LowLatencyDispatchInput& input,
                                       const LowLatencyDispatchOutput& output) {
   stages::DispatchArgs args{};
-  static_cast<stages::Exchange&>(args) = exchange_of(
+  static_cast<stages::CommonArgs&>(args) = common_args(
       context, Operation::kLowLatencyDispatch, handle, input.hidden, input.type, output.waits);
   const int local = args.routes.placement.count(context.rank);
   args.quantization = input.quantization;
-  args.terms |= Brief::pack(Term::kWireFormat, static_cast<std::int64_t>(input.quantization));
+  args.fields |=
+      PackedHeader::pack(Field::kWireFormat, static_cast<std::int64_t>(input.quantization));
   args.data_bytes = args.row_bytes;
   if (input.quantization != Quantization::kNone) {
     expect_quantisable(input);
@@ -151,16 +155,16 @@ stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHa
     args.groups = args.hidden / protocol::kGroupChannels;
   }
   for (int i = 0; i < stages::kMaxSteps; ++i)
-    args.token_pieces[i] = {args.row_bytes, (i + 1) * stages::kStepBytes};
-  if (args.tiling.tagged && args.groups == 0)
-    args.token_pieces.back() = stages::Pieces::to_copy(args.row_bytes, args.tiling);
-  args.row_pieces = stages::Pieces::to_copy(args.data_bytes, args.tiling);
-  args.area = {args.routes, args.wire_bytes(), stages::Carriage::of(context)};
-  expect_room(context, args, input.type, args.area.bytes());
-  expect(
-      !context.spans_nodes() || args.area.outbox_bytes() <= context.network().layout.outbox_bytes(),
-      "max_tokens is ", handle.max_tokens, " and top-k is ", handle.topk,
-      ", which is more than one rank can list for ", context.ranks, " ranks; split the batch");
+    args.token_splits[i] = {args.row_bytes, (i + 1) * stages::kStepBytes};
+  if (args.packet_layout.flagged && args.groups == 0)
+    args.token_splits.back() = stages::RowSplit::to_copy(args.row_bytes, args.packet_layout);
+  args.row_split = stages::RowSplit::to_copy(args.data_bytes, args.packet_layout);
+  args.staging = {args.routes, args.wire_bytes(), stages::StagingOptions::of(context)};
+  expect_room(context, args, input.type, args.staging.bytes());
+  expect(!context.spans_nodes() ||
+             args.staging.send_buffer_bytes() <= context.network().layout.send_buffer_bytes(),
+         "max_tokens is ", handle.max_tokens, " and top-k is ", handle.topk,
+         ", which is more than one rank can list for ", context.ranks, " ranks; split the batch");
 
   args.ids = checked_ids(input.ids, handle);
   expect_array("x", input.x, handle.tokens, kRowAlignment);
@@ -180,22 +184,23 @@ stages::CombineArgs low_latency_task(const Context& context, const LowLatencyHan
                                      const LowLatencyCombineInput& input,
                                      const LowLatencyCombineOutput& output) {
   stages::CombineArgs args{};
-  static_cast<stages::Exchange&>(args) = exchange_of(context, Operation::kLowLatencyCombine, handle,
-                                                     input.hidden, input.type, output.waits);
+  static_cast<stages::CommonArgs&>(args) = common_args(
+      context, Operation::kLowLatencyCombine, handle, input.hidden, input.type, output.waits);
   expect(!input.logfmt || input.type == Type::kBFloat16, "x is ", name_of(input.type),
          "; pass bfloat16 for LogFMT");
   args.type = input.type;
   args.verbatim = !input.logfmt;
-  args.terms |= Brief::pack(Term::kWireFormat, input.logfmt ? protocol::kLogFmt : 0);
+  args.fields |= PackedHeader::pack(Field::kWireFormat, input.logfmt ? protocol::kLogFmt : 0);
   const int stretch =
-      stages::logfmt::Wire(args.hidden, args.tiling).stretch() * protocol::kVectorBytes;
-  args.pieces = input.logfmt ? stages::Pieces{args.row_bytes, stretch}
-                             : stages::Pieces::to_copy(args.row_bytes, args.tiling);
-  args.area = {args.routes, args.hidden, args.row_bytes, stages::Carriage::of(context)};
-  expect_room(context, args, input.type, args.area.bytes());
+      stages::logfmt::Wire(args.hidden, args.packet_layout).stretch() * protocol::kVectorBytes;
+  args.split = input.logfmt ? stages::RowSplit{args.row_bytes, stretch}
+                            : stages::RowSplit::to_copy(args.row_bytes, args.packet_layout);
+  args.staging = {args.routes, args.hidden, args.row_bytes, stages::StagingOptions::of(context)};
+  expect_room(context, args, input.type, args.staging.bytes());
   if (context.spans_nodes()) {
-    args.outbox_slots = static_cast<int>(std::min<std::int64_t>(
-        context.network().layout.outbox_bytes() / args.area.slot_bytes(), args.routes.most_rows));
+    args.send_buffer_slots = static_cast<int>(std::min<std::int64_t>(
+        context.network().layout.send_buffer_bytes() / args.staging.slot_bytes(),
+        args.routes.max_rows));
   }
 
   expect_range("the row stride", input.row_stride, 0, INT32_MAX);

@@ -11,18 +11,19 @@ namespace shuttle::runtime {
 namespace {
 
 using protocol::Context;
-using protocol::Cut;
+using protocol::Field;
 using protocol::kNotInHeap;
-using protocol::Term;
+using protocol::throughput::RowSplit;
 
-constexpr std::int64_t kMostPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
-constexpr std::int64_t kMostMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
+constexpr std::int64_t kMaxPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
+constexpr std::int64_t kMaxMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
 
-protocol::Routes routes_of(const Context& context, const Handle& handle) {
+protocol::throughput::Routes routes_of(const Context& context, const Handle& handle) {
   const bool expert_major = handle.order == Order::kExpertMajor;
   expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
   expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
-  expect_range("the number of rows to receive", handle.rows, 0, protocol::kTooManyRows - 1);
+  expect_range("the number of rows to receive", handle.rows, 0,
+               protocol::throughput::kTooManyRows - 1);
   expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
                protocol::kMaxExperts);
   if (expert_major) {
@@ -30,28 +31,28 @@ protocol::Routes routes_of(const Context& context, const Handle& handle) {
     expect_range("the handle's alignment", handle.alignment, 1, kMaxAlignment);
     expect_array("the handle's token_rows", handle.token_rows, handle.rows, 4);
   }
-  return protocol::Routes::at(handle.memory, {static_cast<int>(handle.tokens),
-                                              handle.topk,
-                                              {handle.experts, context.ranks},
-                                              expert_major,
-                                              handle.alignment,
-                                              context.nodes()});
+  return protocol::throughput::Routes::at(handle.memory, {static_cast<int>(handle.tokens),
+                                                          handle.topk,
+                                                          {handle.experts, context.ranks},
+                                                          expert_major,
+                                                          handle.alignment,
+                                                          context.nodes()});
 }
 
 /// What dispatch and combine share, but for the ring. `widest` is the longest row of any array.
-protocol::Transfer transfer_of(const Context& context, const Handle& handle, std::int64_t hidden,
-                               Type type, std::int64_t widest) {
-  protocol::Transfer transfer{};
-  transfer.routes = routes_of(context, handle);
-  transfer.token_rows = {handle.token_rows, handle.topk};
+protocol::throughput::CommonArgs common_args(const Context& context, const Handle& handle,
+                                             std::int64_t hidden, Type type, std::int64_t widest) {
+  protocol::throughput::CommonArgs common{};
+  common.routes = routes_of(context, handle);
+  common.token_rows = {handle.token_rows, handle.topk};
   const std::int64_t row_bytes = checked_row_bytes(hidden, type);
-  const std::int64_t pieces = Cut::pieces_for(std::max(row_bytes, widest));
-  expect(handle.tokens * pieces <= kMostPieces, handle.tokens, " rows of ", row_bytes,
+  const std::int64_t pieces = RowSplit::pieces_for(std::max(row_bytes, widest));
+  expect(handle.tokens * pieces <= kMaxPieces, handle.tokens, " rows of ", row_bytes,
          " bytes are more than one call can carry; split the batch");
-  transfer.cut = Cut::into(row_bytes, static_cast<int>(pieces));
-  transfer.header[Term::kOrder] = static_cast<std::int64_t>(handle.order);
-  transfer.header.rows_held = handle.rows;
-  return transfer;
+  common.split = RowSplit::into(row_bytes, static_cast<int>(pieces));
+  common.header[Field::kOrder] = static_cast<std::int64_t>(handle.order);
+  common.header.rows_held = handle.rows;
+  return common;
 }
 
 // Each batch costs a fence at system scope, which takes as long as a row, so a batch is several
@@ -61,11 +62,13 @@ constexpr int kSummedPieces = 2;  // Expert-major slots are filled one by one, f
 constexpr int kNoPieces = 0;      // The ring role only writes notes.
 
 /// A batch is as many rows as fill `pieces` of the largest size.
-void shape_ring(const Context& context, protocol::Transfer& transfer, int slot_bytes, int pieces) {
-  transfer.ring = protocol::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
-  const int rows = pieces == kNoPieces ? protocol::kMaxBatch
-                                       : pieces * protocol::kPieceBytes / transfer.cut.piece_bytes;
-  transfer.batch = transfer.cut.pieces > 1 ? 1 : transfer.ring.batch(rows);
+void shape_ring(const Context& context, protocol::throughput::CommonArgs& common, int slot_bytes,
+                int pieces) {
+  common.ring =
+      protocol::throughput::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
+  const int rows = pieces == kNoPieces ? protocol::throughput::kMaxBatch
+                                       : pieces * protocol::kPieceBytes / common.split.piece_bytes;
+  common.batch = common.split.pieces > 1 ? 1 : common.ring.batch(rows);
 }
 
 bool overlap(const void* first, const void* second, std::int64_t bytes) {
@@ -73,10 +76,10 @@ bool overlap(const void* first, const void* second, std::int64_t bytes) {
          bytes;
 }
 
-protocol::ScaleSource scale_source(const Scales& scales, std::int64_t tokens) {
+protocol::throughput::ScaleSource scale_source(const Scales& scales, std::int64_t tokens) {
   const std::int64_t size = size_of(scales.type);
   expect(size <= 4, "the scales are ", name_of(scales.type), "; pass a type of 1, 2 or 4 bytes");
-  expect_range("the number of scales per token", scales.columns, 0, kMostRowBytes / size);
+  expect_range("the number of scales per token", scales.columns, 0, kMaxRowBytes / size);
   expect_array("the array of scales", scales.data, tokens * scales.columns, static_cast<int>(size));
   const auto* data = static_cast<const std::byte*>(scales.data);
   const std::int64_t row_stride = scales.row_stride * size;
@@ -89,22 +92,23 @@ protocol::ScaleSource scale_source(const Scales& scales, std::int64_t tokens) {
 }
 
 /// Notes the terms of a payload on which ranks must agree.
-void describe_payload(protocol::Header& header, const DispatchInput& input) {
-  header[Term::kType] = static_cast<std::int64_t>(input.type);
-  header[Term::kHidden] = input.hidden;
-  header[Term::kScaleType] = input.scales ? static_cast<std::int64_t>(input.scales->type) : -1;
-  header[Term::kScaleColumns] = input.scales ? input.scales->columns : 0;
-  header[Term::kWeights] = input.weights ? 1 : 0;
-  header[Term::kBackward] = input.backward ? 1 : 0;
+void describe_payload(protocol::CallHeader& header, const DispatchInput& input) {
+  header[Field::kType] = static_cast<std::int64_t>(input.type);
+  header[Field::kHidden] = input.hidden;
+  header[Field::kScaleType] = input.scales ? static_cast<std::int64_t>(input.scales->type) : -1;
+  header[Field::kScaleColumns] = input.scales ? input.scales->columns : 0;
+  header[Field::kWeights] = input.weights ? 1 : 0;
+  header[Field::kBackward] = input.backward ? 1 : 0;
 }
 
-protocol::Outline outline_of(protocol::Operation operation, const protocol::Header& header,
-                             const protocol::Routes& routes) {
+protocol::CallRecord call_record_of(protocol::Operation operation,
+                                    const protocol::CallHeader& header,
+                                    const protocol::throughput::Routes& routes) {
   return {routes.tokens,
-          static_cast<std::int32_t>(header[Term::kHidden]),
+          static_cast<std::int32_t>(header[Field::kHidden]),
           routes.placement.experts,
           static_cast<std::uint16_t>(routes.topk),
-          static_cast<Type>(header[Term::kType]),
+          static_cast<Type>(header[Field::kType]),
           operation};
 }
 
@@ -114,8 +118,8 @@ void expect_plans_ids(const ExpertIds& ids, const Handle& handle) {
 }
 
 /// Fills in what travels in the records, and where it is unpacked to.
-void add_records(protocol::DispatchArgs& args, const Handle& handle, const DispatchInput& input,
-                 const DispatchOutput& output) {
+void add_records(protocol::throughput::DispatchArgs& args, const Handle& handle,
+                 const DispatchInput& input, const DispatchOutput& output) {
   if (args.routes.expert_major) {
     args.record.topk = handle.topk;
   } else if (input.ids) {
@@ -137,14 +141,15 @@ void add_records(protocol::DispatchArgs& args, const Handle& handle, const Dispa
          "the handle has no number of experts; pass it as plan returned it");
   args.counts_out = output.counts;
   args.source_ends_out = output.source_ends;
-  args.header[Term::kTopK] = args.record.topk;
+  args.header[Field::kTopK] = args.record.topk;
 }
 
 }  // namespace
 
-protocol::LayoutArgs layout_task(const Context& context, const ExpertIds& ids, std::int64_t tokens,
-                                 int experts, const LayoutOutput& output) {
-  const protocol::RouteShape shape =
+protocol::throughput::LayoutArgs layout_task(const Context& context, const ExpertIds& ids,
+                                             std::int64_t tokens, int experts,
+                                             const LayoutOutput& output) {
+  const protocol::throughput::RouteShape shape =
       route_shape(context, {.tokens = tokens, .experts = experts, .ids = ids});
   expect_array("tokens_per_rank", output.tokens_per_rank, context.ranks, 4);
   expect_array("tokens_per_expert", output.tokens_per_expert, experts, 4);
@@ -158,13 +163,14 @@ protocol::LayoutArgs layout_task(const Context& context, const ExpertIds& ids, s
           output.tokens_per_node};
 }
 
-protocol::RouteShape route_shape(const Context& context, const Routing& routing) {
+protocol::throughput::RouteShape route_shape(const Context& context, const Routing& routing) {
   const bool expert_major = routing.order == Order::kExpertMajor;
   expect_range("the number of tokens", routing.tokens, 0, kMaxTokens);
   expect_range("the number of experts", routing.experts, 1, protocol::kMaxExperts);
   expect_range("the alignment", routing.alignment, 1, kMaxAlignment);
   if (routing.ids) expect_ids(*routing.ids, routing.tokens);
-  if (routing.max_rows) expect_range("max_rows", *routing.max_rows, 0, protocol::kTooManyRows - 1);
+  if (routing.max_rows)
+    expect_range("max_rows", *routing.max_rows, 0, protocol::throughput::kTooManyRows - 1);
   if (expert_major) {
     expect(routing.ids && !routing.token_in_rank && !routing.tokens_per_expert,
            "expert-major order routes by expert ids alone; pass them, and no layout");
@@ -181,16 +187,17 @@ protocol::RouteShape route_shape(const Context& context, const Routing& routing)
           context.nodes()};
 }
 
-protocol::PlanArgs plan_task(const Context& context, const Routing& routing, void* memory) {
-  const protocol::RouteShape shape = route_shape(context, routing);
+protocol::throughput::PlanArgs plan_task(const Context& context, const Routing& routing,
+                                         void* memory) {
+  const protocol::throughput::RouteShape shape = route_shape(context, routing);
   expect_array("the handle's memory", memory, 1, kRowAlignment);
-  protocol::PlanArgs args{};
-  args.routes = protocol::Routes::at(memory, shape);
+  protocol::throughput::PlanArgs args{};
+  args.routes = protocol::throughput::Routes::at(memory, shape);
   args.ids = {id_array(routing.ids.value_or(ExpertIds{})), shape.tokens, shape.topk,
               shape.placement};
   if (routing.token_in_rank) {
     expect_array("token_in_rank", *routing.token_in_rank, routing.tokens, 1);
-    expect(routing.tokens * context.ranks <= kMostMaskEntries, "token_in_rank has ", routing.tokens,
+    expect(routing.tokens * context.ranks <= kMaxMaskEntries, "token_in_rank has ", routing.tokens,
            " x ", context.ranks, " entries, which is more than one call can take; split the batch");
     args.token_in_rank = *routing.token_in_rank;
   }
@@ -202,25 +209,26 @@ protocol::PlanArgs plan_task(const Context& context, const Routing& routing, voi
     std::ignore = checked_row_bytes(routing.payload->hidden, routing.payload->type);
     describe_payload(args.header, *routing.payload);
   }
-  args.header[Term::kExperts] = routing.experts;
-  args.header[Term::kTopK] = shape.topk;
-  args.header[Term::kOrder] = static_cast<std::int64_t>(routing.order);
-  args.header[Term::kAlignment] = routing.alignment;
-  args.outline = outline_of(protocol::Operation::kPlan, args.header, args.routes);
+  args.header[Field::kExperts] = routing.experts;
+  args.header[Field::kTopK] = shape.topk;
+  args.header[Field::kOrder] = static_cast<std::int64_t>(routing.order);
+  args.header[Field::kAlignment] = routing.alignment;
+  args.call_record = call_record_of(protocol::Operation::kPlan, args.header, args.routes);
   return args;
 }
 
-protocol::DispatchArgs dispatch_task(const Context& context, const Heap& heap, const Handle& handle,
-                                     const DispatchInput& input, const DispatchOutput& output) {
-  protocol::DispatchArgs args{};
+protocol::throughput::DispatchArgs dispatch_task(const Context& context, const Heap& heap,
+                                                 const Handle& handle, const DispatchInput& input,
+                                                 const DispatchOutput& output) {
+  protocol::throughput::DispatchArgs args{};
   const Scales scales = input.scales.value_or(Scales{});
   args.scales = scale_source(scales, handle.tokens);
   const std::int64_t scale_bytes = scales.columns * size_of(scales.type);
-  static_cast<protocol::Transfer&>(args) =
-      transfer_of(context, handle, input.hidden, input.type, scale_bytes);
-  args.scale_cut = Cut::into(scale_bytes, args.cut.pieces);
+  static_cast<protocol::throughput::CommonArgs&>(args) =
+      common_args(context, handle, input.hidden, input.type, scale_bytes);
+  args.scale_split = RowSplit::into(scale_bytes, args.split.pieces);
   describe_payload(args.header, input);
-  args.outline = outline_of(protocol::Operation::kDispatch, args.header, args.routes);
+  args.call_record = call_record_of(protocol::Operation::kDispatch, args.header, args.routes);
 
   expect_array("x", input.x, handle.tokens, kRowAlignment);
   expect_array("the output", output.x, handle.rows, kRowAlignment);
@@ -231,20 +239,23 @@ protocol::DispatchArgs dispatch_task(const Context& context, const Heap& heap, c
   add_records(args, handle, input, output);
 
   args.header.scales_offset = heap.offset_of(output.scales, handle.rows * scale_bytes);
-  args.header.x_offset = heap.offset_of(output.x, handle.rows * args.cut.row_bytes);
+  args.header.x_offset = heap.offset_of(output.x, handle.rows * args.split.row_bytes);
   shape_ring(context, args, args.slot_content_bytes(), kCopiedPieces);
-  const int waybill = protocol::Waybill::bytes(args.record.topk, context.neighbours());
-  args.link = protocol::LinkShape::fit(context, args.record_in_slot() + waybill, /*ordered=*/false);
+  const int forward_meta =
+      protocol::throughput::ForwardMeta::bytes(args.record.topk, context.local_ranks());
+  args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
+      context, args.record_in_slot() + forward_meta, /*has_gather_lists=*/false);
   return args;
 }
 
-protocol::CombineArgs combine_task(const Context& context, const Heap& heap, const Handle& handle,
-                                   const CombineInput& input, const CombineOutput& output) {
+protocol::throughput::CombineArgs combine_task(const Context& context, const Heap& heap,
+                                               const Handle& handle, const CombineInput& input,
+                                               const CombineOutput& output) {
   expect(input.type <= Type::kFloat32, "x is ", name_of(input.type),
          ", which cannot be summed; pass bfloat16, float16 or float32");
-  protocol::CombineArgs args{};
-  static_cast<protocol::Transfer&>(args) =
-      transfer_of(context, handle, input.hidden, input.type, 0);
+  protocol::throughput::CombineArgs args{};
+  static_cast<protocol::throughput::CommonArgs&>(args) =
+      common_args(context, handle, input.hidden, input.type, 0);
   expect_array("x", input.x, handle.rows, kRowAlignment);
   expect_array("the output", output.x, handle.tokens, kRowAlignment);
   args.type = input.type;
@@ -254,7 +265,7 @@ protocol::CombineArgs combine_task(const Context& context, const Heap& heap, con
     if (bias == nullptr) continue;
     expect_array("a bias", bias, handle.tokens, kRowAlignment);
     expect(
-        !context.spans_nodes() || !overlap(bias, output.x, handle.tokens * args.cut.row_bytes),
+        !context.spans_nodes() || !overlap(bias, output.x, handle.tokens * args.split.row_bytes),
         "a bias overlaps the output, which across nodes holds partial sums; pass separate arrays");
     args.bias[args.biases++] = static_cast<const std::byte*>(bias);
   }
@@ -277,13 +288,14 @@ protocol::CombineArgs combine_task(const Context& context, const Heap& heap, con
                                  .type = input.type,
                                  .weights = input.weights,
                                  .backward = input.backward});
-  args.header[Term::kTopK] = args.topk;
-  args.outline = outline_of(protocol::Operation::kCombine, args.header, args.routes);
-  args.header.x_offset = heap.offset_of(input.x, handle.rows * args.cut.row_bytes);
+  args.header[Field::kTopK] = args.topk;
+  args.call_record = call_record_of(protocol::Operation::kCombine, args.header, args.routes);
+  args.header.x_offset = heap.offset_of(input.x, handle.rows * args.split.row_bytes);
   const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
   shape_ring(context, args, args.slot_content_bytes(),
              args.routes.expert_major ? kSummedPieces : rank_major_pieces);
-  args.link = protocol::LinkShape::fit(context, args.link_content_bytes(), /*ordered=*/true);
+  args.rdma_ring = protocol::throughput::RdmaRingShape::fit(context, args.rdma_content_bytes(),
+                                                            /*has_gather_lists=*/true);
   return args;
 }
 

@@ -8,20 +8,22 @@
 
 namespace shuttle::runtime {
 
-protocol::LayoutArgs layout_task(const protocol::Context& context, const ExpertIds& ids,
-                                 std::int64_t tokens, int experts, const LayoutOutput& output);
+protocol::throughput::LayoutArgs layout_task(const protocol::Context& context, const ExpertIds& ids,
+                                             std::int64_t tokens, int experts,
+                                             const LayoutOutput& output);
 
-protocol::RouteShape route_shape(const protocol::Context& context, const Routing& routing);
+protocol::throughput::RouteShape route_shape(const protocol::Context& context,
+                                             const Routing& routing);
 
-protocol::PlanArgs plan_task(const protocol::Context& context, const Routing& routing,
-                             void* memory);
+protocol::throughput::PlanArgs plan_task(const protocol::Context& context, const Routing& routing,
+                                         void* memory);
 
-protocol::DispatchArgs dispatch_task(const protocol::Context& context, const Heap& heap,
-                                     const Handle& handle, const DispatchInput& input,
-                                     const DispatchOutput& output);
+protocol::throughput::DispatchArgs dispatch_task(const protocol::Context& context, const Heap& heap,
+                                                 const Handle& handle, const DispatchInput& input,
+                                                 const DispatchOutput& output);
 
-protocol::CombineArgs combine_task(const protocol::Context& context, const Heap& heap,
-                                   const Handle& handle, const CombineInput& input,
-                                   const CombineOutput& output);
+protocol::throughput::CombineArgs combine_task(const protocol::Context& context, const Heap& heap,
+                                               const Handle& handle, const CombineInput& input,
+                                               const CombineOutput& output);
 
 }  // namespace shuttle::runtime

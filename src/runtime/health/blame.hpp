@@ -15,25 +15,25 @@
 
 namespace shuttle::runtime {
 
-class Inquiry {
+class BlameTracker {
  public:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kTick{40};
 
   struct Wait {
     int peer;
-    protocol::Lateness late;
+    protocol::WaitReport wait_report;
     Clock::time_point since;
-    protocol::Verdict verdict;
+    protocol::Blame blame;
   };
 
-  Inquiry(const protocol::Context& context, transport::Hotline& hotline);
+  BlameTracker(const protocol::Context& context, Heartbeat& heartbeat);
 
   /// Asks and answers for one tick, and then gives the stages its verdicts.
   void tick();
   /// From now on the rank answers that it has ended, or that it has closed and so will make no call
   /// but a graph's. Any thread may call these.
-  void hang_up() { hung_up_ = true; }
+  void report_ended() { ended_ = true; }
   void note_closing() { closed_ = true; }
   [[nodiscard]] const std::vector<Wait>& waits() const { return waits_; }
   /// As of the last tick, without the time in which the process was stopped.
@@ -48,12 +48,12 @@ class Inquiry {
     bool operator==(const Advance&) const = default;
   };
   /// What a rank answers.
-  struct Standing {
+  struct RankStatus {
     Advance advance{};           // The last that it knows of: its own, or of a rank that it awaits.
     std::uint16_t position = 0;  // Of its wait if `waiting`, and else of its last progress.
     std::uint8_t closed = 0;
     protocol::Phase phase{};
-    protocol::Verdict suspect{};  // Its hops are 0 if the rank waits for nobody.
+    protocol::Blame suspect{};  // Its hops are 0 if the rank waits for nobody.
 
     [[nodiscard]] bool waiting() const { return suspect.hops > 0; }
   };
@@ -71,30 +71,30 @@ class Inquiry {
     std::uint16_t ending = 0;  // Ends are numbered from 1, as this host learns of them.
     int unanswered = 0;
     Clock::time_point first_unanswered;
-    std::optional<Standing> standing;
+    std::optional<RankStatus> rank_status;
     std::optional<Clock::time_point> idle_since;
   };
 
   void find_waits();
   void ask();
-  void hear(const transport::Hotline::Reply& reply);
-  void hear_of_progress(Peer& peer, const Standing& standing);
-  void judge();
+  void hear(const Heartbeat::Reply& reply);
+  void hear_of_progress(Peer& peer, const RankStatus& rank_status);
+  void assign_blame();
   void find_own_progress();
   /// The neighbour that what the awaited peer sends must land on, if that is not this rank.
-  [[nodiscard]] std::optional<int> lander_of(const Wait& wait) const;
-  [[nodiscard]] protocol::Finding finding_on(int peer) const;
+  [[nodiscard]] std::optional<int> first_hop_of(const Wait& wait) const;
+  [[nodiscard]] protocol::PeerState peer_state_of(int peer) const;
   [[nodiscard]] bool unreachable(int peer) const;
-  [[nodiscard]] protocol::Verdict trace(const Wait& wait) const;
+  [[nodiscard]] protocol::Blame trace(const Wait& wait) const;
 
   const protocol::Context& context_;
-  transport::Hotline& hotline_;
+  Heartbeat& heartbeat_;
   std::vector<Peer> peers_;
   std::vector<Wait> waits_;
-  Standing own_;
+  RankStatus own_;
   Advance advance_;
   std::uint64_t progress_ = 0;  // As last seen in the mailbox.
-  std::atomic<bool> hung_up_ = false;
+  std::atomic<bool> ended_ = false;
   std::atomic<bool> closed_ = false;
   int next_to_ask_ = 0;
   std::uint16_t endings_ = 0;

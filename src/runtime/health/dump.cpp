@@ -17,19 +17,19 @@ namespace shuttle::runtime {
 namespace {
 
 using protocol::Context;
-using protocol::Journal;
+using protocol::FlightRecorder;
 using protocol::Operation;
 
 constexpr int kDumpVersion = 1;
 
 /// Oldest first.
-std::vector<Journal::Entry> calls_of(const Context& context) {
-  std::vector<Journal::Entry> calls;
-  for (int page = 0; page < Journal::kPages; ++page) {
-    const Journal::Entry entry = context.mailbox->journal.read(page);
+std::vector<FlightRecorder::Entry> calls_of(const Context& context) {
+  std::vector<FlightRecorder::Entry> calls;
+  for (int slot = 0; slot < FlightRecorder::kSlots; ++slot) {
+    const FlightRecorder::Entry entry = context.host_status->flight_recorder.read(slot);
     if (entry.epoch != 0) calls.push_back(entry);
   }
-  std::ranges::sort(calls, {}, &Journal::Entry::sequence);
+  std::ranges::sort(calls, {}, &FlightRecorder::Entry::sequence);
   return calls;
 }
 
@@ -43,10 +43,10 @@ std::string last_calls(const Context& context) {
   std::string text;
   for (const auto& call : calls | std::views::drop(std::max(std::ssize(calls), kShown) - kShown)) {
     text += concat(text.empty() ? " Last calls: #" : "; #", call.sequence, " ",
-                   kind_of(call.outline.operation), " of ", call.outline.tokens, " x ",
-                   call.outline.hidden);
+                   kind_of(call.call_record.operation), " of ", call.call_record.tokens, " x ",
+                   call.call_record.hidden);
     const auto waited = [&](int peer) {
-      return context.mailbox->journal.microseconds_waited(call, peer);
+      return context.host_status->flight_recorder.microseconds_waited(call, peer);
     };
     const int slowest = std::ranges::max(std::views::iota(0, context.ranks), {}, waited);
     if (waited(slowest) >= 1000)
@@ -91,28 +91,29 @@ std::string listed(const auto& items, auto write, const char* comma = ", ") {
   return list;
 }
 
-std::string json_call(const Context& context, const Journal::Entry& call) {
+std::string json_call(const Context& context, const FlightRecorder::Entry& call) {
   const std::string waits = listed(std::views::iota(0, context.ranks), [&](int peer) {
-    const std::uint64_t waited = context.mailbox->journal.microseconds_waited(call, peer);
+    const std::uint64_t waited =
+        context.host_status->flight_recorder.microseconds_waited(call, peer);
     return waited == 0 ? "" : concat('"', peer, "\": ", waited);
   });
-  const protocol::Outline& outline = call.outline;
-  return concat(R"({"sequence": )", call.sequence, R"(, "call": ")", kind_of(outline.operation),
-                R"(", "tokens": )", outline.tokens, R"(, "hidden": )", outline.hidden,
-                R"(, "dtype": ")", name_of(outline.type), R"(", "experts": )", outline.experts,
-                R"(, "topk": )", outline.topk, R"(, "started_us": )", call.started_ns / 1000,
-                R"(, "waited_us": {)", waits, "}}");
+  const protocol::CallRecord& call_record = call.call_record;
+  return concat(R"({"sequence": )", call.sequence, R"(, "call": ")", kind_of(call_record.operation),
+                R"(", "tokens": )", call_record.tokens, R"(, "hidden": )", call_record.hidden,
+                R"(, "dtype": ")", name_of(call_record.type), R"(", "experts": )",
+                call_record.experts, R"(, "topk": )", call_record.topk, R"(, "started_us": )",
+                call.started_ns / 1000, R"(, "waited_us": {)", waits, "}}");
 }
 
 std::string seconds(auto duration) {
   return concat(std::fixed, std::setprecision(3), std::chrono::duration<double>(duration).count());
 }
 
-std::string json_wait(const Inquiry::Wait& wait) {
+std::string json_wait(const BlameTracker::Wait& wait) {
   constexpr std::array kPhases{"header", "rows", "credit", "done", "delivery", "proxy"};
-  return concat(R"({"rank": )", wait.peer, R"(, "call": ")", kind_of(wait.late.operation),
-                R"(", "phase": ")", kPhases.at(static_cast<std::size_t>(wait.late.phase)),
-                R"(", "seconds": )", seconds(Inquiry::Clock::now() - wait.since), "}");
+  return concat(R"({"rank": )", wait.peer, R"(, "call": ")", kind_of(wait.wait_report.operation),
+                R"(", "phase": ")", kPhases.at(static_cast<std::size_t>(wait.wait_report.phase)),
+                R"(", "seconds": )", seconds(BlameTracker::Clock::now() - wait.since), "}");
 }
 
 std::string json_fault(const Context& context) {
@@ -135,24 +136,24 @@ std::string host_name() {
 }  // namespace
 
 std::optional<Error> failure_of(const Context& context) {
-  protocol::Mailbox& mailbox = *context.mailbox;
-  if (mailbox.failed.reached(1)) {
-    const Error error = describe(context.rank, mailbox.fault, mailbox.reason);
+  protocol::HostStatus& host_status = *context.host_status;
+  if (host_status.failed.reached(1)) {
+    const Error error = describe(context.rank, host_status.fault, host_status.reason);
     return Error(error.code(), error.culprit(), error.what() + last_calls(context));
   }
-  if (mailbox.aborted.read() != 0) return describe_abort(context.rank);
+  if (host_status.aborted.read() != 0) return describe_abort(context.rank);
   return std::nullopt;
 }
 
-std::string dump(const Context& context, std::span<const Inquiry::Wait> waits) {
+std::string dump(const Context& context, std::span<const BlameTracker::Wait> waits) {
   const std::string calls = listed(
       calls_of(context), [&](const auto& call) { return "\n  " + json_call(context, call); }, ",");
   const std::string masked = listed(std::views::iota(0, context.ranks), [&](int peer) {
-    return context.mailbox->masks[peer].read() == 0 ? "" : std::to_string(peer);
+    return context.host_status->masks[peer].read() == 0 ? "" : std::to_string(peer);
   });
   return concat(R"({"version": )", kDumpVersion, R"(, "group": ")", group_of(context),
                 R"(", "rank": )", context.rank, R"(, "ranks": )", context.ranks,
-                R"(, "ranks_per_node": )", context.neighbours(),
+                R"(, "ranks_per_node": )", context.local_ranks(),
                 ",\n \"host\": ", json_text(host_name()), R"(, "pid": )", ::getpid(),
                 R"(, "time": )", seconds(std::chrono::system_clock::now().time_since_epoch()),
                 ",\n \"calls\": [", calls, "],\n \"waiting\": [", listed(waits, json_wait),
@@ -167,7 +168,7 @@ std::filesystem::path save_dump(const Context& context, const std::string& text,
   std::filesystem::create_directories(folder, ignored);
   // The folder may be everybody's, so the file is made anew, for its user alone, and then renamed.
   std::string draft = path.string() + ".XXXXXX";
-  const transport::Descriptor file(::mkostemp(draft.data(), O_CLOEXEC));
+  const transport::FileDescriptor file(::mkostemp(draft.data(), O_CLOEXEC));
   if (file && ::write(file.get(), text.data(), text.size()) == std::ssize(text) &&
       ::rename(draft.c_str(), path.c_str()) == 0) {
     return path;

@@ -15,7 +15,7 @@ namespace shuttle::runtime {
 std::optional<Error> failure_of(const protocol::Context& context);
 
 /// JSON, as `docs/failures.md` describes it.
-std::string dump(const protocol::Context& context, std::span<const Inquiry::Wait> waits);
+std::string dump(const protocol::Context& context, std::span<const BlameTracker::Wait> waits);
 
 /// Replaces the rank's file in that folder, and returns its path. Throws a Failure.
 std::filesystem::path save_dump(const protocol::Context& context, const std::string& text,

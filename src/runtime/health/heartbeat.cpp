@@ -15,22 +15,27 @@
 #include "bootstrap/fd_exchange.hpp"
 #include "common/host_id.hpp"
 
-namespace shuttle::transport {
+namespace shuttle::runtime {
 namespace {
 
 using namespace std::chrono_literals;
+using transport::Bootstrap;
+using transport::FileDescriptor;
+using transport::HostId;
+using transport::namespace_id;
+using transport::random_word;
 using Clock = std::chrono::steady_clock;
 
 /// A forked child, such as a data loader's worker, must not keep its parent's sockets open.
 struct OpenSockets {
   std::mutex mutex;
-  std::set<Descriptor*> all;
+  std::set<FileDescriptor*> all;
 
   static OpenSockets& get() {
     static OpenSockets* const kSockets = [] {  // It is never freed: a fork can come at any time.
       ::pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                        [] {
-                         for (Descriptor* socket : get().all) *socket = Descriptor();
+                         for (FileDescriptor* socket : get().all) *socket = FileDescriptor();
                          get().mutex.unlock();
                        });
       return new OpenSockets;
@@ -39,8 +44,8 @@ struct OpenSockets {
   }
 };
 
-Descriptor udp_socket() {
-  return Descriptor(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+FileDescriptor udp_socket() {
+  return FileDescriptor(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
 struct SocketAddress : sockaddr_in {
@@ -66,53 +71,54 @@ void list_addresses(std::span<in_addr_t> addresses) {
 
 }  // namespace
 
-Hotline::Hotline(const Rounds& rounds) : rank_(rounds.rank()) {
-  const auto ids = rounds.gather(HostId::here);
+Heartbeat::Heartbeat(const Bootstrap& bootstrap) : rank_(bootstrap.rank()) {
+  const auto ids = bootstrap.gather(HostId::here);
   for (const HostId& id : ids) {
     hosts_.push_back(static_cast<int>(std::ranges::find(ids, id) - ids.begin()));
     routes_[hosts_.back()] = id == ids[rank_] ? htonl(INADDR_LOOPBACK) : 0;
   }
-  cards_ = rounds.gather([&] { return open_socket(/*loopback=*/!spans_hosts()); });
+  contacts_ = bootstrap.gather([&] { return open_socket(/*loopback=*/!spans_hosts()); });
   find_routes();
   const std::scoped_lock lock(OpenSockets::get().mutex);
   OpenSockets::get().all.insert(&socket_);
 }
 
-Hotline::~Hotline() {
-  for (int peer = 0; peer < std::ssize(cards_); ++peer) {
+Heartbeat::~Heartbeat() {
+  for (int peer = 0; peer < std::ssize(contacts_); ++peer) {
     if (peer != rank_ && reaches(peer))
-      send(socket_.get(), peer, routes_[hosts_[peer]], Kind::kFarewell);
+      send(socket_.get(), peer, routes_[hosts_[peer]], Kind::kClose);
   }
   const std::scoped_lock lock(OpenSockets::get().mutex);
   OpenSockets::get().all.erase(&socket_);
-  socket_ = Descriptor();
+  socket_ = FileDescriptor();
 }
 
 /// Calls work without a hotline, so a host that forbids one is no error.
-Hotline::Card Hotline::open_socket(bool loopback) {
-  Card card{{random_word(), random_word()}, 0, {}, ::getpid(), namespace_id("pid")};
+Heartbeat::Contact Heartbeat::open_socket(bool loopback) {
+  Contact contact{{random_word(), random_word()}, 0, {}, ::getpid(), namespace_id("pid")};
   socket_ = udp_socket();
   SocketAddress address(htonl(loopback ? INADDR_LOOPBACK : INADDR_ANY));
   socklen_t size = sizeof(address);
   if (::bind(socket_.get(), address.generic(), size) == 0 &&
       ::getsockname(socket_.get(), address.generic(), &size) == 0) {
-    card.port = address.sin_port;
+    contact.port = address.sin_port;
   }
-  if (!loopback) list_addresses(card.addresses);
-  return card;
+  if (!loopback) list_addresses(contact.addresses);
+  return contact;
 }
 
 /// Tries each host's addresses in turn. A refusal is believed only from one that has answered: a
 /// firewall refuses too, and so does this host for an address that both have, such as a bridge's.
-void Hotline::find_routes() {
+void Heartbeat::find_routes() {
   const auto lost = [](const auto& route) { return route.second == 0; };
   const auto end = Clock::now() + 3s;
-  const auto turn = rank_ - hosts_[rank_];  // Spreads the questions over a host's ranks.
+  const auto local_rank = rank_ - hosts_[rank_];  // Spreads the questions over a host's ranks.
   for (int attempt = 0; std::ranges::any_of(routes_, lost) && Clock::now() < end; ++attempt) {
     for (const auto& [host, route] : routes_) {
-      const bool has_twin = host + turn < std::ssize(hosts_) && hosts_[host + turn] == host;
-      const int peer = has_twin ? host + turn : host;
-      const auto& addresses = cards_[peer].addresses;
+      const bool has_twin =
+          host + local_rank < std::ssize(hosts_) && hosts_[host + local_rank] == host;
+      const int peer = has_twin ? host + local_rank : host;
+      const auto& addresses = contacts_[peer].addresses;
       const auto count = std::ranges::find(addresses, 0) - addresses.begin();
       if (route == 0 && count > 0)
         send(socket_.get(), peer, addresses[attempt % count], Kind::kQuestion);
@@ -121,50 +127,50 @@ void Hotline::find_routes() {
   }
 }
 
-bool Hotline::reaches(int peer) const {
-  return cards_[rank_].port != 0 && cards_[peer].port != 0 && routes_.at(hosts_[peer]) != 0;
+bool Heartbeat::reaches(int peer) const {
+  return contacts_[rank_].port != 0 && contacts_[peer].port != 0 && routes_.at(hosts_[peer]) != 0;
 }
 
 /// A descriptor for a process is readable once that has ended, even if nobody has reaped it.
-bool Hotline::has_exited(int peer) const {
-  const Card& card = cards_[peer];
-  if (hosts_[peer] != hosts_[rank_] || card.process_namespace == 0 ||
-      card.process_namespace != cards_[rank_].process_namespace) {
+bool Heartbeat::has_exited(int peer) const {
+  const Contact& contact = contacts_[peer];
+  if (hosts_[peer] != hosts_[rank_] || contact.process_namespace == 0 ||
+      contact.process_namespace != contacts_[rank_].process_namespace) {
     return false;
   }
-  const Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, card.process, 0)));
+  const FileDescriptor process(static_cast<int>(::syscall(SYS_pidfd_open, contact.process, 0)));
   if (!process) return errno == ESRCH;
   pollfd exit{process.get(), POLLIN, 0};
   return ::poll(&exit, 1, 0) > 0;
 }
 
-void Hotline::send(int socket, int peer, in_addr_t address, Kind kind, const Status& status) const {
-  const Message message{cards_[0].password, kind, static_cast<std::int16_t>(rank_),
+void Heartbeat::send(int socket, int peer, in_addr_t address, Kind kind,
+                     const Status& status) const {
+  const Message message{contacts_[0].password, kind, static_cast<std::int16_t>(rank_),
                         static_cast<std::int16_t>(peer), status};
-  SocketAddress to(address, cards_[peer].port);
+  SocketAddress to(address, contacts_[peer].port);
   // What cannot be sent is as good as lost on the way.
   std::ignore = ::sendto(socket, &message, sizeof(message), MSG_NOSIGNAL, to.generic(), sizeof(to));
 }
 
-void Hotline::ask(int peer, bool probe) {
-  constexpr std::size_t kMostProbes = 16;
+void Heartbeat::ask(int peer, bool probe) {
+  constexpr std::size_t kMaxProbes = 16;
   if (!reaches(peer)) return;
   const in_addr_t address = routes_[hosts_[peer]];
   if (probe && !probes_.contains(peer)) {
-    if (probes_.size() == kMostProbes)
-      probes_.erase(std::next(probes_.begin(), peer % kMostProbes));
-    Descriptor socket = udp_socket();  // Only a connected one hears of refusals.
-    SocketAddress to(address, cards_[peer].port);
+    if (probes_.size() == kMaxProbes) probes_.erase(std::next(probes_.begin(), peer % kMaxProbes));
+    FileDescriptor socket = udp_socket();  // Only a connected one hears of refusals.
+    SocketAddress to(address, contacts_[peer].port);
     if (::connect(socket.get(), to.generic(), sizeof(to)) == 0) probes_[peer] = std::move(socket);
   }
   const auto found = probes_.find(peer);
   send((found == probes_.end() ? socket_ : found->second).get(), peer, address, Kind::kQuestion);
 }
 
-void Hotline::wake() const { send(socket_.get(), rank_, htonl(INADDR_LOOPBACK), Kind::kWake); }
+void Heartbeat::wake() const { send(socket_.get(), rank_, htonl(INADDR_LOOPBACK), Kind::kWake); }
 
-std::vector<Hotline::Reply> Hotline::serve(const Status& status,
-                                           std::chrono::milliseconds duration) {
+std::vector<Heartbeat::Reply> Heartbeat::serve(const Status& status,
+                                               std::chrono::milliseconds duration) {
   std::vector<Reply> replies;
   const auto end = Clock::now() + duration;
   for (auto left = duration; left > 0ms;) {
@@ -183,17 +189,17 @@ std::vector<Hotline::Reply> Hotline::serve(const Status& status,
   return replies;
 }
 
-bool Hotline::receive(const Status& status, std::vector<Reply>& replies) {
-  constexpr int kMostAtOnce = 256;  // A flood must not keep the caller from its other duties.
-  for (int i = 0; i < kMostAtOnce; ++i) {
+bool Heartbeat::receive(const Status& status, std::vector<Reply>& replies) {
+  constexpr int kMaxAtOnce = 256;  // A flood must not keep the caller from its other duties.
+  for (int i = 0; i < kMaxAtOnce; ++i) {
     Message message{};
     SocketAddress source;
     socklen_t size = sizeof(source);
     const ssize_t got =
         ::recvfrom(socket_.get(), &message, sizeof(message), MSG_TRUNC, source.generic(), &size);
     if (got < 0) break;
-    if (got != sizeof(message) || message.password != cards_[0].password || message.to != rank_ ||
-        message.from < 0 || message.from >= std::ssize(cards_)) {
+    if (got != sizeof(message) || message.password != contacts_[0].password ||
+        message.to != rank_ || message.from < 0 || message.from >= std::ssize(contacts_)) {
       continue;
     }
     const in_addr_t address = source.sin_addr.s_addr;
@@ -203,14 +209,13 @@ bool Hotline::receive(const Status& status, std::vector<Reply>& replies) {
       continue;
     }
     in_addr_t& route = routes_[hosts_[message.from]];
-    if (route == 0 && std::ranges::count(cards_[message.from].addresses, address) > 0)
+    if (route == 0 && std::ranges::count(contacts_[message.from].addresses, address) > 0)
       route = address;
     probes_.erase(message.from);
-    replies.push_back({message.from, message.kind == Kind::kFarewell
-                                         ? std::nullopt
-                                         : std::optional(message.status)});
+    replies.push_back({message.from, message.kind == Kind::kClose ? std::nullopt
+                                                                  : std::optional(message.status)});
   }
   return true;
 }
 
-}  // namespace shuttle::transport
+}  // namespace shuttle::runtime

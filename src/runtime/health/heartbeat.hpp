@@ -20,9 +20,9 @@
 #include "bootstrap/bootstrap.hpp"
 #include "common/file_descriptor.hpp"
 
-namespace shuttle::transport {
+namespace shuttle::runtime {
 
-class Hotline {
+class Heartbeat {
  public:
   using Status = std::array<std::uint64_t, 2>;
   struct Reply {
@@ -31,10 +31,10 @@ class Hotline {
   };
 
   /// Collective. Where it spans hosts, a peer may need `serve` before its own start-up can end.
-  explicit Hotline(const Rounds& rounds);
-  Hotline(const Hotline&) = delete;
-  Hotline& operator=(const Hotline&) = delete;
-  ~Hotline();
+  explicit Heartbeat(const transport::Bootstrap& bootstrap);
+  Heartbeat(const Heartbeat&) = delete;
+  Heartbeat& operator=(const Heartbeat&) = delete;
+  ~Heartbeat();
 
   [[nodiscard]] bool spans_hosts() const { return routes_.size() > 1; }
   [[nodiscard]] bool reaches(int peer) const;
@@ -50,7 +50,7 @@ class Hotline {
 
  private:
   using Password = std::array<std::uint64_t, 2>;
-  struct Card {
+  struct Contact {
     Password password;  // That of rank 0 counts.
     in_port_t port;     // 0 if it has no socket.
     std::array<in_addr_t, 16> addresses;
@@ -58,7 +58,7 @@ class Hotline {
     std::uint64_t process_namespace;  // 0 if it is not known.
   };
   // NOLINTNEXTLINE(performance-enum-size): it leaves a message no padding.
-  enum class Kind : std::uint32_t { kQuestion, kAnswer, kWake, kFarewell };
+  enum class Kind : std::uint32_t { kQuestion, kAnswer, kWake, kClose };
   struct Message {
     Password password;
     Kind kind;
@@ -67,7 +67,7 @@ class Hotline {
     Status status;
   };
 
-  Card open_socket(bool loopback);
+  Contact open_socket(bool loopback);
   void find_routes();
   [[nodiscard]] bool has_exited(int peer) const;
   void send(int socket, int peer, in_addr_t address, Kind kind, const Status& status = {}) const;
@@ -75,11 +75,11 @@ class Hotline {
   bool receive(const Status& status, std::vector<Reply>& replies);
 
   int rank_;
-  Descriptor socket_;
-  std::vector<Card> cards_;
+  transport::FileDescriptor socket_;
+  std::vector<Contact> contacts_;
   std::vector<int> hosts_;           // By rank: the first rank on its host.
   std::map<int, in_addr_t> routes_;  // By host: an address that has answered, or 0.
-  std::map<int, Descriptor> probes_;
+  std::map<int, transport::FileDescriptor> probes_;
 };
 
-}  // namespace shuttle::transport
+}  // namespace shuttle::runtime

@@ -13,10 +13,10 @@ namespace {
 
 using protocol::Cause;
 using protocol::Fault;
-using protocol::Finding;
+using protocol::Field;
 using protocol::Operation;
+using protocol::PeerState;
 using protocol::Phase;
-using protocol::Term;
 
 constexpr const char* kFinal = "This communicator cannot be used again.";
 
@@ -32,27 +32,27 @@ const char* awaited(Phase phase) {
                                 "to run its proxy thread"});
 }
 
-const char* name_of(Term term) {
+const char* name_of(Field field) {
   return pick(
-      term, std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
-                       "scales per token", "number of experts", "top-k", "row order", "alignment",
-                       "weights argument", "token capacity", "wire format", "need for gradients"});
+      field, std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
+                        "scales per token", "number of experts", "top-k", "row order", "alignment",
+                        "weights argument", "token capacity", "wire format", "need for gradients"});
 }
 
-std::string value_of(Term term, std::int64_t value) {
-  switch (term) {
-    case Term::kOperation:
+std::string value_of(Field field, std::int64_t value) {
+  switch (field) {
+    case Field::kOperation:
       return pick(value, std::array{"layout", "a new dispatch", "dispatch by a handle", "combine",
                                     "low-latency dispatch", "low-latency combine"});
-    case Term::kType:
-    case Term::kScaleType:
+    case Field::kType:
+    case Field::kScaleType:
       return value < 0 ? "none" : runtime::name_of(static_cast<Type>(value));
-    case Term::kOrder:
+    case Field::kOrder:
       return value == 0 ? "rank-major" : "expert-major";
-    case Term::kWireFormat:
+    case Field::kWireFormat:
       return pick(value, std::array{"unquantised", "FP8", "FP8 with power-of-two scales",
                                     "FP8 with UE8M0 scales", "LogFMT"});
-    case Term::kWeights:
+    case Field::kWeights:
       return value == 0 ? "absent" : "given";
     default:
       return std::to_string(value);
@@ -60,7 +60,7 @@ std::string value_of(Term term, std::int64_t value) {
 }
 
 std::string mismatch(const Fault& fault) {
-  if (fault.term == Term::kSequence) {
+  if (fault.field == Field::kSequence) {
     const auto last = [](std::int64_t sequence) {
       return runtime::name_of(protocol::last_refused(sequence));
     };
@@ -68,7 +68,7 @@ std::string mismatch(const Fault& fault) {
                   " on rank ", fault.culprit, " and a ", last(fault.expected), " on rank ",
                   fault.other_rank, "; make the same calls on every rank");
   }
-  if (fault.term == Term::kBackward) {
+  if (fault.field == Field::kBackward) {
     const bool odd_one_needs = fault.value != 0;
     return concat("an input requires gradients on rank ",
                   odd_one_needs ? fault.culprit : fault.other_rank, " but none does on rank ",
@@ -76,14 +76,15 @@ std::string mismatch(const Fault& fault) {
                   ", and the backward pass is collective; call requires_grad_() on x there, or use "
                   "torch.no_grad() on every rank");
   }
-  if (fault.term == Term::kHandle) {
+  if (fault.field == Field::kHandle) {
     return concat("the handle of rank ", fault.culprit,
                   " is from another dispatch than that of rank ", fault.other_rank,
                   "; pass the handle of the same dispatch on every rank");
   }
-  return concat("the ", name_of(fault.term), " is ", value_of(fault.term, fault.value), " on rank ",
-                fault.culprit, " but ", value_of(fault.term, fault.expected), " on rank ",
-                fault.other_rank, "; make the same calls, with the same shapes, on every rank");
+  return concat("the ", name_of(fault.field), " is ", value_of(fault.field, fault.value),
+                " on rank ", fault.culprit, " but ", value_of(fault.field, fault.expected),
+                " on rank ", fault.other_rank,
+                "; make the same calls, with the same shapes, on every rank");
 }
 
 /// "waited 5 s for rank 2 to send its rows", perhaps by way of another.
@@ -98,11 +99,11 @@ std::string timeout(int rank, const Fault& fault) {
   const std::string wait =
       wait_of(rank, fault, concat(static_cast<double>(fault.value) / 1e9, " s ")) +
       ", and timed out";
-  switch (fault.finding) {
-    case Finding::kSilent:
+  switch (fault.peer_state) {
+    case PeerState::kSilent:
       return concat("rank ", fault.culprit, " is unresponsive: ", wait,
                     "; check whether its process is stopped, or its host is down or cut off");
-    case Finding::kWaiting:
+    case PeerState::kWaiting:
       return concat(wait,
                     "; it is waiting too, so check the network between them, and that all ranks "
                     "make the same calls");
@@ -216,16 +217,16 @@ Error describe_abort(int rank) {
   return {code, rank, message(rank, "abort", concat(text, ". ", kFinal))};
 }
 
-std::string describe_wait(int rank, int peer, const protocol::Lateness& late,
-                          const protocol::Verdict& verdict, double seconds) {
+std::string describe_wait(int rank, int peer, const protocol::WaitReport& wait_report,
+                          const protocol::Blame& blame, double seconds) {
   std::string text = concat("warning: still waiting, after ", std::round(seconds * 10) / 10,
-                            " s, for rank ", peer, " ", awaited(late.phase));
-  if (verdict.finding == Finding::kSilent) {
-    text += concat("; rank ", verdict.culprit, " is unresponsive");
-  } else if (verdict.settled() && verdict.culprit != peer) {
-    text += concat("; rank ", verdict.culprit, " is the one that is late");
+                            " s, for rank ", peer, " ", awaited(wait_report.phase));
+  if (blame.peer_state == PeerState::kSilent) {
+    text += concat("; rank ", blame.culprit, " is unresponsive");
+  } else if (blame.settled() && blame.culprit != peer) {
+    text += concat("; rank ", blame.culprit, " is the one that is late");
   }
-  return message(rank, name_of(late.operation), text);
+  return message(rank, name_of(wait_report.operation), text);
 }
 
 std::string describe_loss(int rank, int peer, protocol::Mask why) {
@@ -236,7 +237,7 @@ std::string describe_loss(int rank, int peer, protocol::Mask why) {
                  concat("warning: rank ", peer, " ", reason, "; going on without its experts"));
 }
 
-std::string describe_missing_hotline(int rank, int peer) {
+std::string describe_missing_heartbeat(int rank, int peer) {
   return message(rank, "start-up",
                  concat("warning: the host of rank ", peer,
                         " cannot be asked, so its death would be noticed only at the timeout; "

@@ -24,9 +24,9 @@ Error describe(int rank, const protocol::Fault& fault, const protocol::Reason& r
 /// For an abort that no stage has seen.
 Error describe_abort(int rank);
 // Warnings.
-std::string describe_wait(int rank, int peer, const protocol::Lateness& late,
-                          const protocol::Verdict& verdict, double seconds);
+std::string describe_wait(int rank, int peer, const protocol::WaitReport& wait_report,
+                          const protocol::Blame& blame, double seconds);
 std::string describe_loss(int rank, int peer, protocol::Mask why);
-std::string describe_missing_hotline(int rank, int peer);
+std::string describe_missing_heartbeat(int rank, int peer);
 
 }  // namespace shuttle::runtime

@@ -33,40 +33,40 @@ std::future<void> start_detached(Action action) {
 
 }  // namespace
 
-Watchdog::Watchdog(const transport::Rounds& rounds, const protocol::GroupContext& context,
+Watchdog::Watchdog(const transport::Bootstrap& bootstrap, const protocol::GroupContext& context,
                    const Options& options)
     : context_(context),
       dump_folder_(path_variable("SHUTTLE_DUMP_DIR")),
       on_fault_(options.on_fault),
       before_exit_(options.before_exit),
-      hotline_(rounds),
-      inquiry_(context_, hotline_),
+      heartbeat_(bootstrap),
+      blame_tracker_(context_, heartbeat_),
       warned_(context.ranks),
       masks_(context.ranks),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {
-  if (hotline_.spans_hosts()) rounds.run([] {});  // No rank leaves while another looks for it.
+  if (heartbeat_.spans_hosts()) bootstrap.run([] {});  // No rank leaves while another looks for it.
 }
 
 void Watchdog::watch(const std::stop_token& stop) {
-  for (int peer = 0; peer < context_.ranks && context_.place() == 0; ++peer) {
-    if (hotline_.reaches(peer)) continue;
-    print(describe_missing_hotline(context_.rank, peer));
+  for (int peer = 0; peer < context_.ranks && context_.local_rank() == 0; ++peer) {
+    if (heartbeat_.reaches(peer)) continue;
+    print(describe_missing_heartbeat(context_.rank, peer));
     break;
   }
-  const std::stop_callback waker(stop, [&] { hotline_.wake(); });
-  protocol::Mailbox& mailbox = *context_.mailbox;
+  const std::stop_callback waker(stop, [&] { heartbeat_.wake(); });
+  protocol::HostStatus& host_status = *context_.host_status;
   while (!stop.stop_requested()) {
-    hang_up_if_aborted();
-    inquiry_.tick();
-    const bool failed = mailbox.failed.reached(1);
+    report_ended_if_aborted();
+    blame_tracker_.tick();
+    const bool failed = host_status.failed.reached(1);
     if (!failed) {
       const std::scoped_lock lock(mutex_);
-      waits_ = inquiry_.waits();
+      waits_ = blame_tracker_.waits();
     }
     if (!failed) warn_of_waits();
     report_losses();
-    const auto error = mailbox.halted.reached(1) ? failure_of(context_) : std::nullopt;
-    if (error && mailbox.aborted.read() == 0) {
+    const auto error = host_status.halted.reached(1) ? failure_of(context_) : std::nullopt;
+    if (error && host_status.aborted.read() == 0) {
       end_process(*error,
                   "a graph's replay cannot raise this; to poll for faults instead, set "
                   "SHUTTLE_EXIT_ON_GRAPH_FAULT=0");
@@ -75,31 +75,31 @@ void Watchdog::watch(const std::stop_token& stop) {
     deliver_error();
   }
   // If the process is exiting, a stage may still wait for a verdict, or hold its stream.
-  mailbox.aborted.write(1);
-  mailbox.released.write(1);
+  host_status.aborted.write(1);
+  host_status.released.write(1);
 }
 
 void Watchdog::note_closing() {
-  inquiry_.note_closing();
-  if (context_.mailbox->failed_or_aborted()) inquiry_.hang_up();
+  blame_tracker_.note_closing();
+  if (context_.host_status->failed_or_aborted()) blame_tracker_.report_ended();
 }
 
 /// Lets an eager call's stream go on once the caller knows that the call has failed.
 void Watchdog::deliver_error() {
-  protocol::Mailbox& mailbox = *context_.mailbox;
-  const std::uint64_t held = mailbox.held.read();
+  protocol::HostStatus& host_status = *context_.host_status;
+  const std::uint64_t held = host_status.held.read();
   const auto error =
-      held != 0 && mailbox.released.read() == 0 ? failure_of(context_) : std::nullopt;
+      held != 0 && host_status.released.read() == 0 ? failure_of(context_) : std::nullopt;
   if (!error) return;
   if (!delivery_.valid()) {
-    const std::uint64_t latest = mailbox.launches.read();  // The kernel had only its low bits.
+    const std::uint64_t latest = host_status.launches.read();  // The kernel had only its low bits.
     const std::uint64_t launch = latest - static_cast<std::uint32_t>(latest - (held - 1));
     delivery_ = start_detached([on_fault = on_fault_, error, launch] { on_fault(*error, launch); });
-    delivery_start_ = inquiry_.running();
+    delivery_start_ = blame_tracker_.running();
   }
   const char* const remedy = "; to poll for faults instead, set SHUTTLE_ASYNC_ERRORS=0";
-  if (delivery_.wait_for(Inquiry::kTick) != std::future_status::ready) {
-    if (inquiry_.running() - delivery_start_ < kLongestDelivery) return;
+  if (delivery_.wait_for(BlameTracker::kTick) != std::future_status::ready) {
+    if (blame_tracker_.running() - delivery_start_ < kLongestDelivery) return;
     end_process(*error, concat("the caller could not be told of this in time", remedy));
   }
   try {
@@ -107,35 +107,35 @@ void Watchdog::deliver_error() {
   } catch (const std::exception& obstacle) {
     end_process(*error, concat("the caller could not be told of this: ", obstacle.what(), remedy));
   }
-  mailbox.released.write(1);
+  host_status.released.write(1);
 }
 
 /// A wait that the abort ends sends an alarm, which says more, and gets a head start. But the rank
 /// may be idle, or its kernel may find all that it awaits and never look.
-void Watchdog::hang_up_if_aborted() {
+void Watchdog::report_ended_if_aborted() {
   constexpr std::chrono::milliseconds kHeadStart{500};
-  if (context_.mailbox->aborted.read() == 0) return;
-  const auto now = Inquiry::Clock::now();
+  if (context_.host_status->aborted.read() == 0) return;
+  const auto now = BlameTracker::Clock::now();
   if (!aborted_since_) aborted_since_ = now;
-  if (now - *aborted_since_ >= kHeadStart) inquiry_.hang_up();
+  if (now - *aborted_since_ >= kHeadStart) blame_tracker_.report_ended();
 }
 
 void Watchdog::warn_of_waits() {
-  const auto now = Inquiry::Clock::now();
-  for (const Inquiry::Wait& wait : inquiry_.waits()) {
+  const auto now = BlameTracker::Clock::now();
+  for (const BlameTracker::Wait& wait : blame_tracker_.waits()) {
     const auto due =
         std::max(wait.since, warned_[wait.peer]) + std::chrono::nanoseconds(context_.warning_ns);
     if (now < due || wait.peer == context_.rank) continue;
     warned_[wait.peer] = now;
     const std::chrono::duration<double> waited = now - wait.since;
-    print(describe_wait(context_.rank, wait.peer, wait.late, wait.verdict, waited.count()));
+    print(describe_wait(context_.rank, wait.peer, wait.wait_report, wait.blame, waited.count()));
   }
 }
 
 void Watchdog::report_losses() {
   bool any = false;
   for (int peer = 0; peer < context_.ranks && context_.masks; ++peer) {
-    const auto mask = static_cast<Mask>(context_.mailbox->masks[peer].read());
+    const auto mask = static_cast<Mask>(context_.host_status->masks[peer].read());
     if (std::exchange(masks_[peer], mask) > Mask::kByCaller || mask <= Mask::kByCaller) continue;
     print(describe_loss(context_.rank, peer, mask));
     any = true;

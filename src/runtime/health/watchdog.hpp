@@ -20,7 +20,7 @@ namespace shuttle::runtime {
 class Watchdog {
  public:
   /// Collective. It must not outlive the context's mailbox.
-  Watchdog(const transport::Rounds& rounds, const protocol::GroupContext& context,
+  Watchdog(const transport::Bootstrap& bootstrap, const protocol::GroupContext& context,
            const Options& options);
 
   /// Any thread may call these. The second does nothing unless the rank has failed, dumps are asked
@@ -32,7 +32,7 @@ class Watchdog {
 
  private:
   void watch(const std::stop_token& stop);
-  void hang_up_if_aborted();
+  void report_ended_if_aborted();
   void warn_of_waits();
   void report_losses();
   void deliver_error();
@@ -43,18 +43,18 @@ class Watchdog {
   std::optional<std::string> dump_folder_;
   decltype(Options::on_fault) on_fault_;
   decltype(Options::before_exit) before_exit_;
-  transport::Hotline hotline_;
-  Inquiry inquiry_;
-  std::vector<Inquiry::Clock::time_point> warned_;  // By peer, as is the next.
+  Heartbeat heartbeat_;
+  BlameTracker blame_tracker_;
+  std::vector<BlameTracker::Clock::time_point> warned_;  // By peer, as is the next.
   std::vector<protocol::Mask> masks_;
-  std::optional<Inquiry::Clock::time_point> aborted_since_;
+  std::optional<BlameTracker::Clock::time_point> aborted_since_;
   std::future<void> delivery_;  // Of `on_fault_`.
   std::chrono::nanoseconds delivery_start_{};
 
   mutable std::mutex mutex_;  // For what follows.
-  std::vector<Inquiry::Wait> waits_;
+  std::vector<BlameTracker::Wait> waits_;
   std::once_flag failure_saved_;
-  transport::Service thread_;  // Last, so that it ends first.
+  transport::ServiceThread thread_;  // Last, so that it ends first.
 };
 
 }  // namespace shuttle::runtime

@@ -16,20 +16,20 @@
 namespace shuttle::runtime {
 namespace {
 
+using transport::Bootstrap;
 using transport::PortRequest;
-using transport::Rounds;
 
 /// All that a stage can touch or count on. The port closes first, so that peers hear of this rank's
 /// end only after its last writes.
 struct Resources {
-  transport::Domain node;
+  transport::PeerMapping node;
   std::optional<Watchdog> watchdog;
   std::shared_ptr<void> port;
 };
 
 struct PortChoice {
   PortKind kind;
-  std::string aside;  // For the log.
+  std::string fallback_reason;  // For the log.
 };
 
 bool has_infiniband_or_roce() {
@@ -38,28 +38,28 @@ bool has_infiniband_or_roce() {
   });
 }
 
-PortChoice choose_port(const Rounds& rounds, const PortRequest& request, PortKind asked) {
+PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request, PortKind asked) {
   if (asked != PortKind::kDefault) return {asked, ""};
-  const auto suited = rounds.gather([&] {
-    return request.accelerator && !request.host_staging && has_infiniband_or_roce() ? 1 : 0;
-  });
+  const auto suited = bootstrap.gather(
+      [&] { return request.gpu && !request.host_staging && has_infiniband_or_roce() ? 1 : 0; });
   if (!std::ranges::all_of(suited, std::identity())) return {PortKind::kLibfabric, ""};
-  const auto obstacle = transport::nvshmem_obstacle(rounds, request);
+  const auto obstacle = transport::nvshmem_obstacle(bootstrap, request);
   if (!obstacle) return {PortKind::kNvshmem, ""};
   return {PortKind::kLibfabric, "not NVSHMEM: " + *obstacle};
 }
 
 class Connector {
  public:
-  Connector(const Rounds& rounds, const Options& options) : rounds_(rounds), options_(options) {}
+  Connector(const Bootstrap& bootstrap, const Options& options)
+      : bootstrap_(bootstrap), options_(options) {}
 
   Connection run() {
     settle_settings();
     const Footprint footprint(made_.context, made_.settings.window_bytes,
                               made_.settings.staging_bytes);
     map_node(footprint);
-    if (made_.context.spans_nodes()) open_port(footprint.dock);
-    made_.watchdog = &resources_->watchdog.emplace(rounds_, made_.context, options_);
+    if (made_.context.spans_nodes()) open_port(footprint.rdma_layout);
+    made_.watchdog = &resources_->watchdog.emplace(bootstrap_, made_.context, options_);
     made_.executor->hold(resources_);
     return std::move(made_);
   }
@@ -67,10 +67,10 @@ class Connector {
  private:
   void settle_settings() {
     Settings settings{};
-    const auto all = rounds_.gather([&] {
+    const auto all = bootstrap_.gather([&] {
       settings = resolve(options_);
       made_.executor = settings.backend == Backend::kCuda
-                           ? gpu::make_executor(options_.stream, settings.force_vectors)
+                           ? cuda_backend::make_executor(options_.stream, settings.force_vectors)
                            : cpu::make_executor();
       return settings;
     });
@@ -78,103 +78,106 @@ class Connector {
     std::ranges::transform(all, networks.begin(), &Settings::network);
     expect_same_network(networks);
     const bool fabric = options_.allow_mnnvl && made_.executor->memory().has_fabric();
-    const int node_size = find_ranks_per_node(rounds_, networks[0].ranks_per_node, fabric);
-    static_cast<protocol::Geometry&>(made_.context) = {rounds_.rank(), rounds_.ranks(), node_size,
-                                                       networks[0].rails};
+    const int node_size = find_ranks_per_node(bootstrap_, networks[0].ranks_per_node, fabric);
+    static_cast<protocol::RankTopology&>(made_.context) = {bootstrap_.rank(), bootstrap_.ranks(),
+                                                           node_size, networks[0].rails};
     made_.settings = settle(settings, all, made_.context);
   }
 
   void map_node(const Footprint& footprint) {
     const Settings& settings = made_.settings;
     protocol::NodeContext& context = made_.context;
-    const transport::Domain& node = resources_->node =
-        transport::connect(rounds_, made_.executor->memory(),
-                           {footprint.segment_bytes, sizeof(protocol::Control), settings.heap_bytes,
-                            options_.allow_mnnvl, settings.timeout, context.neighbours()});
-    made_.most_blocks = made_.executor->most_blocks(settings.in_turn ? 1 : node.ranks_on_device);
-    made_.reserved_bytes = node.segments[context.place()].bytes;
-    made_.heap = node.heaps[context.place()];
+    const transport::PeerMapping& node = resources_->node = transport::connect(
+        bootstrap_, made_.executor->memory(),
+        {footprint.segment_bytes, sizeof(protocol::ControlBlock), settings.heap_bytes,
+         options_.allow_mnnvl, settings.timeout, context.local_ranks()});
+    made_.max_blocks = made_.executor->max_blocks(settings.in_turn ? 1 : node.ranks_on_device);
+    made_.reserved_bytes = node.segments[context.local_rank()].bytes;
+    made_.heap = node.heaps[context.local_rank()];
 
     context.identity = node.identity;
     context.timeout_ns = static_cast<std::uint64_t>(settings.timeout.count());
     context.warning_ns = static_cast<std::uint64_t>(settings.warning.count());
     context.window_bytes = static_cast<std::int64_t>(settings.window_bytes);
-    context.area_bytes = footprint.area_bytes;
-    context.mailbox = &made_.executor->mailbox();
+    context.staging_buffer_bytes = footprint.staging_buffer_bytes;
+    context.host_status = &made_.executor->host_status();
     context.masks = settings.masks;
     context.exits_on_graph_fault = settings.exit_on_graph_fault;
     context.holds_on_fault = settings.async_errors;
-    for (int place = 0; place < context.neighbours(); ++place) {
-      context.controls[place] = reinterpret_cast<protocol::Control*>(node.segments[place].data());
-      context.heaps[place] = node.heaps[place].data();
-      context.heap_pages[place] = static_cast<std::uint32_t>(std::min<std::size_t>(
-          protocol::ceil_div<std::size_t>(node.heaps[place].bytes, protocol::kHeapPageBytes),
+    for (int local_rank = 0; local_rank < context.local_ranks(); ++local_rank) {
+      context.controls[local_rank] =
+          reinterpret_cast<protocol::ControlBlock*>(node.segments[local_rank].data());
+      context.heaps[local_rank] = node.heaps[local_rank].data();
+      context.heap_pages[local_rank] = static_cast<std::uint32_t>(std::min<std::size_t>(
+          protocol::ceil_div<std::size_t>(node.heaps[local_rank].bytes, protocol::kHeapPageBytes),
           UINT32_MAX));
     }
   }
 
-  PortRequest request_port(const protocol::DockLayout& dock) {
-    if (dock.bytes() > protocol::Queue::kMostDockBytes) {
+  PortRequest request_port(const protocol::RdmaLayout& rdma_layout) {
+    if (rdma_layout.bytes() > protocol::ProxyFifo::kMaxRdmaBytes) {
       throw transport::StartupFailure(
-          0, concat("its network buffers would take ", dock.bytes(),
+          0, concat("its network buffers would take ", rdma_layout.bytes(),
                     " bytes, and 32 GiB is the most; ask for less staging"));
     }
     const Settings& settings = made_.settings;
     // Only low-latency calls on a mesh leave their rail, and only they can be eager.
     const bool decodes = settings.staging_bytes > 0;
-    PortRequest request{.geometry = made_.context,
+    PortRequest request{.topology = made_.context,
                         .all_pairs = decodes && !settings.network.rails,
-                        .dock_bytes = static_cast<std::size_t>(dock.bytes()),
-                        .bells = dock.bells(),
+                        .rdma_bytes = static_cast<std::size_t>(rdma_layout.bytes()),
+                        .signals = rdma_layout.signals(),
                         .in_order = decodes && settings.network.eager,
                         .host_staging = settings.network.host_staging,
                         .allow_fabric = options_.allow_mnnvl,
                         .nic = {},
                         .service_level = settings.network.service_level,
                         .timeout = settings.timeout,
-                        .accelerator = nullptr};
-    rounds_.run([&] {
-      request.nic = nic_for(options_.network, made_.context.place());
-      request.accelerator = made_.executor->span_nodes();
+                        .gpu = nullptr};
+    bootstrap_.run([&] {
+      request.nic = nic_for(options_.network, made_.context.local_rank());
+      request.gpu = made_.executor->span_nodes();
     });
     return request;
   }
 
-  void open_port(const protocol::DockLayout& dock) {
-    const PortRequest request = request_port(dock);
-    const PortChoice choice = choose_port(rounds_, request, made_.settings.network.port);
+  void open_port(const protocol::RdmaLayout& rdma_layout) {
+    const PortRequest request = request_port(rdma_layout);
+    const PortChoice choice = choose_port(bootstrap_, request, made_.settings.network.port);
     const transport::Port port =
         choice.kind == PortKind::kWire
-            ? transport::open_wire(rounds_, request, made_.settings.network.wire)
-        : choice.kind == PortKind::kNvshmem ? transport::open_nvshmem(rounds_, request)
-                                            : transport::open_libfabric(rounds_, request);
+            ? transport::open_wire(bootstrap_, request, made_.settings.network.wire)
+        : choice.kind == PortKind::kNvshmem ? transport::open_nvshmem(bootstrap_, request)
+                                            : transport::open_libfabric(bootstrap_, request);
     resources_->port = port.owner;
     made_.reserved_bytes += port.bytes;
 
     protocol::NetworkView& view = made_.context.network_view;
-    view = {.layout = dock,
+    view = {.layout = rdma_layout,
             .all_pairs = request.all_pairs,
-            .eager = request.in_order,
-            .queue = port.queue,
+            .flagged_packets = request.in_order,
+            .fifo = port.fifo,
             .direct = port.direct};
-    std::ranges::copy(port.docks, view.docks.begin());
-    std::ranges::copy(port.bells, view.bells.begin());
-    if (port.queue == nullptr) rounds_.run([&] { check_routes(made_.context, *made_.executor); });
+    std::ranges::copy(port.rdma_buffers, view.rdma_buffers.begin());
+    std::ranges::copy(port.signals, view.signals.begin());
+    if (port.fifo == nullptr)
+      bootstrap_.run([&] { check_connections(made_.context, *made_.executor); });
     made_.port = port.description;
-    made_.aside = choice.aside;
-    if (rounds_.rank() == 0) log(made_.port + (made_.aside.empty() ? "" : "; ") + made_.aside);
+    made_.fallback_reason = choice.fallback_reason;
+    if (bootstrap_.rank() == 0)
+      log(made_.port + (made_.fallback_reason.empty() ? "" : "; ") + made_.fallback_reason);
   }
 
   void log(const std::string& way) const {
     const protocol::Context& context = made_.context;
     const std::string line = concat(
-        "shuttle: ", context.nodes(), " nodes of ", context.neighbours(),
-        context.neighbours() == 1 ? " rank" : " ranks", context.rails ? " on rails" : " in a mesh",
-        context.eager() ? ", with eager delivery" : "", ", over ", way, "\n");
+        "shuttle: ", context.nodes(), " nodes of ", context.local_ranks(),
+        context.local_ranks() == 1 ? " rank" : " ranks", context.rails ? " on rails" : " in a mesh",
+        context.flagged_packets() ? ", with eager delivery" : "", ", over ", way, "\n");
     std::ignore = std::fputs(line.c_str(), stderr);
   }
 
-  const Rounds& rounds_;
+  const Bootstrap& bootstrap_;
   const Options& options_;
   Connection made_;
   std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
@@ -182,8 +185,8 @@ class Connector {
 
 }  // namespace
 
-Connection connect(const Rounds& rounds, const Options& options) {
-  return Connector(rounds, options).run();
+Connection connect(const Bootstrap& bootstrap, const Options& options) {
+  return Connector(bootstrap, options).run();
 }
 
 }  // namespace shuttle::runtime

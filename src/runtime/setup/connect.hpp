@@ -19,12 +19,12 @@ struct Connection {
   transport::Region heap;
   Watchdog* watchdog = nullptr;  // The executor holds it too.
   std::size_t reserved_bytes = 0;
-  int most_blocks = 1;
-  std::string port;   // In words. Empty on one node.
-  std::string aside;  // Why a better port was passed over, if one was.
+  int max_blocks = 1;
+  std::string port;             // In words. Empty on one node.
+  std::string fallback_reason;  // Why a better port was passed over, if one was.
 };
 
 /// Collective. Throws the same StartupFailure on every rank.
-Connection connect(const transport::Rounds& rounds, const Options& options);
+Connection connect(const transport::Bootstrap& bootstrap, const Options& options);
 
 }  // namespace shuttle::runtime

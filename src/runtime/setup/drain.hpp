@@ -9,7 +9,7 @@ namespace shuttle::runtime {
 
 /// For a port without a proxy; every rank calls it at once. Throws a Failure if a peer's greeting
 /// does not come.
-void check_routes(const protocol::GroupContext& context, backend::Executor& executor);
+void check_connections(const protocol::GroupContext& context, backend::Executor& executor);
 
 /// Waits until the writes of this rank's calls have landed, or their peers have ended or missed the
 /// deadline, so that the process can end at once. Returns the stages that record each of the last.
@@ -21,7 +21,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& 
 /// Waits, for some seconds at most, until what passes through this rank's port has landed. A graph
 /// may keep the port open until the process ends, so its own closing comes too late for that.
 /// `unreceived` says that there are calls which it only sent.
-void finish_traffic(const protocol::Context& context, backend::Executor& executor,
-                    bool unreceived) noexcept;
+void drain_network(const protocol::Context& context, backend::Executor& executor,
+                   bool unreceived) noexcept;
 
 }  // namespace shuttle::runtime

@@ -10,31 +10,31 @@ namespace {
 using protocol::low_latency::kSlotAlignment;
 
 // This much in flight each way covers the slots that 24 SMs are filling, and 250 us at 400 Gb/s.
-constexpr std::size_t kMostRingBytes = std::size_t{16} << 20U;
+constexpr std::size_t kMaxRingBytes = std::size_t{16} << 20U;
 
 }  // namespace
 
-std::int64_t room_for_counts(const protocol::Geometry& geometry) {
-  if (!geometry.spans_nodes()) return 0;
+std::int64_t room_for_counts(const protocol::RankTopology& topology) {
+  if (!topology.spans_nodes()) return 0;
   // A list may also grow by its alignment.
-  const int each =
-      protocol::low_latency::DispatchArea::counts_bytes({protocol::kMaxExperts, geometry.ranks}) +
-      protocol::kVectorBytes;
-  return protocol::round_up(geometry.ranks * each, kSlotAlignment);
+  const int each = protocol::low_latency::DispatchStaging::counts_bytes(
+                       {protocol::kMaxExperts, topology.ranks}) +
+                   protocol::kVectorBytes;
+  return protocol::round_up(topology.ranks * each, kSlotAlignment);
 }
 
-Footprint::Footprint(const protocol::Geometry& geometry, std::size_t window_bytes,
+Footprint::Footprint(const protocol::RankTopology& topology, std::size_t window_bytes,
                      std::size_t staging_bytes)
-    : segment_bytes(sizeof(protocol::Control) + window_bytes),
-      area_bytes(static_cast<std::int64_t>(staging_bytes / protocol::kAreas / kSlotAlignment *
-                                           kSlotAlignment)) {
-  if (!geometry.spans_nodes()) {
+    : segment_bytes(sizeof(protocol::ControlBlock) + window_bytes),
+      staging_buffer_bytes(static_cast<std::int64_t>(staging_bytes / protocol::kStagingBuffers /
+                                                     kSlotAlignment * kSlotAlignment)) {
+  if (!topology.spans_nodes()) {
     segment_bytes += staging_bytes;
     return;
   }
-  if (area_bytes > 0) area_bytes += room_for_counts(geometry);
-  dock = {geometry, static_cast<std::int64_t>(std::min(window_bytes / 4, kMostRingBytes)),
-          area_bytes};
+  if (staging_buffer_bytes > 0) staging_buffer_bytes += room_for_counts(topology);
+  rdma_layout = {topology, static_cast<std::int64_t>(std::min(window_bytes / 4, kMaxRingBytes)),
+                 staging_buffer_bytes};
 }
 
 }  // namespace shuttle::runtime

@@ -18,9 +18,9 @@ std::vector<std::string> items_of(const std::string& list) {
 }
 
 bool apply(transport::WireSpec& spec, std::string_view name, double value) {
-  constexpr double kMostMicroseconds = 1e9;
+  constexpr double kMaxMicroseconds = 1e9;
   const std::chrono::nanoseconds time(
-      static_cast<std::int64_t>(std::min(value, kMostMicroseconds) * 1e3));
+      static_cast<std::int64_t>(std::min(value, kMaxMicroseconds) * 1e3));
   if (name == "seed") {
     spec.seed = static_cast<std::uint64_t>(std::min(value, 1e15));
   } else if (name == "latency") {
@@ -94,16 +94,16 @@ NetworkSettings resolve(const NetworkOptions& options) {
           .wire = port == PortKind::kWire ? wire_from_environment() : transport::WireSpec{}};
 }
 
-std::string nic_for(const NetworkOptions& options, int place) {
+std::string nic_for(const NetworkOptions& options, int local_rank) {
   const std::string list = options.nic ? *options.nic : variable("SHUTTLE_NIC").value_or("");
   const std::vector<std::string> names = items_of(list);
   if (names.size() <= 1) return names.empty() ? "" : names[0];
-  if (place >= std::ssize(names) || names[place].empty()) {
-    throw Failure(
-        concat("nic (SHUTTLE_NIC) is '", list, "', which has none for index ", place, " of a node"),
-        "name one NIC, or one for each rank of a node");
+  if (local_rank >= std::ssize(names) || names[local_rank].empty()) {
+    throw Failure(concat("nic (SHUTTLE_NIC) is '", list, "', which has none for index ", local_rank,
+                         " of a node"),
+                  "name one NIC, or one for each rank of a node");
   }
-  return names[place];
+  return names[local_rank];
 }
 
 const char* name_of(PortKind port) {

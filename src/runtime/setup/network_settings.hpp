@@ -22,7 +22,7 @@ struct NetworkSettings {
   transport::WireSpec wire;
 
   /// Of what other ranks read, which is all but the last two.
-  [[nodiscard]] bool sound() const {
+  [[nodiscard]] bool valid() const {
     return ranks_per_node >= 0 && port <= PortKind::kDefault &&
            transport::are_flags(rails, eager, host_staging);
   }
@@ -31,7 +31,7 @@ struct NetworkSettings {
 /// These throw a Failure that names the option or the variable that is wrong.
 NetworkSettings resolve(const NetworkOptions& options);
 /// Empty for the nearest.
-std::string nic_for(const NetworkOptions& options, int place);
+std::string nic_for(const NetworkOptions& options, int local_rank);
 
 const char* name_of(PortKind port);
 

@@ -11,16 +11,16 @@ namespace {
 
 using transport::StartupFailure;
 
-struct Whereabouts {
+struct Location {
   transport::HostId host;
   bool fabric;
 
-  [[nodiscard]] bool sound() const { return transport::are_flags(fabric); }
+  [[nodiscard]] bool valid() const { return transport::are_flags(fabric); }
 };
 
-int ranks_per_host(const std::vector<Whereabouts>& all) {
+int ranks_per_host(const std::vector<Location>& all) {
   const auto ranks_with = [&](int rank) {
-    return static_cast<int>(std::ranges::count(all, all[rank].host, &Whereabouts::host));
+    return static_cast<int>(std::ranges::count(all, all[rank].host, &Location::host));
   };
   const int size = ranks_with(0);
   for (int rank = 0; rank < std::ssize(all); ++rank) {
@@ -43,13 +43,13 @@ int ranks_per_host(const std::vector<Whereabouts>& all) {
 
 }  // namespace
 
-int find_ranks_per_node(const transport::Rounds& rounds, int wanted, bool fabric) {
-  const auto all = rounds.gather([&] { return Whereabouts{transport::HostId::here(), fabric}; });
-  const int ranks = rounds.ranks();
+int find_ranks_per_node(const transport::Bootstrap& bootstrap, int wanted, bool fabric) {
+  const auto all = bootstrap.gather([&] { return Location{transport::HostId::here(), fabric}; });
+  const int ranks = bootstrap.ranks();
   int size = std::min(wanted, ranks);
   if (wanted == 0) {
     const bool one_domain =
-        ranks <= kMaxRanksPerNode && std::ranges::all_of(all, &Whereabouts::fabric);
+        ranks <= kMaxRanksPerNode && std::ranges::all_of(all, &Location::fabric);
     size = one_domain ? ranks : ranks_per_host(all);
   }
   if (ranks % size != 0) {
@@ -66,10 +66,10 @@ int find_ranks_per_node(const transport::Rounds& rounds, int wanted, bool fabric
   return size;
 }
 
-int find_ranks_per_node(const transport::Rounds& rounds) {
-  const auto all = rounds.gather([] { return resolve(NetworkOptions{}); });
+int find_ranks_per_node(const transport::Bootstrap& bootstrap) {
+  const auto all = bootstrap.gather([] { return resolve(NetworkOptions{}); });
   expect_same_network(all);
-  return find_ranks_per_node(rounds, all[0].ranks_per_node, /*fabric=*/false);
+  return find_ranks_per_node(bootstrap, all[0].ranks_per_node, /*fabric=*/false);
 }
 
 }  // namespace shuttle::runtime

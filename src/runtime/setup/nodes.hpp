@@ -8,9 +8,9 @@ namespace shuttle::runtime {
 
 /// `wanted` is the same on every rank, and 0 for the ranks of a host. If every rank has `fabric`
 /// handles, all hosts count as one.
-int find_ranks_per_node(const transport::Rounds& rounds, int wanted, bool fabric);
+int find_ranks_per_node(const transport::Bootstrap& bootstrap, int wanted, bool fabric);
 
 /// As a communicator with default options would.
-int find_ranks_per_node(const transport::Rounds& rounds);
+int find_ranks_per_node(const transport::Bootstrap& bootstrap);
 
 }  // namespace shuttle::runtime

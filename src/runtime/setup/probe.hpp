@@ -9,14 +9,14 @@
 
 namespace shuttle::runtime {
 
-struct Rehearsal {
-  protocol::Geometry geometry;
-  std::string port;   // As in the log, but this rank's. Empty on one node.
-  std::string aside;  // Why a better port was passed over, if one was.
+struct StartupProbe {
+  protocol::RankTopology topology;
+  std::string port;             // As in the log, but this rank's. Empty on one node.
+  std::string fallback_reason;  // Why a better port was passed over, if one was.
 };
 
 /// Collective. Connects as a communicator for both modes would, with the options in the
 /// environment, and closes again. Throws the same StartupFailure on every rank.
-Rehearsal rehearse(const transport::Rounds& rounds, Backend backend);
+StartupProbe probe_startup(const transport::Bootstrap& bootstrap, Backend backend);
 
 }  // namespace shuttle::runtime

@@ -18,13 +18,13 @@ constexpr double kDefaultTimeoutSeconds = 1800;  // A healthy rank may compile f
 constexpr double kMaskingTimeoutSeconds = 100;
 constexpr double kLongestSeconds = 1e9;  // Still fits 64 bits of nanoseconds.
 constexpr std::size_t kDefaultHeapBytes = std::size_t{1} << 30U;
-constexpr std::size_t kMostHeapBytes = std::size_t{1} << 48U;
+constexpr std::size_t kMaxHeapBytes = std::size_t{1} << 48U;
 constexpr std::size_t kPageBytes = 4096;
-constexpr std::size_t kLeastWindowBytes = std::size_t{4} << 20U;
+constexpr std::size_t kMinWindowBytes = std::size_t{4} << 20U;
 constexpr std::size_t kDefaultWindowBytes = std::size_t{32} << 20U;
-constexpr std::size_t kLeastRingBytes = std::size_t{32} << 10U;  // The largest slot, for each rank.
+constexpr std::size_t kMinRingBytes = std::size_t{32} << 10U;  // The largest slot, for each rank.
 constexpr const char* kPassTheSame = "pass the same on every rank";
-constexpr std::size_t kMostWindowBytes = std::size_t{1} << 30U;
+constexpr std::size_t kMaxWindowBytes = std::size_t{1} << 30U;
 
 std::chrono::nanoseconds duration(const char* name, double seconds) {
   if (!(seconds > 0)) throw Failure(concat(name, " is ", seconds, " seconds"), "make it positive");
@@ -35,7 +35,7 @@ std::chrono::nanoseconds duration(const char* name, double seconds) {
 std::size_t heap_bytes(const Options& options) {
   const std::size_t bytes =
       options.heap_bytes ? *options.heap_bytes : heap_bytes_from_environment();
-  if (bytes > kMostHeapBytes) {
+  if (bytes > kMaxHeapBytes) {
     throw Failure(concat("cannot allocate a heap of ", bytes, " bytes"), "ask for a smaller heap");
   }
   return bytes;
@@ -51,17 +51,18 @@ void expect_same(const std::vector<One>& all, const char* name, const char* reme
   }
 }
 
-void expect_maskable(const Settings& settings, const protocol::Geometry& geometry) {
+void expect_maskable(const Settings& settings, const protocol::RankTopology& topology) {
   const char* obstacle = nullptr;
-  if (geometry.on_rails()) {
+  if (topology.on_rails()) {
     obstacle =
         "masks (enable_shrink) do not work on rails, where a lost rank cuts its neighbours off "
         "from its whole rail; set SHUTTLE_TOPOLOGY=mesh, or go without masks";
-  } else if (geometry.spans_nodes() && settings.network.eager) {
+  } else if (topology.spans_nodes() && settings.network.eager) {
     obstacle =
         "masks (enable_shrink) do not work with eager delivery, which uses rows before all have "
         "come; unset SHUTTLE_EAGER, or go without masks";
-  } else if (!geometry.spans_nodes() && settings.staging_bytes / protocol::kAreas > INT32_MAX) {
+  } else if (!topology.spans_nodes() &&
+             settings.staging_bytes / protocol::kStagingBuffers > INT32_MAX) {
     obstacle =
         "with masks (enable_shrink) the staging of one node must be under 8 GiB; ask for less";
   }
@@ -70,16 +71,16 @@ void expect_maskable(const Settings& settings, const protocol::Geometry& geometr
 
 }  // namespace
 
-bool Settings::sound() const {
-  const bool window_fits = window_bytes >= kLeastWindowBytes && window_bytes <= kMostWindowBytes &&
+bool Settings::valid() const {
+  const bool window_fits = window_bytes >= kMinWindowBytes && window_bytes <= kMaxWindowBytes &&
                            window_bytes % kPageBytes == 0;
   return backend <= Backend::kCuda && (window_bytes == 0 || window_fits) &&
-         staging_bytes <= kMostHeapBytes && transport::are_flags(masks) && network.sound();
+         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks) && network.valid();
 }
 
 Backend backend_from_environment() {
   const auto choice = choice_variable("SHUTTLE_BACKEND", {"cpu", "cuda"}, "cpu or cuda");
-  return (choice ? choice == 1 : gpu::available()) ? Backend::kCuda : Backend::kCpu;
+  return (choice ? choice == 1 : cuda_backend::available()) ? Backend::kCuda : Backend::kCpu;
 }
 
 std::size_t heap_bytes_from_environment() {
@@ -91,10 +92,10 @@ double timeout_from_environment(bool masks) {
       .value_or(masks ? kMaskingTimeoutSeconds : kDefaultTimeoutSeconds);
 }
 
-std::size_t default_window_bytes(const protocol::Geometry& geometry, bool decodes) {
-  if (decodes) return std::max(kLeastWindowBytes, geometry.ranks * kLeastRingBytes);
+std::size_t default_window_bytes(const protocol::RankTopology& topology, bool decodes) {
+  if (decodes) return std::max(kMinWindowBytes, topology.ranks * kMinRingBytes);
   // Warps that also relay take longer to come back to a ring, so it must hold more.
-  return geometry.spans_nodes() ? 4 * kDefaultWindowBytes : kDefaultWindowBytes;
+  return topology.spans_nodes() ? 4 * kDefaultWindowBytes : kDefaultWindowBytes;
 }
 
 void expect_same_network(const std::vector<NetworkSettings>& all) {
@@ -113,10 +114,10 @@ void expect_same_network(const std::vector<NetworkSettings>& all) {
 
 Settings resolve(const Options& options) {
   const std::size_t window = options.window_bytes.value_or(kDefaultWindowBytes);
-  if (window < kLeastWindowBytes || window > kMostWindowBytes) {
+  if (window < kMinWindowBytes || window > kMaxWindowBytes) {
     throw Failure(concat("window_bytes is ", window), "choose from 4 MiB to 1 GiB");
   }
-  if (options.staging_bytes > kMostHeapBytes) {
+  if (options.staging_bytes > kMaxHeapBytes) {
     throw Failure(concat("cannot allocate ", options.staging_bytes, " bytes of staging"),
                   "ask for less");
   }
@@ -143,13 +144,13 @@ Settings resolve(const Options& options) {
           .network = resolve(options.network)};
 }
 
-Settings settle(Settings own, std::vector<Settings> all, const protocol::Geometry& geometry) {
+Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTopology& topology) {
   // A group with staging and no heap is there to decode, and hardly uses the window.
   const bool decodes = std::ranges::all_of(
       all, [](const Settings& one) { return one.staging_bytes > 0 && one.heap_bytes == 0; });
-  const int ranks = geometry.ranks;
+  const int ranks = topology.ranks;
   for (Settings& one : all) {
-    if (one.window_bytes == 0) one.window_bytes = default_window_bytes(geometry, decodes);
+    if (one.window_bytes == 0) one.window_bytes = default_window_bytes(topology, decodes);
   }
   expect_same(all, "back end", "give every rank a GPU, or set SHUTTLE_BACKEND",
               [](const Settings& one) {
@@ -158,12 +159,12 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::Geometr
   expect_same(all, "staging_bytes (num_rdma_bytes)", kPassTheSame,
               std::mem_fn(&Settings::staging_bytes));
   expect_same(all, "window_bytes", kPassTheSame, std::mem_fn(&Settings::window_bytes));
-  if (all[0].window_bytes < ranks * kLeastRingBytes) {
+  if (all[0].window_bytes < ranks * kMinRingBytes) {
     throw transport::StartupFailure(0, concat("window_bytes is ", all[0].window_bytes, "; give ",
-                                              ranks, " ranks at least ", ranks * kLeastRingBytes));
+                                              ranks, " ranks at least ", ranks * kMinRingBytes));
   }
   expect_same(all, "masks (enable_shrink)", kPassTheSame, std::mem_fn(&Settings::masks));
-  if (all[0].masks) expect_maskable(all[0], geometry);
+  if (all[0].masks) expect_maskable(all[0], topology);
   own.window_bytes = all[0].window_bytes;
   return own;
 }

@@ -25,19 +25,19 @@ struct Settings {
   NetworkSettings network;
 
   /// Of what ranks must agree on. Nothing else is taken from the all-gather.
-  [[nodiscard]] bool sound() const;
+  [[nodiscard]] bool valid() const;
 };
 
 /// Throws a Failure that names the option or the variable that is wrong.
 Settings resolve(const Options& options);
 
 /// This rank's settings, given those of all. Throws a StartupFailure if they do not go together.
-Settings settle(Settings own, std::vector<Settings> all, const protocol::Geometry& geometry);
+Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTopology& topology);
 
 void expect_same_network(const std::vector<NetworkSettings>& all);
 
 /// For a group that may be there only to decode.
-std::size_t default_window_bytes(const protocol::Geometry& geometry, bool decodes);
+std::size_t default_window_bytes(const protocol::RankTopology& topology, bool decodes);
 
 Backend backend_from_environment();
 std::size_t heap_bytes_from_environment();

@@ -3,9 +3,9 @@
 #
 #   CXX=clang++-19 cmake -B build/fuzz -DSHUTTLE_CUDA=OFF -DSHUTTLE_TESTS=ON \
 #     -DSHUTTLE_SANITIZER=address,undefined -DSHUTTLE_LIBFUZZER=ON
-#   cmake --build build/fuzz --target fuzz_mail
-#   build/fuzz/tests/cpp/fuzz_mail -max_total_time=60
-option(SHUTTLE_LIBFUZZER "Build fuzz_hotline, fuzz_mail and fuzz_startup; needs a recent Clang" OFF)
+#   cmake --build build/fuzz --target fuzz_messages
+#   build/fuzz/tests/cpp/fuzz_messages -max_total_time=60
+option(SHUTTLE_LIBFUZZER "Build the fuzz_* programs; needs a recent Clang" OFF)
 if(NOT SHUTTLE_SANITIZER MATCHES "address")
   if(SHUTTLE_LIBFUZZER)
     message(FATAL_ERROR "SHUTTLE_LIBFUZZER needs -DSHUTTLE_SANITIZER=address,undefined")
@@ -37,15 +37,16 @@ target_link_libraries(seeded_fuzz PRIVATE fuzz_targets)
 shuttle_warnings(seeded_fuzz)
 
 add_test(NAME rejections COMMAND seeded_fuzz rejections)
-add_test(NAME fuzz_hotline COMMAND seeded_fuzz hotline 1 300)
-add_test(NAME fuzz_mail COMMAND seeded_fuzz mail 1 400)
+add_test(NAME fuzz_heartbeat COMMAND seeded_fuzz heartbeat 1 300)
+add_test(NAME fuzz_messages COMMAND seeded_fuzz messages 1 400)
 add_test(NAME fuzz_startup COMMAND seeded_fuzz startup 1 200)
-set_tests_properties(rejections fuzz_hotline fuzz_mail fuzz_startup PROPERTIES TIMEOUT 120)
+set_tests_properties(rejections fuzz_heartbeat fuzz_messages fuzz_startup
+  PROPERTIES TIMEOUT 120)
 
 if(SHUTTLE_LIBFUZZER)
   target_compile_options(shuttle PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(fuzz_targets PRIVATE -fsanitize=fuzzer-no-link)
-  foreach(name fuzz_hotline fuzz_mail fuzz_startup)
+  foreach(name fuzz_heartbeat fuzz_messages fuzz_startup)
     add_executable(${name} fuzz/libfuzzer.cpp)
     target_compile_definitions(${name} PRIVATE SHUTTLE_FUZZ_TARGET=${name})
     target_link_libraries(${name} PRIVATE fuzz_targets)

@@ -19,108 +19,116 @@ Words words_of(const T& object) {
 }
 
 /// Raises the alarm that the reader would hear from `peer`, and returns its Fault.
-inline Words raise_alarm(const protocol::Context& context, int peer) {
-  const int place = context.place_of(peer);
-  protocol::Alarm* alarm = &context.inbox().alarms[place];
-  if (context.is_neighbour(peer)) {
-    context.inbox().any_alarm.post(1);
+inline Words post_abort(const protocol::Context& context, int peer) {
+  const int local_rank = context.local_rank_of(peer);
+  protocol::AbortMessage* abort_message = &context.peer_signals().abort_messages[local_rank];
+  if (context.same_node(peer)) {
+    context.peer_signals().any_abort.post(1);
   } else {
     const protocol::NetworkView& network = context.network();
-    alarm = &network.at<protocol::Alarm>(place, network.layout.alarm(context.node_of(peer)));
-    network.bells[place][protocol::DockLayout::kAnyAlarmBell].post(1);
-    network.bells[place][protocol::DockLayout::alarm_bell(context.node_of(peer))].post(1);
+    abort_message = &network.at<protocol::AbortMessage>(
+        local_rank, network.layout.abort_message(context.node_of(peer)));
+    network.signals[local_rank][protocol::RdmaLayout::kAnyAbortSignal].post(1);
+    network.signals[local_rank][protocol::RdmaLayout::abort_signal(context.node_of(peer))].post(1);
   }
-  alarm->raised.post(1);
-  return words_of(alarm->fault);
+  abort_message->raised.post(1);
+  return words_of(abort_message->fault);
 }
 
-inline std::byte* ring_slot(const protocol::Context& context, const protocol::Transfer& args,
-                            const Damage& damage) {
-  return protocol::Ring(context, args.ring, 0, context.node_of(damage.peer),
-                        context.place_of(damage.peer), context.place())
+inline std::byte* ring_slot(const protocol::Context& context,
+                            const protocol::throughput::CommonArgs& args, const Damage& damage) {
+  return protocol::throughput::Ring(context, args.ring, 0, context.node_of(damage.peer),
+                                    context.local_rank_of(damage.peer), context.local_rank())
       .slot(damage.item);
 }
 
-inline Words locate(const protocol::Call& call, const protocol::PlanArgs& args,
+inline Words locate(const protocol::Call& call, const protocol::throughput::PlanArgs& args,
                     const Damage& damage) {
   const int counts = args.routes.by_rank.targets + args.routes.placement.experts;
-  return damage.mail == Mail::kCounts ? Words(call.letter(damage.peer).counts(), counts) : Words();
+  return damage.message_kind == MessageKind::kCounts
+             ? Words(call.header_message(damage.peer).counts(), counts)
+             : Words();
 }
 
-inline Words locate(const protocol::Call& call, const protocol::DispatchArgs& args,
+inline Words locate(const protocol::Call& call, const protocol::throughput::DispatchArgs& args,
                     const Damage& damage) {
   const protocol::Context& context = call.context();
-  if (damage.mail == Mail::kWaybill && !context.is_neighbour(damage.peer)) {
-    const protocol::Link<protocol::Side::kIn> link(context, args.link, context.node_of(damage.peer),
-                                                   0);
-    return words_at(link.slot(damage.item) + args.record_in_slot(),
-                    protocol::Waybill::bytes(args.record.topk, context.neighbours()));
+  if (damage.message_kind == MessageKind::kForwardMeta && !context.same_node(damage.peer)) {
+    const protocol::throughput::RdmaRing<protocol::Side::kIn> rdma_ring(
+        context, args.rdma_ring, context.node_of(damage.peer), 0);
+    return words_at(
+        rdma_ring.slot(damage.item) + args.record_in_slot(),
+        protocol::throughput::ForwardMeta::bytes(args.record.topk, context.local_ranks()));
   }
-  if (damage.mail != Mail::kRecord) return {};
+  if (damage.message_kind != MessageKind::kRecord) return {};
   if (!args.receives_in_place(context)) {
     return words_at(ring_slot(context, args, damage) + args.record_in_slot(), args.record.bytes());
   }
   if (damage.item >= args.routes.tokens_between(damage.peer, context.rank)) return {};
   const int token = args.routes.first_token(damage.peer, context.rank) + damage.item;
-  return words_at(context.window(context.place()) + args.record_offset(token), args.record.bytes());
+  return words_at(context.window(context.local_rank()) + args.record_offset(token),
+                  args.record.bytes());
 }
 
-inline Words locate(const protocol::Call& call, const protocol::CombineArgs& args,
+inline Words locate(const protocol::Call& call, const protocol::throughput::CombineArgs& args,
                     const Damage& damage) {
   const protocol::Context& context = call.context();
-  if (damage.mail == Mail::kNote) {
-    return words_at(&args.note(ring_slot(context, args, damage)), args.note_bytes());
+  if (damage.message_kind == MessageKind::kSlotMeta) {
+    return words_at(&args.meta(ring_slot(context, args, damage)), args.meta_bytes());
   }
-  if (damage.mail != Mail::kOrder || context.is_neighbour(damage.peer)) return {};
-  const protocol::Link<protocol::Side::kOut> link(context, args.link, context.node_of(damage.peer),
-                                                  0);
-  return {link.order(damage.item), static_cast<std::size_t>(context.neighbours())};
+  if (damage.message_kind != MessageKind::kGatherList || context.same_node(damage.peer)) return {};
+  const protocol::throughput::RdmaRing<protocol::Side::kOut> rdma_ring(
+      context, args.rdma_ring, context.node_of(damage.peer), 0);
+  return {rdma_ring.gather_list(damage.item), static_cast<std::size_t>(context.local_ranks())};
 }
 
-inline Words in_staging(const protocol::Call& call, std::byte* slot, int bytes, Mail mail) {
-  if (mail == Mail::kSlot) return words_at(slot, bytes);
-  if (mail != Mail::kTag || !call.context().eager()) return {};
-  return words_of(protocol::low_latency::tag_of(slot, 0));
+inline Words in_staging(const protocol::Call& call, std::byte* slot, int bytes,
+                        MessageKind message_kind) {
+  if (message_kind == MessageKind::kSlot) return words_at(slot, bytes);
+  if (message_kind != MessageKind::kPacketFlag || !call.context().flagged_packets()) return {};
+  return words_of(protocol::low_latency::flag_of(slot, 0));
 }
 
 inline Words locate(const protocol::Call& call, const protocol::low_latency::DispatchArgs& args,
                     const Damage& damage) {
   const protocol::Context& context = call.context();
-  std::byte* area = context.area(context.landing_of(damage.peer), call.epoch());
-  std::byte* list = area + args.area.list(context.berth(damage.peer, context.rank));
+  std::byte* staging =
+      context.staging_buffer(context.ingress_local_rank(damage.peer), call.epoch());
+  std::byte* list = staging + args.staging.list(context.pair_index(damage.peer, context.rank));
   constexpr int kCounts = Scenario::kLocalExperts + 1;
-  if (damage.mail == Mail::kCounts) {
+  if (damage.message_kind == MessageKind::kCounts) {
     return protocol::low_latency::counts_in_lists(context)
                ? words_at(list, 4 * kCounts)
-               : Words(&call.manifest(context.rank).counts[damage.peer * kCounts], kCounts);
+               : Words(&call.node_headers(context.rank).counts[damage.peer * kCounts], kCounts);
   }
   const int token = damage.item % args.routes.max_tokens;
-  if (damage.mail == Mail::kEntry) {
-    return words_at(list + args.area.entry(token), sizeof(protocol::low_latency::Entry));
+  if (damage.message_kind == MessageKind::kEntry) {
+    return words_at(list + args.staging.entry(token), sizeof(protocol::low_latency::Entry));
   }
-  const bool of_list = damage.mail == Mail::kTag && damage.item % 2 == 1;
-  return in_staging(call, of_list ? list : area + args.area.slot(damage.peer, token),
-                    args.wire_bytes(), damage.mail);
+  const bool of_list = damage.message_kind == MessageKind::kPacketFlag && damage.item % 2 == 1;
+  return in_staging(call, of_list ? list : staging + args.staging.slot(damage.peer, token),
+                    args.wire_bytes(), damage.message_kind);
 }
 
 inline Words locate(const protocol::Call& call, const protocol::low_latency::CombineArgs& args,
                     const Damage& damage) {
   const protocol::Context& context = call.context();
   const int token = damage.item % args.routes.max_tokens;
-  const std::int64_t offset = context.masks
-                                  ? args.area.in_plot(damage.peer, token, 0, 0)
-                                  : args.area.origin(context.place()) + args.area.slot(token, 0);
-  return in_staging(call, context.area(context.landing_of(damage.peer), call.epoch()) + offset,
-                    args.row_bytes + args.area.bounds_bytes(args.hidden), damage.mail);
+  const std::int64_t offset =
+      context.masks ? args.staging.in_source_region(damage.peer, token, 0, 0)
+                    : args.staging.origin(context.local_rank()) + args.staging.slot(token, 0);
+  return in_staging(
+      call, context.staging_buffer(context.ingress_local_rank(damage.peer), call.epoch()) + offset,
+      args.row_bytes + args.staging.bounds_bytes(args.hidden), damage.message_kind);
 }
 
 template <typename Args>
-Words find_mail(const protocol::Call& call, const Args& args, const Damage& damage) {
-  if (damage.mail == Mail::kAlarm) return raise_alarm(call.context(), damage.peer);
-  if (damage.mail != Mail::kHeader) return locate(call, args, damage);
-  if (!is_low_latency(call.operation())) return words_of(call.letter(damage.peer).header);
-  return call.context().spans_nodes() ? words_of(call.cover(damage.peer))
-                                      : words_of(call.brief(damage.peer));
+Words find_message(const protocol::Call& call, const Args& args, const Damage& damage) {
+  if (damage.message_kind == MessageKind::kAbort) return post_abort(call.context(), damage.peer);
+  if (damage.message_kind != MessageKind::kHeader) return locate(call, args, damage);
+  if (!is_low_latency(call.operation())) return words_of(call.header_message(damage.peer).header);
+  return call.context().spans_nodes() ? words_of(call.net_header(damage.peer))
+                                      : words_of(call.packed_header(damage.peer));
 }
 
 }  // namespace shuttle::test::fuzz

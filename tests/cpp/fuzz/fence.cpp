@@ -10,8 +10,8 @@ namespace shuttle::test::fuzz {
 namespace {
 
 bool is_ours(const sockaddr* address, socklen_t size) {
-  constexpr int kMostDescriptors = 128;
-  for (int descriptor = 0; descriptor < kMostDescriptors; ++descriptor) {
+  constexpr int kMaxDescriptors = 128;
+  for (int descriptor = 0; descriptor < kMaxDescriptors; ++descriptor) {
     sockaddr_storage bound{};
     socklen_t bound_size = sizeof(bound);
     if (::getsockname(descriptor, reinterpret_cast<sockaddr*>(&bound), &bound_size) == 0 &&

@@ -24,32 +24,32 @@ class Group {
   explicit Group(const Scenario& scenario) : contexts(scenario.ranks) {
     constexpr std::size_t kWindowBytes = 16 << 10;  // So that rings wrap.
     for (int rank = 0; rank < scenario.ranks; ++rank) {
-      static_cast<protocol::Geometry&>(contexts[rank]) = {rank, scenario.ranks, scenario.node_size,
-                                                          scenario.rails};
+      static_cast<protocol::RankTopology&>(contexts[rank]) = {rank, scenario.ranks,
+                                                              scenario.node_size, scenario.rails};
     }
     const runtime::Footprint footprint(contexts[0], kWindowBytes, staging(scenario));
     for (protocol::GroupContext& context : contexts) {
       context.identity = 1;
       context.timeout_ns = context.warning_ns = 1'000'000'000;
       context.window_bytes = kWindowBytes;
-      context.area_bytes = footprint.area_bytes;
+      context.staging_buffer_bytes = footprint.staging_buffer_bytes;
       context.masks = scenario.masks;
       context.heap_pages.fill(kHeapBytes / protocol::kHeapPageBytes);
-      context.mailbox = &executors.emplace_back(cpu::make_executor())->mailbox();
+      context.host_status = &executors.emplace_back(cpu::make_executor())->host_status();
       add_memory(context, footprint);
-      if (context.spans_nodes()) add_dock(context, footprint.dock, scenario);
+      if (context.spans_nodes()) add_rdma_buffer(context, footprint.rdma_layout, scenario);
     }
   }
 
   /// Plays the network: every write that a rank has asked for lands.
   void deliver() const {
     for (const protocol::GroupContext& source : contexts) {
-      protocol::Queue* queue = source.network().queue;
-      if (queue == nullptr) return;
-      while (const auto write = queue->peek(queue->taken.read())) {
-        land(source, *write);
-        queue->taken.post(queue->taken.read() + 1);
-        queue->delivered.post(queue->taken.read());
+      protocol::ProxyFifo* fifo = source.network().fifo;
+      if (fifo == nullptr) return;
+      while (const auto put = fifo->peek(fifo->taken.read())) {
+        land(source, *put);
+        fifo->taken.post(fifo->taken.read() + 1);
+        fifo->delivered.post(fifo->taken.read());
       }
     }
   }
@@ -85,39 +85,41 @@ class Group {
   }
 
   void add_memory(const protocol::Context& owner, const runtime::Footprint& footprint) {
-    auto* control = zeros<protocol::Control>(footprint.segment_bytes);
+    auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
     auto* heap = zeros<std::byte>(kHeapBytes);
     heaps.emplace_back(transport::Region{{mappings_.back(), heap}, kHeapBytes});
-    for (int place = 0; place < owner.neighbours(); ++place) {
-      contexts[owner.neighbour(place)].controls[owner.place()] = control;
-      contexts[owner.neighbour(place)].heaps[owner.place()] = heap;
+    for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {
+      contexts[owner.local_peer(local_rank)].controls[owner.local_rank()] = control;
+      contexts[owner.local_peer(local_rank)].heaps[owner.local_rank()] = heap;
     }
   }
 
-  void add_dock(protocol::GroupContext& owner, const protocol::DockLayout& layout,
-                const Scenario& scenario) {
+  void add_rdma_buffer(protocol::GroupContext& owner, const protocol::RdmaLayout& layout,
+                       const Scenario& scenario) {
     owner.network_view.layout = layout;
     owner.network_view.all_pairs = !scenario.rails;
-    owner.network_view.eager = scenario.eager;
-    owner.network_view.queue = zeros<protocol::Queue>(sizeof(protocol::Queue));
-    auto* dock = zeros<std::byte>(layout.bytes());
-    auto* bells = zeros<protocol::Signal>(layout.bells() * sizeof(protocol::Signal));
-    for (int place = 0; place < owner.neighbours(); ++place) {
-      contexts[owner.neighbour(place)].network_view.docks[owner.place()] = dock;
-      contexts[owner.neighbour(place)].network_view.bells[owner.place()] = bells;
+    owner.network_view.flagged_packets = scenario.eager;
+    owner.network_view.fifo = zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo));
+    auto* rdma_buffer = zeros<std::byte>(layout.bytes());
+    auto* signals = zeros<protocol::Signal>(layout.signals() * sizeof(protocol::Signal));
+    for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {
+      contexts[owner.local_peer(local_rank)].network_view.rdma_buffers[owner.local_rank()] =
+          rdma_buffer;
+      contexts[owner.local_peer(local_rank)].network_view.signals[owner.local_rank()] = signals;
     }
   }
 
-  void land(const protocol::Context& source, const protocol::Write& write) const {
-    const protocol::DockLayout& layout = source.network().layout;
-    require(write.peer < source.ranks && source.writes_to(write.peer) &&
-                write.chime.bell() < layout.bells() &&
-                std::max(write.from, write.to) + write.bytes <= layout.bytes(),
+  void land(const protocol::Context& source, const protocol::Put& put) const {
+    const protocol::RdmaLayout& layout = source.network().layout;
+    require(put.peer < source.ranks && source.writes_to(put.peer) &&
+                put.signal_op.index() < layout.signals() &&
+                std::max(put.from, put.to) + put.bytes <= layout.bytes(),
             "a write that no port could make");
-    const protocol::Context& target = contexts[write.peer];
-    std::memcpy(target.network().docks[target.place()] + write.to,
-                source.network().docks[source.place()] + write.from, write.bytes);
-    target.network().bells[target.place()][write.chime.bell()].word += write.chime.amount();
+    const protocol::Context& target = contexts[put.peer];
+    std::memcpy(target.network().rdma_buffers[target.local_rank()] + put.to,
+                source.network().rdma_buffers[source.local_rank()] + put.from, put.bytes);
+    target.network().signals[target.local_rank()][put.signal_op.index()].word +=
+        put.signal_op.amount();
   }
 
   std::vector<std::shared_ptr<void>> mappings_;

@@ -20,7 +20,7 @@ constexpr int kGroupRanks = 3;
 
 /// The wire format, stated apart from the library's.
 struct Datagram {
-  enum Kind : std::uint8_t { kQuestion, kAnswer, kWake, kFarewell };
+  enum Kind : std::uint8_t { kQuestion, kAnswer, kWake, kClose };
 
   std::array<std::uint64_t, 2> password;
   std::uint32_t kind;
@@ -32,12 +32,12 @@ struct Datagram {
 /// Rank 0 of a group whose other ranks seem to have the same socket, and so never answer.
 class Line {
  public:
-  Line() : hotline(transport::Rounds(0, kGroupRanks, all_gather_)) {}
+  Line() : heartbeat(transport::Bootstrap(0, kGroupRanks, all_gather_)) {}
 
   void send(const Datagram& datagram, std::size_t bytes) const {
     std::array<std::byte, 2 * sizeof(Datagram)> padded{};
     std::memcpy(padded.data(), &datagram, sizeof(datagram));
-    const sockaddr_in to{AF_INET, card.port, {htonl(INADDR_LOOPBACK)}, {}};
+    const sockaddr_in to{AF_INET, contact.port, {htonl(INADDR_LOOPBACK)}, {}};
     require(::sendto(socket_.get(), padded.data(), bytes, 0, reinterpret_cast<const sockaddr*>(&to),
                      sizeof(to)) >= 0,
             "cannot send a datagram");
@@ -46,10 +46,10 @@ class Line {
   struct {
     std::array<std::uint64_t, 2> password;
     in_port_t port;
-  } card{};  // The last record's body starts with it.
+  } contact{};  // The last record's body starts with it.
 
  private:
-  transport::Descriptor socket_{::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+  transport::FileDescriptor socket_{::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
   transport::AllGather all_gather_ = [this](auto mine, auto all) {
     constexpr int kRankOffset = 8;
     constexpr int kBodyOffset = 16;
@@ -57,11 +57,11 @@ class Line {
       std::memcpy(&all[rank * mine.size()], mine.data(), mine.size());
       std::memcpy(&all[rank * mine.size() + kRankOffset], &rank, sizeof(rank));
     }
-    std::memcpy(&card, &mine[kBodyOffset], sizeof(card));
+    std::memcpy(&contact, &mine[kBodyOffset], sizeof(contact));
   };
 
  public:
-  transport::Hotline hotline;  // Last, since its start-up uses the rest.
+  runtime::Heartbeat heartbeat;  // Last, since its start-up uses the rest.
 };
 
 struct Sample {
@@ -72,7 +72,7 @@ struct Sample {
 
 Sample read_sample(Input& input, const Line& line) {
   const auto usually = [&](int value) { return input.below(8) == 7 ? input.word() : value; };
-  Datagram datagram{line.card.password,
+  Datagram datagram{line.contact.password,
                     static_cast<std::uint32_t>(usually(Datagram::kAnswer)),
                     static_cast<std::int16_t>(usually(1 + input.below(2))),
                     static_cast<std::int16_t>(usually(0)),
@@ -82,7 +82,7 @@ Sample read_sample(Input& input, const Line& line) {
   const std::size_t bytes =
       input.below(8) == 7 ? input.below(2 * sizeof(Datagram)) : sizeof(Datagram);
   return {datagram, bytes,
-          bytes == sizeof(Datagram) && datagram.password == line.card.password &&
+          bytes == sizeof(Datagram) && datagram.password == line.contact.password &&
               datagram.to == 0 && datagram.from >= 0 && datagram.from < kGroupRanks &&
               datagram.kind != Datagram::kQuestion && datagram.kind != Datagram::kWake};
 }
@@ -90,12 +90,12 @@ Sample read_sample(Input& input, const Line& line) {
 void expect_reply(Line& line, const Sample& sample) {
   line.send(sample.datagram, sample.bytes);
 
-  const auto replies = line.hotline.serve({}, runtime::Inquiry::kTick);
+  const auto replies = line.heartbeat.serve({}, runtime::BlameTracker::kTick);
   // A question from rank 0 is answered to rank 0.
   if (sample.datagram.kind == Datagram::kQuestion && sample.datagram.from == 0) return;
   require(replies.size() == (sample.is_reply ? 1 : 0), "a datagram was misjudged");
-  std::optional status = std::bit_cast<transport::Hotline::Status>(sample.datagram.status);
-  if (sample.datagram.kind == Datagram::kFarewell) status.reset();
+  std::optional status = std::bit_cast<runtime::Heartbeat::Status>(sample.datagram.status);
+  if (sample.datagram.kind == Datagram::kClose) status.reset();
   require(
       replies.empty() || (replies[0].peer == sample.datagram.from && replies[0].status == status),
       "a reply is not what was sent");
@@ -103,40 +103,42 @@ void expect_reply(Line& line, const Sample& sample) {
 
 }  // namespace
 
-bool fuzz_hotline(Input input) {
+bool fuzz_heartbeat(Input input) {
   set_pace(Pace::kStill);
   Line line;
   const Sample first = read_sample(input, line);
   expect_reply(line, first);
 
-  const auto mailbox = std::make_unique<protocol::Mailbox>();
+  const auto host_status = std::make_unique<protocol::HostStatus>();
   protocol::Context context{{0, kGroupRanks}};
-  context.mailbox = mailbox.get();
+  context.host_status = host_status.get();
   context.masks = input.flag();
-  runtime::Inquiry inquiry(context, line.hotline);
-  std::array<bool, kGroupRanks> hung_up{};
+  runtime::BlameTracker blame_tracker(context, line.heartbeat);
+  std::array<bool, kGroupRanks> has_ended{};
   for (std::uint32_t tick = 1; tick <= 6; ++tick) {
-    const protocol::Lateness late{tick, 1, protocol::Operation::kLowLatencyDispatch, {}};
-    for (const int peer : {1, 2}) mailbox->late[peer].write(std::bit_cast<std::uint64_t>(late));
+    const protocol::WaitReport wait_report{tick, 1, protocol::Operation::kLowLatencyDispatch, {}};
+    for (const int peer : {1, 2})
+      host_status->wait_reports[peer].write(std::bit_cast<std::uint64_t>(wait_report));
     const Sample sample = read_sample(input, line);
     line.send(sample.datagram, sample.bytes);
-    const auto said = std::bit_cast<protocol::Verdict>(
+    const auto said = std::bit_cast<protocol::Blame>(
         std::array{sample.datagram.status[2], sample.datagram.status[3]});
-    if (sample.is_reply && said.finding == protocol::Finding::kEnded &&
+    if (sample.is_reply && said.peer_state == protocol::PeerState::kEnded &&
         said.culprit == sample.datagram.from) {
-      hung_up[said.culprit] = true;
+      has_ended[said.culprit] = true;
     }
-    if (sample.is_reply && sample.datagram.kind == Datagram::kFarewell)
-      hung_up[sample.datagram.from] = true;
-    line.hotline.wake();
-    inquiry.tick();
-    require(inquiry.waits().size() == 2, "the inquiry lost a wait");
-    for (const runtime::Inquiry::Wait& wait : inquiry.waits()) {
-      require(
-          wait.verdict.culprit >= 0 && wait.verdict.culprit < kGroupRanks &&
-              wait.verdict.finding <= protocol::Finding::kHeldUp &&
-              (wait.verdict.finding != protocol::Finding::kEnded || hung_up[wait.verdict.culprit]),
-          "a baseless verdict: " + runtime::describe_wait(0, wait.peer, late, wait.verdict, 0));
+    if (sample.is_reply && sample.datagram.kind == Datagram::kClose)
+      has_ended[sample.datagram.from] = true;
+    line.heartbeat.wake();
+    blame_tracker.tick();
+    require(blame_tracker.waits().size() == 2, "the inquiry lost a wait");
+    for (const runtime::BlameTracker::Wait& wait : blame_tracker.waits()) {
+      require(wait.blame.culprit >= 0 && wait.blame.culprit < kGroupRanks &&
+                  wait.blame.peer_state <= protocol::PeerState::kHeldUp &&
+                  (wait.blame.peer_state != protocol::PeerState::kEnded ||
+                   has_ended[wait.blame.culprit]),
+              "a baseless verdict: " +
+                  runtime::describe_wait(0, wait.peer, wait_report, wait.blame, 0));
     }
   }
   return !first.is_reply;

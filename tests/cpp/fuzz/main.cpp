@@ -45,12 +45,12 @@ int main(int count, char** arguments) {
   using namespace shuttle::test::fuzz;  // NOLINT(google-build-using-namespace)
   const std::string_view name = count > 1 ? arguments[1] : "";
   if (name == "rejections") return check_rejections(), 0;
-  const auto target = name == "hotline"   ? fuzz_hotline
-                      : name == "mail"    ? fuzz_mail
-                      : name == "startup" ? fuzz_startup
-                                          : nullptr;
+  const auto target = name == "heartbeat"  ? fuzz_heartbeat
+                      : name == "messages" ? fuzz_messages
+                      : name == "startup"  ? fuzz_startup
+                                           : nullptr;
   require(target != nullptr && count == 4,
-          "give hotline, mail or startup, a first seed and a count");
+          "give heartbeat, messages or startup, a first seed and a count");
   __sanitizer_set_death_callback(name_seed);
   run_seeds(target, std::strtoull(arguments[2], nullptr, 10),
             std::strtoull(arguments[3], nullptr, 10));

@@ -17,7 +17,7 @@ Scenario read_scenario(Input& input) {
   scenario.rails = input.flag() && node_size < ranks;
   scenario.eager = input.flag() && node_size < ranks;
   scenario.masks = input.flag() && !scenario.rails && !scenario.eager;
-  scenario.tokens = 1 + input.below(Scenario::kMostTokens);
+  scenario.tokens = 1 + input.below(Scenario::kMaxCallTokens);
   scenario.topk = 1 + input.below(4);
   scenario.stride = input.below(4);
   scenario.expert_major = input.flag();
@@ -28,37 +28,37 @@ Scenario read_scenario(Input& input) {
 
 Damage read_damage(Input& input, int ranks) {
   using enum Stage;
-  using enum Mail;
-  constexpr auto kKinds = std::to_array<std::pair<Stage, Mail>>({{kPlan, kHeader},
-                                                                 {kPlan, kCounts},
-                                                                 {kPlan, kCounts},
-                                                                 {kDispatch, kHeader},
-                                                                 {kDispatch, kAlarm},
-                                                                 {kDispatch, kRecord},
-                                                                 {kDispatch, kWaybill},
-                                                                 {kCombine, kHeader},
-                                                                 {kCombine, kNote},
-                                                                 {kCombine, kOrder},
-                                                                 {kPack, kHeader},
-                                                                 {kPack, kAlarm},
-                                                                 {kPack, kCounts},
-                                                                 {kPack, kEntry},
-                                                                 {kPack, kSlot},
-                                                                 {kPack, kTag},
-                                                                 {kWeigh, kHeader},
-                                                                 {kWeigh, kSlot},
-                                                                 {kWeigh, kTag}});
-  const auto [stage, mail] = kKinds[input.below(kKinds.size())];
+  using enum MessageKind;
+  constexpr auto kKinds = std::to_array<std::pair<Stage, MessageKind>>({{kPlan, kHeader},
+                                                                        {kPlan, kCounts},
+                                                                        {kPlan, kCounts},
+                                                                        {kDispatch, kHeader},
+                                                                        {kDispatch, kAbort},
+                                                                        {kDispatch, kRecord},
+                                                                        {kDispatch, kForwardMeta},
+                                                                        {kCombine, kHeader},
+                                                                        {kCombine, kSlotMeta},
+                                                                        {kCombine, kGatherList},
+                                                                        {kPack, kHeader},
+                                                                        {kPack, kAbort},
+                                                                        {kPack, kCounts},
+                                                                        {kPack, kEntry},
+                                                                        {kPack, kSlot},
+                                                                        {kPack, kPacketFlag},
+                                                                        {kWeigh, kHeader},
+                                                                        {kWeigh, kSlot},
+                                                                        {kWeigh, kPacketFlag}});
+  const auto [stage, message_kind] = kKinds[input.below(kKinds.size())];
   const int reader = input.below(ranks);
   const int peer = (reader + 1 + input.below(ranks - 1)) % ranks;
   // Most of a header is terms, which are only compared. Its rows and offsets come last.
-  const int word = mail == kHeader && input.flag() ? 28 + input.below(8) : input.byte();
-  return {stage, mail, peer, word, input.word(), input.flag(), input.below(4), reader};
+  const int word = message_kind == kHeader && input.flag() ? 28 + input.below(8) : input.byte();
+  return {stage, message_kind, peer, word, input.word(), input.flag(), input.below(4), reader};
 }
 
 }  // namespace
 
-bool fuzz_mail(Input input) {
+bool fuzz_messages(Input input) {
   Scenario scenario = read_scenario(input);
   scenario.damages.resize(input.below(8));
   for (Damage& damage : scenario.damages) damage = read_damage(input, scenario.ranks);

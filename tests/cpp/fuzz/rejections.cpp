@@ -12,9 +12,9 @@ namespace {
 constexpr int kFar = 1 << 20;  // Beyond any tensor here, and a multiple of any alignment.
 
 // Words of mail.
-constexpr int kRowsNeeded = offsetof(protocol::Header, rows_needed) / 4;
-constexpr int kXOffset = offsetof(protocol::Header, x_offset) / 4;
-constexpr int kScalesOffset = offsetof(protocol::Header, scales_offset) / 4;
+constexpr int kRowsNeeded = offsetof(protocol::CallHeader, rows_needed) / 4;
+constexpr int kXOffset = offsetof(protocol::CallHeader, x_offset) / 4;
+constexpr int kScalesOffset = offsetof(protocol::CallHeader, scales_offset) / 4;
 constexpr int kCulprit = offsetof(protocol::Fault, culprit) / 4;
 
 /// Returns whether the scenario works without the damage, and with it blames the sender.
@@ -36,7 +36,7 @@ bool is_rejected(const char* what, Scenario scenario, const Damage& damage) {
 
 void check_rejections() {
   using enum Stage;
-  using enum Mail;
+  using enum MessageKind;
   // The peer is not the last rank, nor the reader's only one, so no guess would name it.
   const Scenario node{.ranks = 3, .tokens = 2, .extras = true};
   const Scenario by_expert{.ranks = 3, .expert_major = true};
@@ -65,7 +65,7 @@ void check_rejections() {
       {"fewer rows than its experts need",
        by_expert,
        {.stage = kDispatch,
-        .mail = kHeader,
+        .message_kind = kHeader,
         .peer = 1,
         .word = kRowsNeeded,
         .value = 9,
@@ -75,11 +75,11 @@ void check_rejections() {
       {"a record's row, in place", by_expert, {kDispatch, kRecord, 1, 0, kFar}},
       {"a record's expert, in a ring", ringed, {kDispatch, kRecord, 1, 0, 2}},
       {"a record's row, in a ring", ringed_by_expert, {kDispatch, kRecord, 1, 0, kFar}},
-      {"a waybill's position", nodes, {kDispatch, kWaybill, 2, first_position, kFar}},
-      {"a waybill's row", nodes_by_expert, {kDispatch, kWaybill, 2, 2 + 3 * 6, kFar}},
-      {"a note's row", by_expert, {kCombine, kNote, 1, 0, kFar}},
-      {"a note's row, without a heap", ringed_by_expert, {kCombine, kNote, 1, 0, 0}},
-      {"an order's position", nodes, {kCombine, kOrder, 2, 0, kFar}},
+      {"a waybill's position", nodes, {kDispatch, kForwardMeta, 2, first_position, kFar}},
+      {"a waybill's row", nodes_by_expert, {kDispatch, kForwardMeta, 2, 2 + 3 * 6, kFar}},
+      {"a note's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
+      {"a note's row, without a heap", ringed_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
+      {"an order's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
       {"an entry's token", node, {kPack, kEntry, 1, 0, 2}},
       {"an entry's token, when eager", eager, {kPack, kEntry, 2, 0, 0xffff}},
       {"an entry's slot", node, {kPack, kEntry, 1, 0, 6 << 16}},
@@ -88,8 +88,8 @@ void check_rejections() {
       {"a listing's count, too high for the next rank's rows", node, {kPack, kCounts, 1, 0, 4}},
       {"a listing's negative count", nodes, {kPack, kCounts, 1, 0, -1}},
       {"a listing's total", node, {kPack, kCounts, 1, 2, kFar}},
-      {"an alarm's culprit", node, {kDispatch, kAlarm, 1, kCulprit, 3}},
-      {"an alarm's cause", node, {kDispatch, kAlarm, 1, 0, 0xff}},
+      {"an alarm's culprit", node, {kDispatch, kAbort, 1, kCulprit, 3}},
+      {"an alarm's cause", node, {kDispatch, kAbort, 1, 0, 0xff}},
   };
   bool all = true;
   for (const Case& one : cases) all &= is_rejected(one.what, one.scenario, one.damage);
@@ -98,7 +98,7 @@ void check_rejections() {
   // No check is needed here, but arithmetic on the owner must not overflow.
   Scenario scenario = nodes;
   scenario.damages = {{.stage = kDispatch,
-                       .mail = kWaybill,
+                       .message_kind = kForwardMeta,
                        .peer = 0,
                        .word = 1,
                        .value = INT32_MIN,

@@ -59,7 +59,7 @@ class Caller {
     const std::size_t bytes = count * sizeof(T);
     if (may_share && (scenario_.in_heap >> context_.rank & 1U) != 0) {
       heap_left_ -= protocol::round_up<std::size_t>(bytes, kRowAlignment);
-      return reinterpret_cast<T*>(context_.heaps[context_.place()] + heap_left_);
+      return reinterpret_cast<T*>(context_.heaps[context_.local_rank()] + heap_left_);
     }
     memory_.push_back(group_.executors[context_.rank]->allocate(bytes));
     return static_cast<T*>(std::memset(memory_.back().get(), 0, bytes));
@@ -85,7 +85,7 @@ class Caller {
     const protocol::Call call(context_, operation);
     for (const Damage& one : scenario_.damages) {
       if (one.stage != stage || one.reader != context_.rank || failed()) continue;
-      const Words words = find_mail(call, args, one);
+      const Words words = find_message(call, args, one);
       if (!words.empty()) wounds_.push_back({&one, &words[one.word % words.size()]});
     }
     damage();
@@ -94,7 +94,7 @@ class Caller {
     wounds_.clear();
   }
 
-  [[nodiscard]] bool failed() const { return context_.mailbox->failed.reached(1); }
+  [[nodiscard]] bool failed() const { return context_.host_status->failed.reached(1); }
 
   Handle plan() {
     const Routing routing{.tokens = tokens_,
@@ -103,11 +103,11 @@ class Caller {
                           .order = scenario_.expert_major ? Order::kExpertMajor : Order::kRankMajor,
                           .alignment = scenario_.expert_major && scenario_.extras ? 4 : 1};
     auto* memory = array<std::byte>(
-        protocol::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes);
-    const protocol::PlanArgs args = runtime::plan_task(context_, routing, memory);
+        protocol::throughput::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes);
+    const protocol::throughput::PlanArgs args = runtime::plan_task(context_, routing, memory);
     launch(Stage::kPlan, Operation::kPlan, args);
-    constexpr int kMostRows = 256;  // As `max_rows` would be.
-    const int rows = std::min(args.routes.summary->rows_in, kMostRows);
+    constexpr int kMaxRows = 256;  // As `max_rows` would be.
+    const int rows = std::min(args.routes.summary->rows_in, kMaxRows);
     require(rows >= 0, "a plan gave fewer rows than none");
     return {.memory = memory,
             .tokens = tokens_,
@@ -153,7 +153,7 @@ class Caller {
   void exchange(Stage stage, Operation operation, const LowLatencyHandle& handle, const In& input,
                 const Out& output) {
     auto args = runtime::low_latency_task(context_, handle, input, output);
-    args.ticket = 0;
+    args.pending_slot = 0;
     args.send = args.receive = true;
     launch(stage, operation, args);
   }
@@ -210,9 +210,9 @@ std::vector<std::optional<Error>> play(const Scenario& scenario) {
 
   std::vector<std::optional<Error>> errors(scenario.ranks);
   for (const protocol::Context& context : group.contexts) {
-    protocol::Mailbox& mailbox = *context.mailbox;
-    if (!mailbox.failed.reached(1)) continue;
-    errors[context.rank] = runtime::describe(context.rank, mailbox.fault, mailbox.reason);
+    protocol::HostStatus& host_status = *context.host_status;
+    if (!host_status.failed.reached(1)) continue;
+    errors[context.rank] = runtime::describe(context.rank, host_status.fault, host_status.reason);
   }
   return errors;
 }

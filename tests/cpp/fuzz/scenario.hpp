@@ -11,23 +11,23 @@ namespace shuttle::test::fuzz {
 
 enum class Stage : std::uint8_t { kPlan, kDispatch, kCombine, kPack, kWeigh };  // In this order.
 
-enum class Mail : std::uint8_t {
-  kAlarm,    // It is raised too. The words are those of its Fault.
-  kHeader,   // Of a letter; in a low-latency call, the brief or the whole cover.
-  kCounts,   // Of a plan's letter, or of a listing.
-  kRecord,   // Beside a dispatched token, in place or in a ring.
-  kWaybill,  // Beside one on a link.
-  kNote,     // Beside a row in a combine's ring.
-  kOrder,
-  kEntry,  // Of a listing.
-  kSlot,   // Of the staging: a row, and its scales or LogFMT's bounds.
-  kTag,    // That ends a slot's or a list's first packet.
+enum class MessageKind : std::uint8_t {
+  kAbort,        // It is raised too. The words are those of its Fault.
+  kHeader,       // Of a letter; in a low-latency call, the brief or the whole cover.
+  kCounts,       // Of a plan's letter, or of a listing.
+  kRecord,       // Beside a dispatched token, in place or in a ring.
+  kForwardMeta,  // Beside one on a link.
+  kSlotMeta,     // Beside a row in a combine's ring.
+  kGatherList,
+  kEntry,       // Of a listing.
+  kSlot,        // Of the staging: a row, and its scales or LogFMT's bounds.
+  kPacketFlag,  // That ends a slot's or a list's first packet.
 };
 
 /// One 32-bit word of what `peer` sent, as `reader` sees it throughout a call.
 struct Damage {
   Stage stage;
-  Mail mail;
+  MessageKind message_kind;
   int peer;
   int word;  // It wraps around.
   std::int32_t value;
@@ -56,7 +56,7 @@ struct Scenario {
   [[nodiscard]] int experts() const { return kLocalExperts * ranks; }
   static constexpr int kLocalExperts = 2;
   static constexpr int kHidden = 128;
-  static constexpr int kMostTokens = 12;
+  static constexpr int kMaxCallTokens = 12;
 };
 
 /// Runs the library's stages, the same way every time, and returns each rank's error.

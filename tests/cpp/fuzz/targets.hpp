@@ -5,8 +5,8 @@
 
 namespace shuttle::test::fuzz {
 
-bool fuzz_hotline(Input input);
-bool fuzz_mail(Input input);
+bool fuzz_heartbeat(Input input);
+bool fuzz_messages(Input input);
 bool fuzz_startup(Input input);
 
 /// Each check on a peer's mail, with damage made for it.

@@ -10,8 +10,8 @@ namespace {
 using transport::Nic;
 using transport::rdma_nics;
 
-std::string nearest(const FakeSysfs& sysfs, const std::string& gpu, int place = 0) {
-  return transport::nearest_nic(rdma_nics(sysfs.root()), gpu, place, sysfs.root()).name;
+std::string nearest(const FakeSysfs& sysfs, const std::string& gpu, int local_rank = 0) {
+  return transport::nearest_nic(rdma_nics(sysfs.root()), gpu, local_rank, sysfs.root()).name;
 }
 
 TEST(Nics, AHostWithoutRdmaHasNone) { EXPECT_TRUE(rdma_nics(FakeSysfs().root()).empty()); }
@@ -45,9 +45,9 @@ TEST(Nics, OneOnTheGpusSwitchBeatsOneOnItsRootComplex) {
   sysfs.add_device("pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0/0000:03:00.0", 0);
   sysfs.add_device("pci0000:80/0000:80:02.0/0000:8a:00.0", 0);
 
-  for (int place = 0; place < 3; ++place) {
-    EXPECT_EQ(nearest(sysfs, "0000:03:00.0", place), "mlx5_1");
-    EXPECT_EQ(nearest(sysfs, "0000:8A:00.0", place), "mlx5_2");
+  for (int local_rank = 0; local_rank < 3; ++local_rank) {
+    EXPECT_EQ(nearest(sysfs, "0000:03:00.0", local_rank), "mlx5_1");
+    EXPECT_EQ(nearest(sysfs, "0000:8A:00.0", local_rank), "mlx5_2");
   }
 }
 

@@ -17,19 +17,19 @@ Scheduler* scheduler = nullptr;
 /// The copies that one block has started.
 class Engine final : public Actor {
  public:
-  enum class Kind : std::uint8_t { kStore, kBulkStore, kBulkCopy };
+  enum class Kind : std::uint8_t { kStore, kTmaStore, kTmaCopy };
 
   explicit Engine(int of_rank) : Actor(of_rank) { carries = true; }
 
   void start(Kind kind, void* to, const void* from, std::size_t bytes) {
     const auto* source = static_cast<const std::byte*>(from);
     Pending& one = pending_.emplace_back();
-    if (kind != Kind::kBulkCopy) {
+    if (kind != Kind::kTmaCopy) {
       one.held.assign(source, source + bytes);
       source = one.held.data();
     }
     one.copy = {static_cast<std::byte*>(to), source, static_cast<int>(bytes)};
-    bulk_ = kind != Kind::kStore;
+    tma_ = kind != Kind::kStore;
     ready = true;
   }
 
@@ -49,7 +49,7 @@ class Engine final : public Actor {
   }
 
   /// A stage has one mover, so its copies are all of one sort.
-  [[nodiscard]] bool bulk() const { return bulk_; }
+  [[nodiscard]] bool tma() const { return tma_; }
 
  private:
   struct Pending {
@@ -58,7 +58,7 @@ class Engine final : public Actor {
   };
 
   std::vector<Pending> pending_;
-  bool bulk_ = false;
+  bool tma_ = false;
 };
 
 class Block;
@@ -185,12 +185,12 @@ void store(void* to, const void* from, std::size_t bytes) {
   start_copy(Engine::Kind::kStore, to, from, bytes);
 }
 
-void bulk_store(void* to, const void* from, std::size_t bytes) {
-  start_copy(Engine::Kind::kBulkStore, to, from, bytes);
+void tma_store(void* to, const void* from, std::size_t bytes) {
+  start_copy(Engine::Kind::kTmaStore, to, from, bytes);
 }
 
-void bulk_copy(void* to, const void* from, std::size_t bytes) {
-  start_copy(Engine::Kind::kBulkCopy, to, from, bytes);
+void tma_copy(void* to, const void* from, std::size_t bytes) {
+  start_copy(Engine::Kind::kTmaCopy, to, from, bytes);
 }
 
 void flush() {
@@ -199,7 +199,7 @@ void flush() {
 
 void fence(std::memory_order order) {
   const bool releases = order != std::memory_order_relaxed && order != std::memory_order_acquire;
-  if (running != nullptr && releases && !running->engine.bulk()) return flush();
+  if (running != nullptr && releases && !running->engine.tma()) return flush();
   step();
 }
 

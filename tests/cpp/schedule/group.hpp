@@ -42,8 +42,8 @@ class Group {
 
   Group(const Scenario& scenario, Scheduler& scheduler) : contexts(scenario.ranks) {
     for (int rank = 0; rank < scenario.ranks; ++rank) {
-      static_cast<protocol::Geometry&>(contexts[rank]) = {rank, scenario.ranks, scenario.node_size,
-                                                          scenario.rails};
+      static_cast<protocol::RankTopology&>(contexts[rank]) = {rank, scenario.ranks,
+                                                              scenario.node_size, scenario.rails};
     }
     const runtime::Footprint footprint(contexts[0], scenario.window_bytes, staging(scenario));
     for (protocol::GroupContext& context : contexts) {
@@ -51,12 +51,12 @@ class Group {
       context.timeout_ns = kTimeoutNanos;
       context.warning_ns = kTimeoutNanos / 2;
       context.window_bytes = scenario.window_bytes;
-      context.area_bytes = footprint.area_bytes;
+      context.staging_buffer_bytes = footprint.staging_buffer_bytes;
       context.masks = scenario.masks;
       context.heap_pages.fill(kHeapBytes / protocol::kHeapPageBytes);
-      context.mailbox = &executors.emplace_back(cpu::make_executor())->mailbox();
+      context.host_status = &executors.emplace_back(cpu::make_executor())->host_status();
       add_memory(context, footprint);
-      if (context.spans_nodes()) add_dock(context, footprint.dock, scenario);
+      if (context.spans_nodes()) add_rdma_buffer(context, footprint.rdma_layout, scenario);
     }
     for (int rank = 0; rank < scenario.ranks && contexts[0].spans_nodes(); ++rank) {
       proxies_.emplace_back(scheduler, contexts, rank);
@@ -83,7 +83,7 @@ class Group {
         {.ranks = scenario.ranks,
          .max_tokens = scenario.low_latency_tokens,
          .hidden = kWidestRow,
-         .topk = kMostSlots,
+         .topk = kMaxCallTopK,
          .type = Type::kFloat32,
          .network = {.ranks_per_node = scenario.node_size,
                      .topology = scenario.rails ? Topology::kRails : Topology::kMesh,
@@ -98,27 +98,28 @@ class Group {
   }
 
   void add_memory(const protocol::Context& owner, const runtime::Footprint& footprint) {
-    auto* control = zeros<protocol::Control>(footprint.segment_bytes);
+    auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
     std::byte* heap = memory.take(kHeapBytes, kPageBytes);
     heaps.emplace_back(transport::Region{{std::shared_ptr<void>(), heap}, kHeapBytes});
-    for (int place = 0; place < owner.neighbours(); ++place) {
-      contexts[owner.neighbour(place)].controls[owner.place()] = control;
-      contexts[owner.neighbour(place)].heaps[owner.place()] = heap;
+    for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {
+      contexts[owner.local_peer(local_rank)].controls[owner.local_rank()] = control;
+      contexts[owner.local_peer(local_rank)].heaps[owner.local_rank()] = heap;
     }
   }
 
-  void add_dock(protocol::GroupContext& owner, const protocol::DockLayout& layout,
-                const Scenario& scenario) {
-    const bool decodes = owner.area_bytes > 0;
+  void add_rdma_buffer(protocol::GroupContext& owner, const protocol::RdmaLayout& layout,
+                       const Scenario& scenario) {
+    const bool decodes = owner.staging_buffer_bytes > 0;
     owner.network_view.layout = layout;
     owner.network_view.all_pairs = decodes && !scenario.rails;
-    owner.network_view.eager = decodes && scenario.eager;
-    owner.network_view.queue = zeros<protocol::Queue>(sizeof(protocol::Queue));
-    auto* dock = zeros<std::byte>(layout.bytes());
-    auto* bells = zeros<protocol::Signal>(layout.bells() * sizeof(protocol::Signal));
-    for (int place = 0; place < owner.neighbours(); ++place) {
-      contexts[owner.neighbour(place)].network_view.docks[owner.place()] = dock;
-      contexts[owner.neighbour(place)].network_view.bells[owner.place()] = bells;
+    owner.network_view.flagged_packets = decodes && scenario.eager;
+    owner.network_view.fifo = zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo));
+    auto* rdma_buffer = zeros<std::byte>(layout.bytes());
+    auto* signals = zeros<protocol::Signal>(layout.signals() * sizeof(protocol::Signal));
+    for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {
+      contexts[owner.local_peer(local_rank)].network_view.rdma_buffers[owner.local_rank()] =
+          rdma_buffer;
+      contexts[owner.local_peer(local_rank)].network_view.signals[owner.local_rank()] = signals;
     }
   }
 

@@ -22,9 +22,9 @@ void run_blocks(int count, const std::function<void(int)>& stage);
 /// An ordinary store. It has read its source on return, and lands by the block's next release.
 void store(void* to, const void* from, std::size_t bytes);
 /// The same, but a release does not wait for it.
-void bulk_store(void* to, const void* from, std::size_t bytes);
+void tma_store(void* to, const void* from, std::size_t bytes);
 /// A bulk store that reads its source only as it lands.
-void bulk_copy(void* to, const void* from, std::size_t bytes);
+void tma_copy(void* to, const void* from, std::size_t bytes);
 void flush();
 
 void fence(std::memory_order order);

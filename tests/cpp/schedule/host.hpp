@@ -26,7 +26,7 @@ class Host {
         context_(group.contexts[rank]),
         rank_(rank),
         random_(scenario.seed * 64 + rank),
-        heap_(context_.heaps[context_.place()], Group::kHeapBytes),
+        heap_(context_.heaps[context_.local_rank()], Group::kHeapBytes),
         hook_percent_(random_.pick({30, 90, 100})),
         mask_(scenario.ranks) {}
 
@@ -87,17 +87,18 @@ class Host {
   }
 
   void check(const Call& call, const Results& results) {
-    const protocol::Mailbox& mailbox = *context_.mailbox;
-    const bool has_fault = mailbox.failed.word != 0;
+    const protocol::HostStatus& host_status = *context_.host_status;
+    const bool has_fault = host_status.failed.word != 0;
     const bool excused = (scheduler_.has_stopped_a_rank() || (scenario_.quitter >= 0 && !met_)) &&
                          scheduler_.now_ns() >= kTimeoutNanos && !reunited_;
     if (!excused && std::ranges::max(mask_) != 0) {
       fail(concat("rank ", rank_, ", ", call.name(), ": a needless mask"));
     }
     if (has_fault &&
-        (!excused || scenario_.masks || mailbox.fault.cause != protocol::Cause::kTimeout)) {
+        (!excused || scenario_.masks || host_status.fault.cause != protocol::Cause::kTimeout)) {
       fail(concat("rank ", rank_, ", ", call.name(), ": a needless fault, of cause ",
-                  static_cast<int>(mailbox.fault.cause), " with culprit ", mailbox.fault.culprit));
+                  static_cast<int>(host_status.fault.cause), " with culprit ",
+                  host_status.fault.culprit));
     }
     judge(rank_, call, results, has_fault);
   }
@@ -118,7 +119,8 @@ class Host {
                           .ids = routed.ids,
                           .order = batch.expert_major ? Order::kExpertMajor : Order::kRankMajor,
                           .alignment = batch.alignment};
-    const auto bytes = protocol::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes;
+    const auto bytes =
+        protocol::throughput::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes;
     routed.handle = {.memory = blank(bytes / 4).data(),
                      .tokens = routing.tokens,
                      .experts = batch.experts,
@@ -127,7 +129,8 @@ class Host {
                      .alignment = batch.alignment,
                      .rows = std::ssize(routed.rows),
                      .token_rows = blank(routed.rows.size() * batch.topk).data()};
-    const protocol::PlanArgs args = runtime::plan_task(context_, routing, routed.handle.memory);
+    const protocol::throughput::PlanArgs args =
+        runtime::plan_task(context_, routing, routed.handle.memory);
     launch(args);
     const Words counts = reference.counts(mask_);
     const Array found = input({args.routes.counts, args.routes.counts + counts.size()});
@@ -229,7 +232,8 @@ class Host {
                                .weights = floats(input(reference.token_weights()))},
         {.x = x_out.data(), .incomplete = scenario_.masks ? flags : nullptr});
     // So few rows would never fill the outbox.
-    if (random_.percent(30)) args.outbox_slots = std::min(args.outbox_slots, random_.between(1, 4));
+    if (random_.percent(30))
+      args.send_buffer_slots = std::min(args.send_buffer_slots, random_.between(1, 4));
     send(call, args, x, [=, this]() -> Results {
       const Words incomplete = scenario_.masks ? reference.incomplete(mask_) : Words();
       const auto* bytes = reinterpret_cast<const std::uint8_t*>(flags);
@@ -241,7 +245,7 @@ class Host {
 
   template <typename Args>
   void send(const Call& call, Args args, Array x, const std::function<Results()>& results) {
-    args.ticket = in_flight_.next_ticket(false);
+    args.pending_slot = in_flight_.next_pending_slot(false);
     args.send = true;
     args.receive = false;
     launch(args);

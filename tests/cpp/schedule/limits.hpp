@@ -12,11 +12,11 @@ inline constexpr int kMaxNodes = 4;
 inline constexpr int kMaxExperts = 16;
 inline constexpr int kMaxSlots = 16;
 inline constexpr int kMaxChunks = 16;
-inline constexpr int kOrderBytes = 128;
+inline constexpr int kGatherListBytes = 128;
 
 // With these, a few short rows have several pieces, and wrap the RDMA rings and the proxy's FIFO.
 inline constexpr int kPieceBytes = 256;
-inline constexpr int kLeastChunkBytes = 512;
+inline constexpr int kMinChunkBytes = 512;
 inline constexpr int kProxyFifoDepth = 16;
 
 // Here a block polls only when it has a reason to.

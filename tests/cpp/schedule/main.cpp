@@ -57,10 +57,11 @@ void report_signals() {
 bool is_suspected(const Group& group, int stopped) {
   for (const auto& context : group.contexts) {
     for (int peer = 0; peer < context.ranks && context.rank != stopped; ++peer) {
-      const auto late = std::bit_cast<protocol::Lateness>(context.mailbox->late[peer].read());
-      const bool lands = late.phase == protocol::Phase::kHeader &&
-                         context.neighbour(context.place_of(peer)) == stopped;
-      if (late.centiseconds > 0 && (peer == stopped || lands)) return true;
+      const auto wait_report =
+          std::bit_cast<protocol::WaitReport>(context.host_status->wait_reports[peer].read());
+      const bool lands = wait_report.phase == protocol::Phase::kHeader &&
+                         context.local_peer(context.local_rank_of(peer)) == stopped;
+      if (wait_report.centiseconds > 0 && (peer == stopped || lands)) return true;
     }
   }
   return false;
@@ -87,7 +88,7 @@ std::vector<std::int64_t> run_schedule(const Scenario& scenario, const Stop& sto
     }
   });
 
-  const auto has_fault = [](const auto& context) { return context.mailbox->failed.reached(1); };
+  const auto has_fault = [](const auto& context) { return context.host_status->failed.reached(1); };
   const auto gave_up = [&](const auto& context) {
     return context.rank != stop.rank && has_fault(context);
   };

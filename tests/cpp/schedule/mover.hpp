@@ -21,12 +21,12 @@ class LateMover {
 
   template <typename To>
   void scatter(int count, To to) const {
-    for (int i = 0; i < count; ++i) bulk_store(to(i), fetched_, bytes_);
+    for (int i = 0; i < count; ++i) tma_store(to(i), fetched_, bytes_);
   }
 
   template <typename From, typename To>
   static void copy(int count, int bytes, From from, To to) {
-    for (int i = 0; i < count; ++i) bulk_copy(to(i), from(i), bytes);
+    for (int i = 0; i < count; ++i) tma_copy(to(i), from(i), bytes);
   }
 
   template <typename From>
@@ -36,7 +36,7 @@ class LateMover {
     std::array<std::byte, protocol::kPieceBytes> total;
     step();
     cpu::sum_rows(type, terms, bytes, total.data());
-    bulk_store(to, total.data(), bytes);
+    tma_store(to, total.data(), bytes);
   }
 
   static void acquire() { step(); }

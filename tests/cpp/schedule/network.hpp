@@ -24,19 +24,20 @@ class Wire final : public Actor {
     carries = true;
   }
 
-  void add(std::uint64_t number, const protocol::Write& write) {
+  void add(std::uint64_t number, const protocol::Put& put) {
     const protocol::NetworkView& network = source_.network();
-    if (!source_.writes_to(peer) || write.chime.bell() >= network.layout.bells() ||
-        std::max(write.from, write.to) + write.bytes > network.layout.bytes()) {
+    if (!source_.writes_to(peer) || put.signal_op.index() >= network.layout.signals() ||
+        std::max(put.from, put.to) + put.bytes > network.layout.bytes()) {
       fail(concat("rank ", rank, " made a write to rank ", peer, " that no port could"));
     }
     Flight& flight =
-        flights_.emplace_back(Flight{number, write, scheduler_.random().percent(25), {}});
-    const int packet = network.eager ? protocol::kPacketBytes : write.bytes;
-    for (int first = 0; first < write.bytes; first += packet) {
-      flight.packets.push_back({target_.network().docks[target_.place()] + write.to + first,
-                                network.docks[source_.place()] + write.from + first,
-                                std::min(packet, write.bytes - first)});
+        flights_.emplace_back(Flight{number, put, scheduler_.random().percent(25), {}});
+    const int packet = network.flagged_packets ? protocol::kPacketBytes : put.bytes;
+    for (int first = 0; first < put.bytes; first += packet) {
+      flight.packets.push_back(
+          {target_.network().rdma_buffers[target_.local_rank()] + put.to + first,
+           network.rdma_buffers[source_.local_rank()] + put.from + first,
+           std::min(packet, put.bytes - first)});
     }
     ready = true;
     asleep = false;
@@ -49,24 +50,24 @@ class Wire final : public Actor {
 
   /// The number of the first command that is still awaited.
   [[nodiscard]] std::uint64_t oldest() const {
-    const auto first = std::ranges::lower_bound(flights_, excused_, {}, &Flight::number);
+    const auto first = std::ranges::lower_bound(flights_, abandoned_, {}, &Flight::number);
     return first == flights_.end() ? UINT64_MAX : first->number;
   }
-  void excuse_before(std::uint64_t number) { excused_ = number; }
+  void abandon_before(std::uint64_t number) { abandoned_ = number; }
 
   Actor* proxy = nullptr;  // It hears of every write that has landed.
 
  private:
   struct Flight {
     std::uint64_t number;
-    protocol::Write write;
+    protocol::Put put;
     bool may_stall;
     std::vector<Copy> packets;
   };
 
   /// How many of the first writes may be on their way.
   [[nodiscard]] std::size_t started() const {
-    const auto fenced = [](const Flight& flight) { return flight.write.fenced; };
+    const auto fenced = [](const Flight& flight) { return flight.put.fenced; };
     return std::find_if(flights_.begin() + 1, flights_.end(), fenced) - flights_.begin();
   }
 
@@ -80,65 +81,65 @@ class Wire final : public Actor {
       if (asleep) return;
     }
     if (flight->packets.empty()) {
-      ring(flight->write.chime);
+      apply_signal(flight->put.signal_op);
       flights_.erase(flight);
       ready = !flights_.empty();
       proxy->asleep = false;
       return;
     }
     const auto packet = flight->packets.begin() + random.bits() % flight->packets.size();
-    packet->land_part(random, source_.eager());
+    packet->land_part(random, source_.flagged_packets());
     if (packet->bytes == 0) flight->packets.erase(packet);
-    if (source_.eager()) scheduler_.note_change(nullptr);
+    if (source_.flagged_packets()) scheduler_.note_change(nullptr);
   }
 
-  void ring(protocol::Chime chime) const {
-    if (chime.silent()) return;
-    protocol::Signal& bell = target_.network().bells[target_.place()][chime.bell()];
-    bell.post(bell.read() + chime.amount());
+  void apply_signal(protocol::SignalOp signal_op) const {
+    if (signal_op.empty()) return;
+    protocol::Signal& signal = target_.network().signals[target_.local_rank()][signal_op.index()];
+    signal.post(signal.read() + signal_op.amount());
   }
 
   Scheduler& scheduler_;
   const protocol::Context& source_;
   const protocol::Context& target_;
   std::vector<Flight> flights_;
-  std::uint64_t excused_ = 0;
+  std::uint64_t abandoned_ = 0;
 };
 
 /// Takes one rank's commands, and reports how many have landed.
 class Proxy final : public Actor {
  public:
   Proxy(Scheduler& scheduler, const std::vector<protocol::GroupContext>& contexts, int of_rank)
-      : Actor(of_rank), scheduler_(scheduler), queue_(*contexts[of_rank].network().queue) {
+      : Actor(of_rank), scheduler_(scheduler), fifo_(*contexts[of_rank].network().fifo) {
     peer = rank;
     carries = ready = true;
     scheduler.add(*this);
     for (const protocol::Context& target : contexts) {
       wires_.emplace_back(scheduler, contexts[rank], target).proxy = this;
-      if (!target.is_neighbour(rank)) scheduler.add(wires_.back());
+      if (!target.same_node(rank)) scheduler.add(wires_.back());
     }
   }
 
   void act() override {
     polled = 0;
-    const auto write = queue_.peek(taken_);
-    if (write) {
-      wires_.at(write->peer).add(taken_, *write);
-      queue_.taken.post(++taken_);
+    const auto put = fifo_.peek(taken_);
+    if (put) {
+      wires_.at(put->peer).add(taken_, *put);
+      fifo_.taken.post(++taken_);
     }
     for (Wire& wire : wires_) {
-      if (queue_.excused[wire.peer].read() != 0) wire.excuse_before(taken_);
+      if (fifo_.abandoned[wire.peer].read() != 0) wire.abandon_before(taken_);
     }
     const Wire& last = *std::ranges::min_element(wires_, {}, &Wire::oldest);
-    queue_.awaited.write(last.peer);
-    queue_.delivered.post(std::min(last.oldest(), taken_));
-    asleep = !write;
+    fifo_.awaited.write(last.peer);
+    fifo_.delivered.post(std::min(last.oldest(), taken_));
+    asleep = !put;
     std::ignore = scheduler_.step();
   }
 
  private:
   Scheduler& scheduler_;
-  protocol::Queue& queue_;
+  protocol::ProxyFifo& fifo_;
   std::deque<Wire> wires_;  // By target.
   std::uint64_t taken_ = 0;
 };

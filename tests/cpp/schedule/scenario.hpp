@@ -13,7 +13,7 @@ namespace shuttle::test::schedule {
 
 inline constexpr std::uint64_t kTimeoutNanos = 1'000'000'000;
 inline constexpr int kWidestRow = 100;  // Of FP32 values. That is two pieces here.
-inline constexpr int kMostSlots = 3;    // Of a token.
+inline constexpr int kMaxCallTopK = 3;  // Of a token.
 
 struct Batch {
   int experts;
@@ -102,7 +102,7 @@ class Scenario {
  private:
   int add_batch(int max_tokens, bool expert_major, int alignment) {
     Batch batch{random_.between(ranks - 1, 2 * ranks + 1),
-                random_.between(1, kMostSlots),
+                random_.between(1, kMaxCallTopK),
                 max_tokens,
                 expert_major,
                 alignment,
@@ -164,9 +164,9 @@ class Scenario {
       return;
     }
     const int percent = random_.pick({0, 25, 70});
-    for (auto place = std::ssize(calls) - 1; place >= 2; --place) {
+    for (auto index = std::ssize(calls) - 1; index >= 2; --index) {
       if (random_.percent(percent))
-        calls.insert(calls.begin() + place, {Call::kUnmask, 0, 0, false, -1});
+        calls.insert(calls.begin() + index, {Call::kUnmask, 0, 0, false, -1});
     }
   }
 

@@ -12,8 +12,8 @@ namespace {
 constexpr int kPriorities = 1 << 20;
 constexpr std::uint64_t kShortestTickNanos = 100'000;
 constexpr std::uint64_t kLongestTickNanos = 200'000'000;
-constexpr std::uint64_t kMostNanos = 60'000'000'000;
-constexpr std::int64_t kMostSteps = 20'000'000;
+constexpr std::uint64_t kMaxNanos = 60'000'000'000;
+constexpr std::int64_t kMaxSteps = 20'000'000;
 
 }  // namespace
 
@@ -53,7 +53,7 @@ void Scheduler::run(const std::function<bool()>& ended,
 }
 
 bool Scheduler::step() {
-  if (++steps_ > kMostSteps) fail(concat("no end after ", kMostSteps, " steps"));
+  if (++steps_ > kMaxSteps) fail(concat("no end after ", kMaxSteps, " steps"));
   if (stopped_ >= 0 && now_ns_ >= stop_.wake_ns && --stop_.wake_steps < 0) wake();
   const int rank = running_->rank;
   if (running_->peer < 0 && steps_of_[rank]++ == stop_.step && rank == stop_.rank) {
@@ -67,8 +67,8 @@ bool Scheduler::step() {
 
 /// Only the place in a page counts, since the rest of an address differs from run to run.
 std::uint64_t Scheduler::bit_of(const void* word) {
-  const std::uint64_t place = std::bit_cast<std::uintptr_t>(word) % 4096;
-  return std::uint64_t{1} << (place * 0x9e37'79b9'7f4a'7c15 >> 58U);
+  const std::uint64_t offset = std::bit_cast<std::uintptr_t>(word) % 4096;
+  return std::uint64_t{1} << (offset * 0x9e37'79b9'7f4a'7c15 >> 58U);
 }
 
 void Scheduler::note_change(const void* word) {
@@ -113,7 +113,7 @@ Actor* Scheduler::choose() {
 void Scheduler::pass_time() {
   tick_ns_ = std::clamp(8 * tick_ns_, kShortestTickNanos, kLongestTickNanos);
   now_ns_ += tick_ns_;
-  if (now_ns_ > kMostNanos) fail(concat("no end after ", kMostNanos / 1'000'000'000, " seconds"));
+  if (now_ns_ > kMaxNanos) fail(concat("no end after ", kMaxNanos / 1'000'000'000, " seconds"));
   for (Actor* actor : actors_) actor->asleep = false;
 }
 

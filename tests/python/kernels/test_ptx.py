@@ -29,28 +29,28 @@ POST, READ = "Signal::post", "Signal::read"
 INSTRUCTIONS = {
     POST: "st.release.sys",
     READ: "ld.acquire.sys",
-    "Notice::write": "st.relaxed.sys",
-    "Notice::read": "ld.relaxed.sys",
+    "RelaxedWord::write": "st.relaxed.sys",
+    "RelaxedWord::read": "ld.relaxed.sys",
     "full_fence": "fence.sc.sys",
 }
 
 # The signals that a kernel must post, and those it must read, as the calling statements name them.
 # Only its own body counts: the functions for faults, which it calls, touch most signals too.
 ACROSS_NODES = {
-    "combine": ("bells filled freed done source", "bells filled freed done bell"),
+    "combine": ("signals filled freed done source", "signals filled freed done signal"),
     "deliver": ("done", "done"),
-    "dispatch": ("bells filled freed source", "bells filled freed bell"),
+    "dispatch": ("signals filled freed source", "signals filled freed signal"),
     "connect_check": ("source", ""),
     "layout": ("", ""),
     "masks": ("sent_and_rejoins source", "delivered"),
-    "plan": ("bells source planned", "bells"),
+    "plan": ("signals source planned", "signals"),
     "refuse": ("refused source", "delivered"),
     "spread": ("", ""),
-    "low_latency/combine_receive": ("", "sent sent_bell skipped_bell tag"),
+    "low_latency/combine_receive": ("", "sent sent_signal skipped_signal flag"),
     "low_latency/combine_send": ("sent source", "delivered"),
-    "low_latency/dispatch_receive": ("", "sent sent_bell skipped_bell tag"),
+    "low_latency/dispatch_receive": ("", "sent sent_signal skipped_signal flag"),
     "low_latency/dispatch_send": ("sent source", "taken"),
-    "low_latency/membership": ("sent source", "sent sent_bell skipped_bell sent_and_rejoins"),
+    "low_latency/membership": ("sent source", "sent sent_signal skipped_signal sent_and_rejoins"),
 }
 # Compiling is slow, and these have all that is not in the set above.
 ONE_NODE = {"plan": ("posted planned", "posted"), "low_latency/masking": ("", "")}

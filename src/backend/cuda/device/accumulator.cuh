@@ -11,7 +11,7 @@
 #include "protocol/base/floats.hpp"
 #include "shuttle/types.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 using protocol::kVectorBytes;
 
@@ -79,4 +79,4 @@ __device__ __forceinline__ void with_accumulator(Type type, Use use) {
   }
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -13,7 +13,7 @@
 #include "backend/cuda/device/threads.cuh"
 #include "protocol/low_latency/mover.hpp"
 
-namespace shuttle::gpu::low_latency {
+namespace shuttle::cuda_backend::low_latency {
 
 namespace stages = protocol::low_latency;
 
@@ -36,17 +36,17 @@ class Mover {
 
   template <typename To>
   __device__ void scatter(int count, To to, int offset) const {
-    for (const int place : protocol::below(count)) {
-      auto* target = reinterpret_cast<uint4*>(to(place) + offset) + Warp::member();
+    for (const int index : protocol::range(count)) {
+      auto* target = reinterpret_cast<uint4*>(to(index) + offset) + Warp::thread_rank();
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (i * kWarpSize < vectors_ - Warp::member()) target[i * kWarpSize] = held_[i];
+        if (i * kWarpSize < vectors_ - Warp::thread_rank()) target[i * kWarpSize] = held_[i];
       }
     }
   }
 
   template <typename To>
-  __device__ void scatter_fp8(int count, To to, stages::Tiling tiling, int offset,
+  __device__ void scatter_fp8(int count, To to, stages::PacketLayout packet_layout, int offset,
                               int scales_offset, bool power_of_two) const {
 #pragma unroll
     for (int step = 0; step < kHeld / 2; ++step) {
@@ -57,26 +57,26 @@ class Mover {
       const float times = scale.multiplier;
       const uint4 values{to_fp8(low.x, low.y, times), to_fp8(low.z, low.w, times),
                          to_fp8(high.x, high.y, times), to_fp8(high.z, high.w, times)};
-      const int vector = step * kWarpSize + Warp::member();
-      for (const int place : protocol::below(2 * vector < vectors_ ? count : 0)) {
-        std::byte* slot = to(place);
-        *reinterpret_cast<uint4*>(slot + tiling(offset + vector * kVectorBytes)) = values;
+      const int vector = step * kWarpSize + Warp::thread_rank();
+      for (const int index : protocol::range(2 * vector < vectors_ ? count : 0)) {
+        std::byte* slot = to(index);
+        *reinterpret_cast<uint4*>(slot + packet_layout(offset + vector * kVectorBytes)) = values;
         if (vector % kGroupLanes != 0) continue;
-        *reinterpret_cast<float*>(slot + tiling(scales_offset + vector / kGroupLanes * 4)) =
+        *reinterpret_cast<float*>(slot + packet_layout(scales_offset + vector / kGroupLanes * 4)) =
             scale.stored;
       }
     }
   }
 
-  __device__ static void weigh(Type type, const stages::Summands& summands, std::byte* to) {
+  __device__ static void weighted_sum(Type type, const stages::Summands& summands, std::byte* to) {
     with_accumulator(type, [&](const auto empty) {
-      for (int vector = summands.first_vector + Block<kThreads>::member();
+      for (int vector = summands.first_vector + Block<kThreads>::thread_rank();
            vector < summands.last_vector; vector += kThreads) {
         auto total = empty;
         for (int first = 0; first < summands.count; first += kTerms) {
           protocol::keep_rolled(first);
           add_rows(total, summands.list + first,
-                   summands.slots + summands.tiling(vector * kVectorBytes));
+                   summands.slots + summands.packet_layout(vector * kVectorBytes));
         }
         reinterpret_cast<uint4*>(to)[vector] = total.rounded();
       }
@@ -95,7 +95,7 @@ class Mover {
   /// keeps what it held: it stores nothing, and is in no group with a lane that does.
   template <int kLaneVectors, int kApart>
   __device__ void load(const std::byte* from) {
-    const int first = kLaneVectors * Warp::member();
+    const int first = kLaneVectors * Warp::thread_rank();
     const uint4* source = reinterpret_cast<const uint4*>(from) + first;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -154,4 +154,4 @@ class Mover {
   int vectors_ = 0;
 };
 
-}  // namespace shuttle::gpu::low_latency
+}  // namespace shuttle::cuda_backend::low_latency

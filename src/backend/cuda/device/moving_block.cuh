@@ -10,7 +10,7 @@
 #include "backend/cuda/kernels.hpp"
 #include "protocol/throughput/transfer.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 template <typename Mover>
 inline constexpr int kMovingThreads = Mover::kWarps * kWarpSize;
@@ -32,14 +32,14 @@ struct MovingBlock {
 template <typename Mover, typename Scratch>
 struct TransferLists {
   std::array<Scratch, Mover::kWarps> of_warp;
-  protocol::Peers peers;
+  protocol::throughput::Peers peers;
 };
 
 template <typename Mover, typename Lists>
 Kernel moving_kernel(const void* entry, const char* name) {
-  constexpr CopyPath kPath = std::is_same_v<Mover, BulkMover> ? CopyPath::kBulk : CopyPath::kVector;
-  static_assert(sizeof(MovingBlock<Mover, Lists>) <= most_shared_bytes(kPath));
+  constexpr CopyPath kPath = std::is_same_v<Mover, TmaMover> ? CopyPath::kTma : CopyPath::kVector;
+  static_assert(sizeof(MovingBlock<Mover, Lists>) <= max_shared_bytes(kPath));
   return {entry, name, kMovingThreads<Mover>, sizeof(MovingBlock<Mover, Lists>)};
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -11,19 +11,19 @@ namespace shuttle::protocol::direct {
 namespace {
 
 /// A write in NVSHMEM's terms, and in registers: a copy could otherwise alias its own arguments.
-struct Transfer {
-  __device__ Transfer(const DirectPort& port, const Write& write)
-      : to(port.dock + write.to),
-        from(port.dock + write.from),
-        bytes(write.bytes),
-        bell(write.chime.silent() ? nullptr : &port.bells[write.chime.bell()].word),
-        amount(write.chime.amount()),
-        pe(write.peer / port.ranks_per_pe) {}
+struct NvshmemPut {
+  __device__ NvshmemPut(const DirectPort& port, const Put& request)
+      : to(port.rdma_buffer + request.to),
+        from(port.rdma_buffer + request.from),
+        bytes(request.bytes),
+        signal(request.signal_op.empty() ? nullptr : &port.signals[request.signal_op.index()].word),
+        amount(request.signal_op.amount()),
+        pe(request.peer / port.ranks_per_pe) {}
 
   std::byte* to;
   const std::byte* from;
   int bytes;
-  std::uint64_t* bell;
+  std::uint64_t* signal;
   std::uint64_t amount;
   int pe;
 };
@@ -32,25 +32,25 @@ __device__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
 /// NVSHMEM's bare signal follows nothing. This one follows the thread's reads, since it may return
 /// their space, and its copies to mapped memory, which are plain stores.
-__device__ void ring(const Transfer& t) {
-  if (t.bell == nullptr) return;
+__device__ void apply_signal(const NvshmemPut& t) {
+  if (t.signal == nullptr) return;
   ::cuda::atomic_thread_fence(order::memory_order_release, ::cuda::thread_scope_system);
-  nvshmemx_signal_op(t.bell, t.amount, NVSHMEM_SIGNAL_ADD, t.pe);
+  nvshmemx_signal_op(t.signal, t.amount, NVSHMEM_SIGNAL_ADD, t.pe);
 }
 
 /// Where the peer's memory is mapped, NVSHMEM copies with one load in flight per lane. So each
 /// slice is first brought into the SM's cache, with many. A prefetch would stop at L2.
-__device__ void put_in_slices(const Transfer& t) {
+__device__ void put_in_slices(const NvshmemPut& t) {
   constexpr int kSectorBytes = 32;
   constexpr int kStepBytes = 32 * kSectorBytes;
   constexpr int kSteps = 8;  // With more, the warps of an SM evict each other's.
   for (int first = 0; first < t.bytes; first += kSteps * kStepBytes) {
-    const int bytes = lesser(t.bytes - first, kSteps * kStepBytes);
+    const int bytes = min(t.bytes - first, kSteps * kStepBytes);
     unsigned seen = 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       // No branch, which would make each load wait for the one before.
-      const int at = lesser(step * kStepBytes + lane() * kSectorBytes, bytes - 4);
+      const int at = min(step * kStepBytes + lane() * kSectorBytes, bytes - 4);
       seen ^= __ldca(reinterpret_cast<const unsigned*>(t.from + first + at));
     }
     if (seen == 1) __nanosleep(0);  // Loads that nothing uses would be dropped.
@@ -60,30 +60,30 @@ __device__ void put_in_slices(const Transfer& t) {
 
 }  // namespace
 
-__device__ void put(const DirectPort& port, const Write& write) {
-  const Transfer t(port, write);
-  if (write.fenced) nvshmem_fence();
+__device__ void put(const DirectPort& port, const Put& request) {
+  const NvshmemPut t(port, request);
+  if (request.fenced) nvshmem_fence();
   if (t.bytes == 0) {
-    ring(t);
-  } else if (t.bell == nullptr) {
+    apply_signal(t);
+  } else if (t.signal == nullptr) {
     nvshmem_putmem_nbi(t.to, t.from, t.bytes, t.pe);
   } else {
-    nvshmem_putmem_signal_nbi(t.to, t.from, t.bytes, t.bell, t.amount, NVSHMEM_SIGNAL_ADD, t.pe);
+    nvshmem_putmem_signal_nbi(t.to, t.from, t.bytes, t.signal, t.amount, NVSHMEM_SIGNAL_ADD, t.pe);
   }
 }
 
-__device__ void put_by_warp(const DirectPort& port, const Write& write) {
-  const Transfer t(port, write);
+__device__ void put_by_warp(const DirectPort& port, const Put& request) {
+  const NvshmemPut t(port, request);
   __syncwarp();
   if (t.bytes == 0 || nvshmem_ptr(t.to, t.pe) != nullptr) {
     put_in_slices(t);
     __syncwarp();
-    if (lane() == 0) ring(t);
+    if (lane() == 0) apply_signal(t);
     __syncwarp();
-  } else if (t.bell == nullptr) {
+  } else if (t.signal == nullptr) {
     nvshmemx_putmem_nbi_warp(t.to, t.from, t.bytes, t.pe);
   } else {
-    nvshmemx_putmem_signal_nbi_warp(t.to, t.from, t.bytes, t.bell, t.amount, NVSHMEM_SIGNAL_ADD,
+    nvshmemx_putmem_signal_nbi_warp(t.to, t.from, t.bytes, t.signal, t.amount, NVSHMEM_SIGNAL_ADD,
                                     t.pe);
   }
 }

@@ -5,14 +5,14 @@
 
 #include "protocol/base/thread_group.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 inline constexpr int kWarpSize = 32;
 
 struct Warp {
   static constexpr unsigned kEveryone = 0xffff'ffff;
 
-  __device__ static int member() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  __device__ static int thread_rank() { return static_cast<int>(threadIdx.x % kWarpSize); }
   __host__ __device__ static constexpr int size() { return kWarpSize; }
   __device__ static void sync() { __syncwarp(); }
   __device__ static bool all(bool vote) {
@@ -20,18 +20,18 @@ struct Warp {
     return __all_sync(kEveryone, vote) != 0;
   }
   __device__ static std::uint32_t ballot(bool vote) { return __ballot_sync(kEveryone, vote); }
-  __device__ static std::uint32_t unite(std::uint32_t bits) {
+  __device__ static std::uint32_t reduce_or(std::uint32_t bits) {
     return __reduce_or_sync(kEveryone, bits);
   }
   __device__ static int broadcast(int value) { return __shfl_sync(kEveryone, value, 0); }
 
   /// This warp's place in its block. Through a shuffle, the compiler knows that it is uniform.
-  __device__ static int place() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
+  __device__ static int index() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
 };
 
 template <int kThreads>
 struct Block {
-  __device__ static int member() { return static_cast<int>(threadIdx.x); }
+  __device__ static int thread_rank() { return static_cast<int>(threadIdx.x); }
   __host__ __device__ static constexpr int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
   __device__ static bool all(bool vote) { return __syncthreads_and(vote) != 0; }
@@ -41,4 +41,4 @@ struct Block {
   __device__ static Warp warp() { return {}; }
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -7,7 +7,7 @@
 #include <cuda/ptx>
 #include <nv/target>
 
-namespace shuttle::gpu::bulk {
+namespace shuttle::cuda_backend::tma {
 
 namespace ptx = ::cuda::ptx;
 
@@ -64,4 +64,4 @@ __device__ inline void fence_shared() {
   NV_IF_TARGET(NV_PROVIDES_SM_90, (ptx::fence_proxy_async(ptx::space_shared);))
 }
 
-}  // namespace shuttle::gpu::bulk
+}  // namespace shuttle::cuda_backend::tma

@@ -13,9 +13,9 @@
 #include "protocol/base/topology.hpp"
 #include "protocol/throughput/mover.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
-class BulkMover {
+class TmaMover {
   // For sums the buffer is a queue of slices, each with its own barrier.
   static constexpr int kSliceBytes = 2048;
   static constexpr int kSlices = protocol::kPieceBytes / kSliceBytes;
@@ -27,12 +27,12 @@ class BulkMover {
 
   struct alignas(128) Storage {
     std::array<std::byte, protocol::kPieceBytes> buffer;
-    std::array<bulk::Barrier, kSlices> barriers;
+    std::array<tma::Barrier, kSlices> barriers;
   };
 
-  __device__ explicit BulkMover(Storage& storage) : storage_(storage) {
+  __device__ explicit TmaMover(Storage& storage) : storage_(storage) {
     if (drives()) {
-      for (bulk::Barrier& barrier : storage.barriers) bulk::init(barrier);
+      for (tma::Barrier& barrier : storage.barriers) tma::init(barrier);
     }
     Warp::sync();
   }
@@ -65,30 +65,30 @@ class BulkMover {
   }
 
   __device__ void acquire() const {
-    if (drives()) bulk::fence();
+    if (drives()) tma::fence();
   }
 
   __device__ void flush() const {
     if (drives()) {
-      bulk::await_stores();
-      bulk::fence();
+      tma::await_stores();
+      tma::fence();
     }
     Warp::sync();
   }
 
  private:
-  __device__ static bool drives() { return Warp::member() == 0; }
+  __device__ static bool drives() { return Warp::thread_rank() == 0; }
   [[nodiscard]] __device__ std::byte* buffer() const { return storage_.buffer.data(); }
 
   /// Waits until the warp's earlier stores have read the buffer. Its own loads from there are all
   /// in `add_slice`, which has fenced them.
   __device__ void reclaim_buffer() const {
-    if (drives()) bulk::await_stores_read();
+    if (drives()) tma::await_stores_read();
     Warp::sync();
   }
 
   __device__ void await_slice(int slice) {
-    bulk::await_loads(storage_.barriers[slice], parities_ >> slice & 1U);
+    tma::await_loads(storage_.barriers[slice], parities_ >> slice & 1U);
     parities_ ^= 1U << slice;
   }
 
@@ -96,10 +96,10 @@ class BulkMover {
   __device__ void load_pieces(int count, int bytes, From from) {
     reclaim_buffer();
     if (!drives()) return;
-    bulk::Barrier& barrier = storage_.barriers[0];
-    bulk::expect(barrier, count * bytes);
+    tma::Barrier& barrier = storage_.barriers[0];
+    tma::expect(barrier, count * bytes);
     for (int i = 0; i < count && bytes > 0; ++i) {
-      bulk::load(buffer() + i * bytes, from(i), bytes, barrier);
+      tma::load(buffer() + i * bytes, from(i), bytes, barrier);
     }
   }
 
@@ -107,8 +107,8 @@ class BulkMover {
   __device__ void store_pieces(int count, int bytes, int stride, To to) {
     await_slice(0);
     if (drives()) {
-      for (int i = 0; i < count && bytes > 0; ++i) bulk::store(to(i), buffer() + i * stride, bytes);
-      bulk::commit_stores();
+      for (int i = 0; i < count && bytes > 0; ++i) tma::store(to(i), buffer() + i * stride, bytes);
+      tma::commit_stores();
     }
     Warp::sync();
   }
@@ -123,9 +123,9 @@ class BulkMover {
       if (ahead_column >= bytes) return;
       if (drives()) {
         const int width = min(kSliceBytes, bytes - ahead_column);
-        bulk::expect(storage_.barriers[slice], width);
-        bulk::load(buffer() + slice * kSliceBytes, from(ahead_row) + ahead_column, width,
-                   storage_.barriers[slice]);
+        tma::expect(storage_.barriers[slice], width);
+        tma::load(buffer() + slice * kSliceBytes, from(ahead_row) + ahead_column, width,
+                  storage_.barriers[slice]);
       }
       if (++ahead_row == count) {
         ahead_row = 0;
@@ -155,11 +155,11 @@ class BulkMover {
     const auto* vectors = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
 #pragma unroll
     for (int v = 0; v < kVectorsPerSlice; ++v) {
-      const uint4 vector = vectors[v * kWarpSize + Warp::member()];
+      const uint4 vector = vectors[v * kWarpSize + Warp::thread_rank()];
       totals[v].add(vector);
     }
     // Every thread's loads must be ordered before the next bulk copy into the buffer.
-    bulk::fence_shared();
+    tma::fence_shared();
     Warp::sync();
   }
 
@@ -168,7 +168,7 @@ class BulkMover {
                                       std::byte* to) {
 #pragma unroll
     for (int v = 0; v < kVectorsPerSlice; ++v) {
-      const int at = (v * kWarpSize + Warp::member()) * kVectorBytes;
+      const int at = (v * kWarpSize + Warp::thread_rank()) * kVectorBytes;
       if (at < bytes) __stcg(reinterpret_cast<uint4*>(to + at), totals[v].rounded());
     }
   }
@@ -178,4 +178,4 @@ class BulkMover {
   int bytes_ = 0;               // Of the fetched piece.
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

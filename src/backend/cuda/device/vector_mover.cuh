@@ -10,7 +10,7 @@
 #include "backend/cuda/device/threads.cuh"
 #include "protocol/base/topology.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 class VectorMover {
   static constexpr int kWarpBytes = kWarpSize * kVectorBytes;
@@ -42,7 +42,7 @@ class VectorMover {
     if (bytes >= kDepth * kWarpBytes / 2) {
       for (int i = 0; i < count; ++i) {
         fetch(from(i), bytes);
-        scatter(1, [&](int /*place*/) { return to(i); });
+        scatter(1, [&](int /*index*/) { return to(i); });
       }
       return;
     }
@@ -64,7 +64,7 @@ class VectorMover {
   __device__ static void flush() { Warp::sync(); }
 
  private:
-  __device__ static int own_offset() { return Warp::member() * kVectorBytes; }
+  __device__ static int own_offset() { return Warp::thread_rank() * kVectorBytes; }
 
   __device__ static uint4 load(const std::byte* from) {
     return __ldcg(reinterpret_cast<const uint4*>(from));
@@ -124,4 +124,4 @@ class VectorMover {
   int bytes_ = 0;
 };
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

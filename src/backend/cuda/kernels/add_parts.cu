@@ -7,11 +7,11 @@
 #include "backend/cuda/kernels.hpp"
 #include "memory/cuda_driver.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr std::int64_t kMostBlocks = 1 << 20;
+constexpr std::int64_t kMaxBlocks = 1 << 20;
 
 __device__ uint4 load_once(const std::byte* from) {
   return __ldcs(reinterpret_cast<const uint4*>(from));
@@ -21,7 +21,7 @@ __device__ uint4 load_once(const std::byte* from) {
 
 /// A block for each token, and a thread for each vector of its row.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    shuttle_add_parts(const __grid_constant__ backend::Parts parts) {
+    shuttle_add_parts(const __grid_constant__ protocol::throughput::Parts parts) {
   with_accumulator(parts.type, [&](auto empty) {
     for (std::int64_t token = blockIdx.x; token < parts.tokens; token += gridDim.x) {
       for (std::int64_t column = std::int64_t{threadIdx.x} * kVectorBytes; column < parts.row_bytes;
@@ -41,13 +41,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 Kernel parts_kernel() { return {SHUTTLE_ENTRY(shuttle_add_parts), kThreads, 0}; }
 
-void add_parts(const backend::Parts& parts, CUstream_st* stream) {
-  backend::Parts argument = parts;
+void add_parts(const protocol::throughput::Parts& parts, CUstream_st* stream) {
+  protocol::throughput::Parts argument = parts;
   void* arguments = &argument;
-  const auto blocks = static_cast<unsigned>(std::min(parts.tokens, kMostBlocks));
+  const auto blocks = static_cast<unsigned>(std::min(parts.tokens, kMaxBlocks));
   transport::require(
       cudaLaunchKernel(parts_kernel().entry, blocks, kThreads, &arguments, 0, stream),
       "launch the sum of a token's parts");
 }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -2,7 +2,7 @@
 #include "backend/cuda/kernels.hpp"
 #include "protocol/sync/mask_changes.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 extern "C" __global__ void __launch_bounds__(kWarpSize, 1)
     shuttle_masks(const __grid_constant__ protocol::KernelContext context,
@@ -12,4 +12,4 @@ extern "C" __global__ void __launch_bounds__(kWarpSize, 1)
 
 Kernel masks_kernel() { return {SHUTTLE_ENTRY(shuttle_masks), kWarpSize, 0}; }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

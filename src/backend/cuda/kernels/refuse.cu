@@ -2,7 +2,7 @@
 #include "backend/cuda/kernels.hpp"
 #include "protocol/sync/refuse.hpp"
 
-namespace shuttle::gpu {
+namespace shuttle::cuda_backend {
 
 constexpr int kRefuseThreads = 32;  // It writes a few hundred bytes.
 
@@ -14,4 +14,4 @@ extern "C" __global__ void __launch_bounds__(kRefuseThreads, 1)
 
 Kernel refuse_kernel() { return {SHUTTLE_ENTRY(shuttle_refuse), kRefuseThreads, 0}; }
 
-}  // namespace shuttle::gpu
+}  // namespace shuttle::cuda_backend

@@ -7,7 +7,7 @@
 
 #include "shuttle/types.hpp"
 
-namespace shuttle::backend {
+namespace shuttle::protocol::throughput {
 
 /// Each token's biases and then its parts are added in FP32, from zero and in order, and rounded
 /// once. Rows are aligned to `kRowAlignment`.
@@ -26,4 +26,4 @@ struct Parts {
   }
 };
 
-}  // namespace shuttle::backend
+}  // namespace shuttle::protocol::throughput

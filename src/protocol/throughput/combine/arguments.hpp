@@ -7,10 +7,10 @@
 
 #include "protocol/throughput/transfer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// What follows the piece in a slot of combine's rings.
-struct SlotNote {
+struct SlotMeta {
   static constexpr std::int32_t kInSlot = -1;
 
   std::int32_t row;  // The row of the writer's input to read in place, or kInSlot.
@@ -18,15 +18,15 @@ struct SlotNote {
 };
 
 /// A token's part at one rank, in the word that a link's order gives it.
-class Pick {
+class GatherEntry {
  public:
-  SHUTTLE_HD explicit Pick(std::int32_t word) : word_(word) {}
-  SHUTTLE_HD Pick(int position, int turn) : word_(position * kMaxTopK + turn) {}
+  SHUTTLE_HD explicit GatherEntry(std::int32_t word) : word_(word) {}
+  SHUTTLE_HD GatherEntry(int position, int sum_order) : word_(position * kMaxTopK + sum_order) {}
 
   [[nodiscard]] SHUTTLE_HD std::int32_t word() const { return word_; }
   /// The token's among those of its source at that rank; negative if it has no part there.
   [[nodiscard]] SHUTTLE_HD int position() const { return word_ < 0 ? -1 : word_ / kMaxTopK; }
-  [[nodiscard]] SHUTTLE_HD int turn() const { return word_ % kMaxTopK; }
+  [[nodiscard]] SHUTTLE_HD int sum_order() const { return word_ % kMaxTopK; }
 
  private:
   static_assert(std::int64_t{kMaxTokens} * kMaxTopK <= INT32_MAX);
@@ -34,7 +34,7 @@ class Pick {
   std::int32_t word_;
 };
 
-struct CombineArgs : Transfer {
+struct CombineArgs : CommonArgs {
   Type type;
   int topk;  // Of the weights; 0 without them.
   int biases;
@@ -50,12 +50,12 @@ struct CombineArgs : Transfer {
 
   /// When the part of `ranks` ranks from `first` on is added: the token's last slot among their
   /// experts. Parts of equal turns go by rank, so wrong ids can lose no part.
-  [[nodiscard]] SHUTTLE_HD int turn(int token, int first, int ranks) const {
+  [[nodiscard]] SHUTTLE_HD int sum_order(int token, int first, int ranks) const {
     if (order_slots == 0) return 0;
     const int low = routes.placement.first(first);
     const int high = routes.placement.first(first + ranks);
     int last = 0;
-    for (const int slot : below(order_slots)) {
+    for (const int slot : range(order_slots)) {
       const std::int64_t id = order_by[std::int64_t{token} * order_slots + slot];
       if (id >= low && id < high) last = slot;
     }
@@ -63,18 +63,18 @@ struct CombineArgs : Transfer {
   }
 
   /// Whether every token needs a note, wherever its rows are.
-  [[nodiscard]] SHUTTLE_HD bool needs_notes() const { return routes.expert_major || topk > 0; }
-  [[nodiscard]] SHUTTLE_HD int note_bytes() const { return needs_notes() ? 4 + 4 * topk : 0; }
+  [[nodiscard]] SHUTTLE_HD bool needs_meta() const { return routes.expert_major || topk > 0; }
+  [[nodiscard]] SHUTTLE_HD int meta_bytes() const { return needs_meta() ? 4 + 4 * topk : 0; }
   [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
-    return cut.piece_bytes + static_cast<int>(sizeof(SlotNote));
+    return split.piece_bytes + static_cast<int>(sizeof(SlotMeta));
   }
   /// On a link, where only the weights have a note.
-  [[nodiscard]] int link_content_bytes() const {
-    return cut.piece_bytes + (topk > 0 ? note_bytes() : 0);
+  [[nodiscard]] int rdma_content_bytes() const {
+    return split.piece_bytes + (topk > 0 ? meta_bytes() : 0);
   }
-  [[nodiscard]] SHUTTLE_HD SlotNote& note(std::byte* slot) const {
-    return *reinterpret_cast<SlotNote*>(slot + cut.piece_bytes);
+  [[nodiscard]] SHUTTLE_HD SlotMeta& meta(std::byte* slot) const {
+    return *reinterpret_cast<SlotMeta*>(slot + split.piece_bytes);
   }
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

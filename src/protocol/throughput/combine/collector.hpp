@@ -10,20 +10,20 @@
 #include "protocol/throughput/combine/arguments.hpp"
 #include "protocol/throughput/worker.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// One warp's lists.
 struct CombineScratch {
   /// One neighbour's part of the piece in hand.
   struct Part {
     const std::byte* x;
-    std::int16_t place;
-    std::int16_t turn;
+    std::int16_t local_rank;
+    std::int16_t sum_order;
     std::int32_t index;  // In the ring from it, or -1 if there is none.
   };
 
-  PerPlace<Part> parts;
-  Holdings holdings;
+  PerLocalRank<Part> parts;
+  WarpClaims claims;
   std::array<std::int32_t, kMaxTopK> rows;
 };
 
@@ -32,20 +32,20 @@ using CombineRole = Role<W, M, CombineArgs, CombineScratch>;
 
 /// A neighbour can give up waiting for this rank, and let its caller overwrite the input that this
 /// rank is still reading. It sounds its alarm first, so one look after the last read tells.
-template <Team T>
-SHUTTLE_HD bool inputs_held(const T& team, const Call& call) {
+template <ThreadGroup T>
+SHUTTLE_HD bool inputs_held(const T& group, const Call& call) {
   if (SHUTTLE_FAULT(abandoned_input_summed)) return true;
-  if (leads(team)) full_fence();
-  return team.all(!leads(team) || !call.alarmed());
+  if (is_leader(group)) full_fence();
+  return group.all(!is_leader(group) || !call.abort_received());
 }
 
 /// Stable. The lists are short, so one member does it.
 template <Warp W, typename Item>
-SHUTTLE_HD void sort_by_turn(const W& warp, Item* items, int count) {
-  for (const int i : below(leads(warp) ? count : 0)) {
+SHUTTLE_HD void sort_by_sum_order(const W& warp, Item* items, int count) {
+  for (const int i : range(is_leader(warp) ? count : 0)) {
     const Item item = items[i];
     int at = i;
-    for (; at > 0 && items[at - 1].turn > item.turn; --at) items[at] = items[at - 1];
+    for (; at > 0 && items[at - 1].sum_order > item.sum_order; --at) items[at] = items[at - 1];
     items[at] = item;
   }
   warp.sync();
@@ -64,38 +64,38 @@ class Collector : protected CombineRole<W, M> {
 
   SHUTTLE_HD explicit Collector(const Base& role) : Base(role) {}
 
-  /// In the order of the sum. `pick_at(place)` finds the token at that neighbour; its source is in
-  /// `node`.
-  template <typename PickAt>
-  SHUTTLE_HD void list_parts(int node, int piece, PickAt pick_at) {
-    Pick pick(-1);
+  /// In the order of the sum. `entry_at(local_rank)` finds the token at that neighbour; its source
+  /// is in `node`.
+  template <typename EntryAt>
+  SHUTTLE_HD void list_parts(int node, int piece, EntryAt entry_at) {
+    GatherEntry entry(-1);
     bool ringed = false;
     bool reordered = false;
     node_ = node;
     listed_bytes_ = 0;
     parts_ = compact(
-        warp_, context_.neighbours(),
-        [&](int place) {
-          pick = pick_at(place);
-          return pick.position() >= 0;
+        warp_, context_.local_ranks(),
+        [&](int local_rank) {
+          entry = entry_at(local_rank);
+          return entry.position() >= 0;
         },
-        [&](int i, int place) {
-          const int position = pick.position();
-          const Share& share = there(node, place);
-          const std::byte* x = peers_.tensors[place].x;
-          const int index = share.pieces > 0 ? position * args_.cut.pieces + piece : -1;
+        [&](int i, int local_rank) {
+          const int position = entry.position();
+          const TokenRange& token_range = there(node, local_rank);
+          const std::byte* x = peers_.tensors[local_rank].x;
+          const int index = token_range.pieces > 0 ? position * args_.split.pieces + piece : -1;
           const bool in_place = x != nullptr && !args_.routes.expert_major;
-          part(i) = {in_place ? x + args_.cut.offset(share.first + position, piece)
-                              : ring_from(node, place).slot(index),
-                     static_cast<std::int16_t>(place), static_cast<std::int16_t>(pick.turn()),
-                     index};
+          part(i) = {in_place ? x + args_.split.offset(token_range.first + position, piece)
+                              : ring_from(node, local_rank).slot(index),
+                     static_cast<std::int16_t>(local_rank),
+                     static_cast<std::int16_t>(entry.sum_order()), index};
           ringed |= index >= 0;
-          reordered |= pick.turn() != 0;
-          if (place != context_.place())
-            listed_bytes_ += args_.cut.bytes(piece) + args_.note_bytes();
+          reordered |= entry.sum_order() != 0;
+          if (local_rank != context_.local_rank())
+            listed_bytes_ += args_.split.bytes(piece) + args_.meta_bytes();
         });
     any_ring_ = !warp_.all(!ringed);
-    if (!warp_.all(!reordered)) sort_by_turn(warp_, scratch_.parts.data(), parts_);
+    if (!warp_.all(!reordered)) sort_by_sum_order(warp_, scratch_.parts.data(), parts_);
   }
 
   /// What keeps the parts from being read, if anything.
@@ -104,9 +104,9 @@ class Collector : protected CombineRole<W, M> {
       const int missing = first_unready(warp_, parts_, [&](int i) {
         return part(i).index < 0 || ring(i).readable(part(i).index);
       });
-      if (missing >= 0) return Step::needs_rows_from(context_.neighbour(part(missing).place));
-      const int stray = args_.routes.expert_major ? follow_notes(piece) : -1;
-      if (stray >= 0) return Step::rejects(context_.neighbour(part(stray).place));
+      if (missing >= 0) return Step::needs_rows_from(context_.local_peer(part(missing).local_rank));
+      const int stray = args_.routes.expert_major ? follow_meta(piece) : -1;
+      if (stray >= 0) return Step::rejects(context_.local_peer(part(stray).local_rank));
     }
     if (any_ring_ || context_.spans_nodes()) mover_.acquire();
     return std::nullopt;
@@ -116,11 +116,11 @@ class Collector : protected CombineRole<W, M> {
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int i) const { return part(i).x; }
 
   SHUTTLE_HD void add_parts(int piece, std::byte* to) {
-    mover_.sum(args_.type, parts_, args_.cut.bytes(piece), [&](int i) { return row(i); }, to);
+    mover_.sum(args_.type, parts_, args_.split.bytes(piece), [&](int i) { return row(i); }, to);
   }
   [[nodiscard]] SHUTTLE_HD float total_weight(int slot) const {
     float total = 0;
-    for (int i = 0; i < parts_; ++i) total += note(i).weights[slot];
+    for (int i = 0; i < parts_; ++i) total += meta(i).weights[slot];
     return total;
   }
 
@@ -129,8 +129,9 @@ class Collector : protected CombineRole<W, M> {
     traffic_ += listed_bytes_;
     if (!any_ring_) return;
     mover_.flush();  // The credits say that the slots have been read.
-    for (const int i : share(warp_, parts_)) {
-      if (part(i).index >= 0) ring(i).release(part(i).index, there(node_, part(i).place).pieces);
+    for (const int i : strided(warp_, parts_)) {
+      if (part(i).index >= 0)
+        ring(i).release(part(i).index, there(node_, part(i).local_rank).pieces);
     }
   }
 
@@ -138,19 +139,20 @@ class Collector : protected CombineRole<W, M> {
   using Part = CombineScratch::Part;
 
   [[nodiscard]] SHUTTLE_HD Part& part(int i) const { return scratch_.parts[i]; }
-  [[nodiscard]] SHUTTLE_HD Ring ring(int i) const { return ring_from(node_, part(i).place); }
-  [[nodiscard]] SHUTTLE_HD const SlotNote& note(int i) const {
-    return args_.note(ring(i).slot(part(i).index));
+  [[nodiscard]] SHUTTLE_HD Ring ring(int i) const { return ring_from(node_, part(i).local_rank); }
+  [[nodiscard]] SHUTTLE_HD const SlotMeta& meta(int i) const {
+    return args_.meta(ring(i).slot(part(i).index));
   }
 
   /// Returns a part whose note names no row of its rank's, or -1.
-  SHUTTLE_HD int follow_notes(int piece) {
+  SHUTTLE_HD int follow_meta(int piece) {
     return first_unready(warp_, parts_, [&](int i) {
-      const int number = note(i).row;
-      const Tensors& tensors = peers_.tensors[part(i).place];
-      if (number == SlotNote::kInSlot) return true;
-      if (tensors.x == nullptr || number < 0 || number >= peers_.rows[part(i).place]) return false;
-      part(i).x = tensors.x + args_.cut.offset(number, piece);
+      const int number = meta(i).row;
+      const Tensors& tensors = peers_.tensors[part(i).local_rank];
+      if (number == SlotMeta::kInSlot) return true;
+      if (tensors.x == nullptr || number < 0 || number >= peers_.rows[part(i).local_rank])
+        return false;
+      part(i).x = tensors.x + args_.split.offset(number, piece);
       return true;
     });
   }
@@ -162,4 +164,4 @@ class Collector : protected CombineRole<W, M> {
   std::uint64_t traffic_ = 0;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

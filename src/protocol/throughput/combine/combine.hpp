@@ -10,25 +10,26 @@
 #include "protocol/throughput/combine/pusher.hpp"
 #include "protocol/throughput/combine/reducer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 namespace detail {
 
 template <Block B, Mover M>
 SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const CombineArgs& args,
                              Peers& peers, CombineScratch& scratch) {
   const Context& context = call.context();
-  const auto offset_at = [&](int place) {
-    return call.letter(context.neighbour(place)).header.x_offset;
+  const auto offset_at = [&](int local_rank) {
+    return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
-  const auto ringed = [&](int host, int agent) {
-    return args.needs_notes() || (host != agent && offset_at(host) == kNotInHeap);
+  const auto ringed = [&](int host, int relay) {
+    return args.needs_meta() || (host != relay && offset_at(host) == kNotInHeap);
   };
-  const auto reach = [&](int place) -> Tensors {
-    if (place == context.place()) return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
-    const std::int64_t offset = offset_at(place);
-    return {offset == kNotInHeap ? nullptr : context.heap(place) + offset, nullptr};
+  const auto reach = [&](int local_rank) -> Tensors {
+    if (local_rank == context.local_rank())
+      return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
+    const std::int64_t offset = offset_at(local_rank);
+    return {offset == kNotInHeap ? nullptr : context.heap(local_rank) + offset, nullptr};
   };
-  if (!meet_peers(block, call, args, [](int /*place*/) { return true; }, reach, ringed, peers))
+  if (!meet_peers(block, call, args, [](int /*local_rank*/) { return true; }, reach, ringed, peers))
     return;
   mover.acquire();
 
@@ -38,10 +39,10 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
   Reducer reducer(role);
   Pusher pusher(role, window_rings(block, context, peers), start);
   if (context.spans_nodes()) {
-    reducer.open_links();
-    Gatherer gatherer(role, start);
-    work(warp, call, reducer, gatherer, pusher);
-    count_traffic(context, gatherer.traffic());
+    reducer.open_rdma_rings();
+    NodeReducer node_reducer(role, start);
+    work(warp, call, reducer, node_reducer, pusher);
+    count_traffic(context, node_reducer.traffic());
   } else {
     work(warp, call, reducer, pusher);
   }
@@ -56,10 +57,10 @@ template <Block B, Mover M>
 SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
                             const CombineArgs& args, Peers& peers, CombineScratch& scratch) {
   const Call call(context, Operation::kCombine);
-  Header header = args.full_header(context);
+  CallHeader header = args.full_header(context);
   header.rows_needed = args.routes.summary->rows_used;
-  if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Term::kHandle] = 0;
-  if (agree(block, call, header, args.outline, /*speaks=*/block.index() == 0)) {
+  if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Field::kHandle] = 0;
+  if (handshake(block, call, header, args.call_record, /*posts_header=*/block.index() == 0)) {
     detail::move_and_add(block, mover, call, args, peers, scratch);
   }
   if (!ends_last(block, context.state())) return;
@@ -70,9 +71,9 @@ SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
     retire(block, call, args);
     return;
   }
-  fill(block, args.x_out, args.cut.row_bytes, 0, args.routes.tokens, kPoison);
+  fill(block, args.x_out, args.split.row_bytes, 0, args.routes.tokens, kPoison);
   fill(block, args.weights_out, 4 * std::int64_t{args.topk}, 0, args.routes.tokens, kPoison);
-  if (leads(block)) hold_stream(context);
+  if (is_leader(block)) hold_stream(context);
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

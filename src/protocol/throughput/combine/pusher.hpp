@@ -7,7 +7,7 @@
 
 #include "protocol/throughput/combine/collector.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Warp W, Mover M>
 class Pusher : CombineRole<W, M> {
@@ -17,45 +17,46 @@ class Pusher : CombineRole<W, M> {
 
  public:
   SHUTTLE_HD Pusher(const CombineRole<W, M>& role, const Rings& rings, int start)
-      : Base(role), rota_(warp_, rings, args_.batch, start, scratch_.holdings.in_rings.data()) {}
+      : Base(role), scheduler_(warp_, rings, args_.batch, start, scratch_.claims.in_rings.data()) {}
 
   SHUTTLE_HD Step step() {
     const Batch batch =
-        rota_.next([&](int source, int index) { return ring_of(source).writable(index); });
+        scheduler_.next([&](int source, int index) { return ring_of(source).writable(index); });
     if (batch.count == 0) return Step::finished();
     const Ring ring = ring_of(batch.ring);
-    const int agent = context_.place_of(batch.ring);
+    const int relay = context_.local_rank_of(batch.ring);
     const auto writable = [&](int i) { return ring.writable(batch.first + i); };
     if (first_unready(warp_, batch.count, writable) >= 0)
-      return Step::needs_credit_from(context_.neighbour(agent));
+      return Step::needs_credit_from(context_.local_peer(relay));
     mover_.acquire();
 
     // A batch is whole rows, or one piece of a row.
-    const int token = peers_.here[batch.ring].first + batch.first / args_.cut.pieces;
-    const int piece = batch.first % args_.cut.pieces;
-    const bool reachable = agent == context_.place() || args_.header.x_offset != kNotInHeap;
+    const int token = peers_.here[batch.ring].first + batch.first / args_.split.pieces;
+    const int piece = batch.first % args_.split.pieces;
+    const bool reachable = relay == context_.local_rank() || args_.header.x_offset != kNotInHeap;
     const auto slot = [&](int i) { return ring.slot(batch.first + i); };
     if (args_.routes.expert_major) {
       for (int i = 0; i < batch.count; ++i) fold(token + i, piece, reachable, slot(i));
     } else if (!reachable) {
       mover_.copy(
-          batch.count, args_.cut.bytes(piece), [&](int i) { return row(token + i, piece); }, slot);
+          batch.count, args_.split.bytes(piece), [&](int i) { return row(token + i, piece); },
+          slot);
     }
     if (piece == 0) push_weights(token, batch.count, slot);
 
     mover_.flush();  // The signals say that the slots are complete.
-    for (const int i : share(warp_, batch.count)) ring.publish(batch.first + i);
-    rota_.drop();
+    for (const int i : strided(warp_, batch.count)) ring.publish(batch.first + i);
+    scheduler_.drop();
     return Step::moved();
   }
 
  private:
   [[nodiscard]] SHUTTLE_HD Ring ring_of(int source) const {
-    return ring_to(context_.node_of(source), context_.place_of(source));
+    return ring_to(context_.node_of(source), context_.local_rank_of(source));
   }
 
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int number, int piece) const {
-    return args_.x + args_.cut.offset(number, piece);
+    return args_.x + args_.split.offset(number, piece);
   }
 
   /// Sums a token's expert-major rows into the slot, unless it has one that can be read in place.
@@ -64,12 +65,12 @@ class Pusher : CombineRole<W, M> {
     const int rows = compact(
         warp_, table.topk,
         [&](int k) { return table.introduces(token, k, args_.header.rows_held); },
-        [&](int place, int k) { scratch_.rows[place] = table.of(token)[k]; });
+        [&](int index, int k) { scratch_.rows[index] = table.of(token)[k]; });
     const bool in_place = reachable && rows == 1;
-    if (leads(warp_)) args_.note(slot).row = in_place ? scratch_.rows[0] : SlotNote::kInSlot;
+    if (is_leader(warp_)) args_.meta(slot).row = in_place ? scratch_.rows[0] : SlotMeta::kInSlot;
     if (in_place) return;
     mover_.sum(
-        args_.type, rows, args_.cut.bytes(piece),
+        args_.type, rows, args_.split.bytes(piece),
         [&](int i) { return row(scratch_.rows[i], piece); }, slot);
   }
 
@@ -84,10 +85,10 @@ class Pusher : CombineRole<W, M> {
           const int number = args_.token_rows.rows[entry];
           return number >= 0 && number < args_.header.rows_held ? args_.weights[number] : 0.0F;
         },
-        [&](int i, float weight) { args_.note(slot(i / topk)).weights[i % topk] = weight; });
+        [&](int i, float weight) { args_.meta(slot(i / topk)).weights[i % topk] = weight; });
   }
 
-  Rota<W> rota_;
+  RingScheduler<W> scheduler_;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

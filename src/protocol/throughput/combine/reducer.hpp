@@ -7,7 +7,7 @@
 
 #include "protocol/throughput/combine/collector.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Warp W, Mover M>
 class Reducer : public Collector<W, M> {
@@ -19,12 +19,12 @@ class Reducer : public Collector<W, M> {
   SHUTTLE_HD explicit Reducer(const CombineRole<W, M>& role) : Base(role) {}
 
   /// Orders the first lap of every link, with the other warps.
-  SHUTTLE_HD void open_links() const {
-    const int links = context_.nodes() - 1;
+  SHUTTLE_HD void open_rdma_rings() const {
+    const int rdma_rings = context_.nodes() - 1;
     while (true) {
-      const int item = claim(warp_, context_.state().network.next_order, 1);
-      if (item / links >= context_.network().layout.chunks()) return;
-      order(context_.staggered_node(item % links), item / links);
+      const int item = claim(warp_, context_.state().network.next_gather_list, 1);
+      if (item / rdma_rings >= context_.network().layout.chunks()) return;
+      request_chunk(context_.staggered_node(item % rdma_rings), item / rdma_rings);
     }
   }
 
@@ -37,8 +37,9 @@ class Reducer : public Collector<W, M> {
       if (peer >= 0) return Step::needs_rows_from(peer);
     }
     if (fresh || context_.spans_nodes()) {  // The gatherer uses the same list.
-      this->list_parts(context_.node(), claim_.piece(),
-                       [&](int place) { return pick(claim_.token(), context_.neighbour(place)); });
+      this->list_parts(context_.node(), claim_.piece(), [&](int local_rank) {
+        return gather_entry(claim_.token(), context_.local_peer(local_rank));
+      });
     }
     if (const auto obstacle = this->obstacle(claim_.piece())) return *obstacle;
 
@@ -49,42 +50,43 @@ class Reducer : public Collector<W, M> {
       add_weights([&](int slot) { return this->total_weight(slot); });
     }
     this->release_parts();
-    if (context_.spans_nodes()) order_next_laps();
+    if (context_.spans_nodes()) request_next_laps();
     claim_.drop();
     return Step::moved();
   }
 
  private:
-  [[nodiscard]] SHUTTLE_HD Link<Side::kIn> link_from(int node) const {
-    return this->template own_link<Side::kIn>(node);
+  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kIn> rdma_ring_from(int node) const {
+    return this->template own_rdma_ring<Side::kIn>(node);
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t offset() const {
-    return args_.cut.offset(claim_.token(), claim_.piece());
+    return args_.split.offset(claim_.token(), claim_.piece());
   }
 
-  [[nodiscard]] SHUTTLE_HD Pick pick(int token, int rank) const {
-    return {args_.routes.by_rank.position(token, rank), args_.turn(token, rank, 1)};
+  [[nodiscard]] SHUTTLE_HD GatherEntry gather_entry(int token, int rank) const {
+    return {args_.routes.by_rank.position(token, rank), args_.sum_order(token, rank, 1)};
   }
-  [[nodiscard]] SHUTTLE_HD int turn_of(int node) const {
-    return args_.turn(claim_.token(), context_.rank_at(node, 0), context_.neighbours());
+  [[nodiscard]] SHUTTLE_HD int sum_order_of(int node) const {
+    return args_.sum_order(claim_.token(), context_.rank_at(node, 0), context_.local_ranks());
   }
 
   /// The other nodes that have a part, in the order of the sum.
   SHUTTLE_HD void list_nodes() {
     hops_ = this->list_hops(claim_);
     if (args_.order_slots == 0) return;
-    for (const int i : share(warp_, hops_)) {
-      hop(i).turn = static_cast<std::int16_t>(turn_of(hop(i).node));
+    for (const int i : strided(warp_, hops_)) {
+      hop(i).sum_order = static_cast<std::int16_t>(sum_order_of(hop(i).node));
     }
     warp_.sync();
-    sort_by_turn(warp_, &hop(0), hops_);
+    sort_by_sum_order(warp_, &hop(0), hops_);
   }
 
   /// How many of those come before this node.
   [[nodiscard]] SHUTTLE_HD int own_term() const {
-    const int turn = turn_of(context_.node());
+    const int sum_order = sum_order_of(context_.node());
     const auto earlier = [&](const Hop& other) {
-      return other.turn < turn || (other.turn == turn && other.node < context_.node());
+      return other.sum_order < sum_order ||
+             (other.sum_order == sum_order && other.node < context_.node());
     };
     int own = 0;
     while (own < hops_ && earlier(hop(own))) ++own;
@@ -96,14 +98,14 @@ class Reducer : public Collector<W, M> {
     const std::int64_t at = offset();
     const int biases = args_.biases;
     mover_.sum(
-        args_.type, biases + count, args_.cut.bytes(claim_.piece()),
+        args_.type, biases + count, args_.split.bytes(claim_.piece()),
         [&](int i) { return i < biases ? args_.bias[i] + at : row_at(i - biases); },
         args_.x_out + at);
   }
 
   template <typename Total>
   SHUTTLE_HD void add_weights(Total total) const {
-    for (const int slot : share(warp_, claim_.piece() == 0 ? args_.topk : 0)) {
+    for (const int slot : strided(warp_, claim_.piece() == 0 ? args_.topk : 0)) {
       args_.weights_out[claim_.token() * args_.topk + slot] = total(slot);
     }
   }
@@ -121,7 +123,7 @@ class Reducer : public Collector<W, M> {
     const auto is_own = [&](int term) { return term == own && parts() > 0; };
     const auto slot_of = [&](int term) {
       const Hop& one = hop(term < own ? term : term - (terms - hops_));
-      return link_from(one.node).slot(one.index);
+      return rdma_ring_from(one.node).slot(one.index);
     };
     add_rows(terms, [&](int term) -> const std::byte* {
       if (!is_own(term)) return slot_of(term);
@@ -129,37 +131,38 @@ class Reducer : public Collector<W, M> {
     });
     add_weights([&](int slot) {
       float total = 0;
-      for (const int term : below(terms)) {
-        total += is_own(term) ? this->total_weight(slot) : args_.note(slot_of(term)).weights[slot];
+      for (const int term : range(terms)) {
+        total += is_own(term) ? this->total_weight(slot) : args_.meta(slot_of(term)).weights[slot];
       }
       return total;
     });
   }
 
   /// The credit coordinator's part falls to whichever warp reads a chunk's last slot.
-  SHUTTLE_HD void order_next_laps() {
-    for (const int i : below(this->template complete_hops<Side::kIn>(hops_))) {
-      order(hop(i).node, link_from(hop(i).node).next_lap(hop(i).index));
+  SHUTTLE_HD void request_next_laps() {
+    for (const int i : range(this->template complete_hops<Side::kIn>(hops_))) {
+      request_chunk(hop(i).node, rdma_ring_from(hop(i).node).next_lap(hop(i).index));
     }
   }
 
-  SHUTTLE_HD void order(int node, int chunk) const {
+  SHUTTLE_HD void request_chunk(int node, int chunk) const {
     const Routes& routes = args_.routes;
-    const Link<Side::kIn> link = link_from(node);
-    if (link.slots_in(chunk) == 0) return;
-    for (const int job : share(warp_, link.slots_in(chunk) * context_.neighbours())) {
+    const RdmaRing<Side::kIn> rdma_ring = rdma_ring_from(node);
+    if (rdma_ring.slots_in(chunk) == 0) return;
+    for (const int job : strided(warp_, rdma_ring.slots_in(chunk) * context_.local_ranks())) {
       const int slot = job / context_.by_node_size;
-      const int place = job - slot * context_.neighbours();
-      const int index = link.first_slot(chunk) + slot;
-      const int token = routes.by_rank.token_at(index / args_.cut.pieces, routes.node_target(node),
-                                                routes.tiles());
-      link.order(index)[place] = pick(token, context_.rank_at(node, place)).word();
+      const int local_rank = job - slot * context_.local_ranks();
+      const int index = rdma_ring.first_slot(chunk) + slot;
+      const int token = routes.by_rank.token_at(index / args_.split.pieces,
+                                                routes.node_target(node), routes.tiles());
+      rdma_ring.gather_list(index)[local_rank] =
+          gather_entry(token, context_.rank_at(node, local_rank)).word();
     }
-    call_.send_each(warp_, 1, [&](int /*only*/) { return link.credit(chunk); });
+    call_.send_each(warp_, 1, [&](int /*only*/) { return rdma_ring.credit(chunk); });
   }
 
   TokenClaim claim_;
   int hops_ = 0;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

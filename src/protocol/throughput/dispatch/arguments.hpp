@@ -6,7 +6,7 @@
 
 #include "protocol/throughput/transfer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// A token's small data, as 32-bit words: its slots' targets, their weights, and its index on the
 /// source. A target is a local expert or, in expert-major order, a row; it is -1 if the slot's
@@ -39,29 +39,29 @@ struct ScaleSource {
 };
 
 /// One top-k slot of a token.
-struct Choice {
+struct TopkEntry {
   std::int32_t owner;
   std::int32_t target;
   std::uint32_t weight;
 };
 
 /// What follows a piece on a link: all that the forwarder needs to deliver it.
-class Waybill {
+class ForwardMeta {
  public:
-  SHUTTLE_HD Waybill(std::byte* start, int topk)
+  SHUTTLE_HD ForwardMeta(std::byte* start, int topk)
       : words_(reinterpret_cast<std::int32_t*>(start)), topk_(topk) {}
 
-  static int bytes(int topk, int neighbours) {
-    return 4 * (1 + neighbours) + topk * static_cast<int>(sizeof(Choice));
+  static int bytes(int topk, int local_ranks) {
+    return 4 * (1 + local_ranks) + topk * static_cast<int>(sizeof(TopkEntry));
   }
 
   [[nodiscard]] SHUTTLE_HD std::int32_t& token() const { return words_[0]; }
-  [[nodiscard]] SHUTTLE_HD Choice& choice(int slot) const {
-    return reinterpret_cast<Choice*>(words_ + 1)[slot];
+  [[nodiscard]] SHUTTLE_HD TopkEntry& topk_entry(int slot) const {
+    return reinterpret_cast<TopkEntry*>(words_ + 1)[slot];
   }
   /// The token's among those of its source at that place, or -1.
-  [[nodiscard]] SHUTTLE_HD std::int32_t& position(int place) const {
-    return reinterpret_cast<std::int32_t*>(&choice(topk_))[place];
+  [[nodiscard]] SHUTTLE_HD std::int32_t& position(int local_rank) const {
+    return reinterpret_cast<std::int32_t*>(&topk_entry(topk_))[local_rank];
   }
 
  private:
@@ -69,8 +69,8 @@ class Waybill {
   int topk_;
 };
 
-struct DispatchArgs : Transfer {
-  Cut scale_cut;
+struct DispatchArgs : CommonArgs {
+  RowSplit scale_split;
   RecordShape record;
 
   const std::byte* x;
@@ -88,15 +88,15 @@ struct DispatchArgs : Transfer {
 
   // A slot holds a piece of the row, the same piece of the scales, and the record; on a link, the
   // waybill in its place.
-  [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return cut.piece_bytes; }
+  [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return split.piece_bytes; }
   [[nodiscard]] SHUTTLE_HD int record_in_slot() const {
-    return round_up(cut.piece_bytes + scale_cut.piece_bytes, 32);
+    return round_up(split.piece_bytes + scale_split.piece_bytes, 32);
   }
   [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
     return record_in_slot() + record.bytes();
   }
 
-  [[nodiscard]] SHUTTLE_HD Waybill waybill(std::byte* slot) const {
+  [[nodiscard]] SHUTTLE_HD ForwardMeta forward_meta(std::byte* slot) const {
     return {slot + record_in_slot(), record.topk};
   }
 
@@ -108,35 +108,35 @@ struct DispatchArgs : Transfer {
            window_holds(context, header, summary.tokens_in, summary.rows_in);
   }
   /// Whether a neighbour that asks for that has the room.
-  [[nodiscard]] SHUTTLE_HD bool fits_in_place(const Context& context, int place,
-                                              const Header& theirs) const {
-    const int tokens = routes.first_token(context.ranks, context.neighbour(place));
+  [[nodiscard]] SHUTTLE_HD bool fits_in_place(const Context& context, int local_rank,
+                                              const CallHeader& theirs) const {
+    const int tokens = routes.first_token(context.ranks, context.local_peer(local_rank));
     return theirs.x_offset == kNotInHeap ||
            (window_holds(context, theirs, tokens, theirs.rows_needed) &&
-            heap_holds(context, place, theirs.scales_offset, theirs.rows_needed,
-                       scale_cut.row_bytes));
+            heap_holds(context, local_rank, theirs.scales_offset, theirs.rows_needed,
+                       scale_split.row_bytes));
   }
-  [[nodiscard]] SHUTTLE_HD bool window_holds(const Context& context, const Header& receiver,
+  [[nodiscard]] SHUTTLE_HD bool window_holds(const Context& context, const CallHeader& receiver,
                                              int tokens, std::int64_t rows) const {
-    const std::int64_t scales = stages_scales(receiver) ? rows * scale_cut.row_bytes : 0;
+    const std::int64_t scales = stages_scales(receiver) ? rows * scale_split.row_bytes : 0;
     return record_offset(tokens) + scales <= context.window_bytes;
   }
-  [[nodiscard]] SHUTTLE_HD static bool stages_scales(const Header& receiver) {
+  [[nodiscard]] SHUTTLE_HD static bool stages_scales(const CallHeader& receiver) {
     return receiver.scales_offset == kNotInHeap;
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t record_offset(int token) const {
     return static_cast<std::int64_t>(token) * record.bytes();
   }
-  [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context& context, int place) const {
-    return context.window(place) +
-           record_offset(routes.first_token(context.ranks, context.neighbour(place)));
+  [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context& context, int local_rank) const {
+    return context.window(local_rank) +
+           record_offset(routes.first_token(context.ranks, context.local_peer(local_rank)));
   }
 };
 
 /// Unpacks `count` records, which `record_at(i)` finds, of the received tokens from `first` on.
 /// Returns one of this member's whose target is out of range, or -1.
-template <Crew C, typename RecordAt>
-[[nodiscard]] SHUTTLE_HD int unpack_records(const C& crew, const Context& context,
+template <ThreadSet C, typename RecordAt>
+[[nodiscard]] SHUTTLE_HD int unpack_records(const C& threads, const Context& context,
                                             const DispatchArgs& args, int first, int count,
                                             RecordAt record_at) {
   struct Slot {
@@ -155,7 +155,7 @@ template <Crew C, typename RecordAt>
   const int lowest = args.routes.expert_major ? flipped(targets - 1) : kNoExpert;
   int bad = -1;
   pipeline(
-      crew, count << shift,
+      threads, count << shift,
       [&](int job) {
         const auto* words = reinterpret_cast<const std::uint32_t*>(record_at(job >> shift));
         const int slot = (job & mask) < shape.topk ? job & mask : 0;
@@ -178,7 +178,7 @@ template <Crew C, typename RecordAt>
           if (args.weights_out != nullptr) args.weights_out[entry] = slot.weight;
           return;
         }
-        args.token_rows.rows[entry] = greater(slot.target, flipped(slot.target));
+        args.token_rows.rows[entry] = max(slot.target, flipped(slot.target));
         if (slot.target < 0) return;  // So each row has one writer.
         if (args.weights_out != nullptr) args.weights_out[slot.target] = slot.weight;
         if (args.sources_out != nullptr) args.sources_out[slot.target] = slot.token;
@@ -186,4 +186,4 @@ template <Crew C, typename RecordAt>
   return bad;
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

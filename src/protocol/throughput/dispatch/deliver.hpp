@@ -7,29 +7,29 @@
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/plan.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 /// Marks rows `first` to `last` as holding no token: -1 ids and sources, and `weight` bytes.
-template <Crew C>
-SHUTTLE_HD void mark_unused(const C& crew, const DispatchArgs& args, std::int64_t first,
+template <ThreadSet C>
+SHUTTLE_HD void mark_unused(const C& threads, const DispatchArgs& args, std::int64_t first,
                             std::int64_t last, std::uint8_t weight) {
   const std::int64_t topk = args.record.topk;
-  fill(crew, args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4), first, last, kPoison);
-  fill(crew, args.weights_out, args.routes.expert_major ? 4 : topk * 4, first, last, weight);
-  fill(crew, args.sources_out, 4, first, last, kPoison);
+  fill(threads, args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4), first, last, kPoison);
+  fill(threads, args.weights_out, args.routes.expert_major ? 4 : topk * 4, first, last, weight);
+  fill(threads, args.sources_out, 4, first, last, kPoison);
 }
 
 /// Moves what the senders left in the window to the results.
 SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const DispatchArgs& args) {
   const Context& context = call.context();
   const Summary& summary = *args.routes.summary;
-  const std::byte* window = context.window(context.place());
+  const std::byte* window = context.window(context.local_rank());
   const int bad = unpack_records(grid, context, args, 0, summary.tokens_in,
                                  [&](int token) { return window + args.record_offset(token); });
   if (bad >= 0) call.reject(args.routes.source_of(bad, context.rank));
   if (!DispatchArgs::stages_scales(args.header)) return;
-  const std::byte* scales = args.staged_scales(context, context.place());
-  const auto bytes = static_cast<int>(summary.rows_in * args.scale_cut.row_bytes);
+  const std::byte* scales = args.staged_scales(context, context.local_rank());
+  const auto bytes = static_cast<int>(summary.rows_in * args.scale_split.row_bytes);
   with_unit(widest_unit(bytes), [&]<typename U>(U /*unit*/) {
     pipeline(
         grid, bytes / U::kSize, [&](int i) { return U::load(scales + i * U::kSize); },
@@ -38,11 +38,11 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const Dispatch
 }
 
 /// The caller gets copies of the counts, since later calls trust the handle's own.
-template <Crew C>
-SHUTTLE_HD void copy_counts(const C& crew, int rank, const DispatchArgs& args, bool healthy) {
+template <ThreadSet C>
+SHUTTLE_HD void copy_counts(const C& threads, int rank, const DispatchArgs& args, bool healthy) {
   const Placement& placement = args.routes.placement;
   const auto copy = [&](const std::int32_t* from, std::int32_t* to, int count) {
-    for (const int i : share(backwards(crew), to == nullptr ? 0 : count))
+    for (const int i : strided(backwards(threads), to == nullptr ? 0 : count))
       to[i] = healthy ? from[i] : 0;
   };
   copy(args.routes.counts, args.counts_out, placement.count(rank));
@@ -68,18 +68,18 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
   if (!ends_last(block, context.state())) return;
   if (block.all(!call.failed())) {
     retire(block, call, args);
-    if (leads(block)) args.routes.summary->dispatched = 1;
+    if (is_leader(block)) args.routes.summary->dispatched = 1;
     return;
   }
-  fill(block, args.x_out, args.cut.row_bytes, 0, rows_held, kPoison);
-  fill(block, args.scales_out, args.scale_cut.row_bytes, 0, rows_held, kPoison);
+  fill(block, args.x_out, args.split.row_bytes, 0, rows_held, kPoison);
+  fill(block, args.scales_out, args.scale_split.row_bytes, 0, rows_held, kPoison);
   mark_unused(block, args, 0, rows_held, kPoison);
   copy_counts(block, context.rank, args, /*healthy=*/false);
   // A handle that has worked before stays good for the next communicator.
   const Summary& summary = *args.routes.summary;
   const bool spared = summary.dispatched != 0 || !summary.belongs_to(context);
   if (!block.all(spared)) void_routes(block, context.rank, args.routes);
-  if (leads(block)) hold_stream(context);
+  if (is_leader(block)) hold_stream(context);
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -6,34 +6,35 @@
 #include "protocol/throughput/dispatch/receiver.hpp"
 #include "protocol/throughput/dispatch/sender.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Block B, Mover M>
 SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
                              const DispatchArgs& args, Peers& peers, DispatchScratch& scratch) {
   const Call call(context, Operation::kDispatch);
-  Header header = args.full_header(context);
+  CallHeader header = args.full_header(context);
   if (!args.receives_in_place(context)) header.x_offset = kNotInHeap;
-  if (!agree(block, call, header, args.outline, /*speaks=*/block.index() == 0)) return;
+  if (!handshake(block, call, header, args.call_record, /*posts_header=*/block.index() == 0))
+    return;
 
-  const auto header_at = [&](int place) -> const Header& {
-    return call.letter(context.neighbour(place)).header;
+  const auto header_at = [&](int local_rank) -> const CallHeader& {
+    return call.header_message(context.local_peer(local_rank)).header;
   };
-  const auto ringed = [&](int host, int /*agent*/) {
+  const auto ringed = [&](int host, int /*relay*/) {
     return header_at(host).x_offset == kNotInHeap;
   };
-  const auto reach = [&](int place) -> Tensors {
-    const Header& theirs = header_at(place);
+  const auto reach = [&](int local_rank) -> Tensors {
+    const CallHeader& theirs = header_at(local_rank);
     if (theirs.x_offset == kNotInHeap)
-      return place == context.place() ? Tensors{args.x_out, args.scales_out} : Tensors{};
-    return {context.heap(place) + theirs.x_offset,
-            DispatchArgs::stages_scales(theirs) ? args.staged_scales(context, place)
-                                                : context.heap(place) + theirs.scales_offset};
+      return local_rank == context.local_rank() ? Tensors{args.x_out, args.scales_out} : Tensors{};
+    return {context.heap(local_rank) + theirs.x_offset,
+            DispatchArgs::stages_scales(theirs) ? args.staged_scales(context, local_rank)
+                                                : context.heap(local_rank) + theirs.scales_offset};
   };
-  const auto sound = [&](int place) {
-    return args.fits_in_place(context, place, header_at(place));
+  const auto valid = [&](int local_rank) {
+    return args.fits_in_place(context, local_rank, header_at(local_rank));
   };
-  if (!meet_peers(block, call, args, sound, reach, ringed, peers)) return;
+  if (!meet_peers(block, call, args, valid, reach, ringed, peers)) return;
   mover.acquire();
 
   const auto warp = block.warp();
@@ -53,4 +54,4 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
   count_traffic(context, sender.traffic());
 }
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -5,7 +5,7 @@
 
 #include "protocol/throughput/dispatch/scatterer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Warp W, Mover M>
 class Forwarder : public Scatterer<W, M> {
@@ -14,44 +14,47 @@ class Forwarder : public Scatterer<W, M> {
 
  public:
   SHUTTLE_HD Forwarder(const DispatchRole<W, M>& role, int start)
-      : Base(role), rota_(this->relay_rota(start)) {}
+      : Base(role), scheduler_(this->relay_scheduler(start)) {}
 
   SHUTTLE_HD Step step() {
-    const auto [node, index, any, ready] = this->template next_relayed<Side::kIn>(rota_);
+    const auto [node, index, any, ready] = this->template next_relayed<Side::kIn>(scheduler_);
     if (!any) return Step::finished();
     if (!ready) return Step::needs_rows_from(context_.rail_peer(node));
 
-    const auto link = this->template relayed_link<Side::kIn>(node);
-    std::byte* slot = link.slot(index);
-    const Waybill waybill = args_.waybill(slot);
-    const int piece = index % args_.cut.pieces;
-    const int token = waybill.token();
-    for (const int k : share(warp_, args_.record.topk)) scratch_.choices[k] = waybill.choice(k);
-    const auto position_at = [&](int place) { return waybill.position(place); };
+    const auto rdma_ring = this->template relayed_rdma_ring<Side::kIn>(node);
+    std::byte* slot = rdma_ring.slot(index);
+    const ForwardMeta forward_meta = args_.forward_meta(slot);
+    const int piece = index % args_.split.pieces;
+    const int token = forward_meta.token();
+    for (const int k : strided(warp_, args_.record.topk))
+      scratch_.topk_entries[k] = forward_meta.topk_entry(k);
+    const auto position_at = [&](int local_rank) { return forward_meta.position(local_rank); };
     if (!this->positions_in_range(node, position_at) ||
-        this->list_stops(node, piece, position_at) >= 0) {
+        this->list_destinations(node, piece, position_at) >= 0) {
       return Step::rejects(context_.rail_peer(node));
     }
-    const int peer = this->awaited_neighbour(node);
+    const int peer = this->awaited_local_peer(node);
     if (peer >= 0) return Step::needs_credit_from(peer);
 
-    const int unit = widest_unit(args_.scale_cut.row_bytes);
-    const Cargo cargo{node, token, piece, slot, {slot + args_.scales_in_slot(), 0, unit, unit}};
-    this->scatter(cargo, 0, [&](int /*none*/) { return slot; }, [] {});
-    return_credit(link, index);
-    rota_.drop();
+    const int unit = widest_unit(args_.scale_split.row_bytes);
+    const PieceRef piece_ref{
+        node, token, piece, slot, {slot + args_.scales_in_slot(), 0, unit, unit}};
+    this->scatter(piece_ref, 0, [&](int /*none*/) { return slot; }, [] {});
+    return_credit(rdma_ring, index);
+    scheduler_.drop();
     return Step::moved();
   }
 
  private:
   /// The credit coordinator's part falls to whichever warp reads a chunk's last slot. A mover has
   /// read a piece once it has scattered it, so this need not wait for the stores.
-  SHUTTLE_HD void return_credit(const Link<Side::kIn>& link, int index) const {
-    if (!this->completes(link, index) || link.slots_in(link.next_lap(index)) == 0) return;
-    if (leads(warp_)) call_.send(link.credit(link.next_lap(index)));
+  SHUTTLE_HD void return_credit(const RdmaRing<Side::kIn>& rdma_ring, int index) const {
+    if (!this->completes(rdma_ring, index) || rdma_ring.slots_in(rdma_ring.next_lap(index)) == 0)
+      return;
+    if (is_leader(warp_)) call_.send(rdma_ring.credit(rdma_ring.next_lap(index)));
   }
 
-  Rota<W> rota_;
+  RingScheduler<W> scheduler_;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -6,7 +6,7 @@
 
 #include "protocol/throughput/dispatch/scatterer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Warp W, Mover M>
 class Receiver : DispatchRole<W, M> {
@@ -16,25 +16,25 @@ class Receiver : DispatchRole<W, M> {
 
  public:
   SHUTTLE_HD Receiver(const DispatchRole<W, M>& role, const Rings& rings, int start)
-      : Base(role), rota_(warp_, rings, args_.batch, start, scratch_.holdings.in_rings.data()) {}
+      : Base(role), scheduler_(warp_, rings, args_.batch, start, scratch_.claims.in_rings.data()) {}
 
   SHUTTLE_HD Step step() {
     const Batch batch =
-        rota_.next([&](int source, int index) { return ring_of(source).readable(index); });
+        scheduler_.next([&](int source, int index) { return ring_of(source).readable(index); });
     if (batch.count == 0) return Step::finished();
     const Ring ring = ring_of(batch.ring);
-    const int agent = context_.place_of(batch.ring);
+    const int relay = context_.local_rank_of(batch.ring);
     const auto readable = [&](int i) { return ring.readable(batch.first + i); };
     if (first_unready(warp_, batch.count, readable) >= 0)
-      return Step::needs_rows_from(context_.neighbour(agent));
+      return Step::needs_rows_from(context_.local_peer(relay));
     mover_.acquire();
 
     // A batch is whole rows, or one piece of a row.
-    const int token = peers_.here[batch.ring].first + batch.first / args_.cut.pieces;
-    const int piece = batch.first % args_.cut.pieces;
+    const int token = peers_.here[batch.ring].first + batch.first / args_.split.pieces;
+    const int piece = batch.first % args_.split.pieces;
     const auto slot = [&](int i) { return ring.slot(batch.first + i); };
     const auto record = [&](int i) { return slot(i) + args_.record_in_slot(); };
-    if (agent != context_.place()) {  // This rank wrote the others straight to their rows.
+    if (relay != context_.local_rank()) {  // This rank wrote the others straight to their rows.
       if (!find_rows(token, batch.count, record)) return Step::rejects(batch.ring);
       copy_rows(piece, batch.count, slot);
     }
@@ -45,23 +45,23 @@ class Receiver : DispatchRole<W, M> {
 
     // The credits say that the slots have been read.
     if (!SHUTTLE_FAULT(slot_freed_before_it_is_read)) mover_.flush();
-    for (const int i : share(warp_, batch.count)) {
+    for (const int i : strided(warp_, batch.count)) {
       ring.release(batch.first + i, peers_.here[batch.ring].pieces);
     }
-    rota_.drop();
+    scheduler_.drop();
     return Step::moved();
   }
 
  private:
   [[nodiscard]] SHUTTLE_HD Ring ring_of(int source) const {
-    return ring_from(context_.node_of(source), context_.place_of(source));
+    return ring_from(context_.node_of(source), context_.local_rank_of(source));
   }
 
   /// False if one is out of range.
   template <typename RecordAt>
   [[nodiscard]] SHUTTLE_HD bool find_rows(int first_token, int count, RecordAt record) {
-    bool sound = true;
-    for (const int i : share(warp_, count)) {
+    bool valid = true;
+    for (const int i : strided(warp_, count)) {
       int row = first_token + i;
       if (args_.routes.expert_major) {
         const auto* targets = reinterpret_cast<const std::int32_t*>(record(i));
@@ -70,31 +70,31 @@ class Receiver : DispatchRole<W, M> {
         }
       }
       scratch_.rows[i] = row;
-      sound &= row < args_.header.rows_held;
+      valid &= row < args_.header.rows_held;
     }
-    return warp_.all(sound);
+    return warp_.all(valid);
   }
 
   template <typename SlotAt>
   SHUTTLE_HD void copy_rows(int piece, int count, SlotAt slot) {
-    mover_.copy(count, args_.cut.bytes(piece), slot,
-                [&](int i) { return args_.x_out + args_.cut.offset(scratch_.rows[i], piece); });
-    const Cut& cut = args_.scale_cut;
-    with_unit(widest_unit(cut.row_bytes), [&]<typename U>(U /*unit*/) {
-      const int units = cut.bytes(piece) / U::kSize;
+    mover_.copy(count, args_.split.bytes(piece), slot,
+                [&](int i) { return args_.x_out + args_.split.offset(scratch_.rows[i], piece); });
+    const RowSplit& split = args_.scale_split;
+    with_unit(widest_unit(split.row_bytes), [&]<typename U>(U /*unit*/) {
+      const int units = split.bytes(piece) / U::kSize;
       pipeline(
           warp_, count * units,
           [&](int i) {
             return U::load(slot(i / units) + args_.scales_in_slot() + i % units * U::kSize);
           },
           [&](int i, const U& value) {
-            value.store(args_.scales_out + cut.offset(scratch_.rows[i / units], piece) +
+            value.store(args_.scales_out + split.offset(scratch_.rows[i / units], piece) +
                         i % units * U::kSize);
           });
     });
   }
 
-  Rota<W> rota_;
+  RingScheduler<W> scheduler_;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -8,7 +8,7 @@
 
 #include "protocol/throughput/dispatch/scatterer.hpp"
 
-namespace shuttle::protocol {
+namespace shuttle::protocol::throughput {
 
 template <Warp W, Mover M>
 class Sender : public Scatterer<W, M> {
@@ -27,45 +27,47 @@ class Sender : public Scatterer<W, M> {
       if (peer >= 0) return Step::needs_credit_from(peer);
     }
     if (fresh || context_.spans_nodes()) {  // The forwarder uses the same lists.
-      read_choices();
-      const int lacking = this->list_stops(context_.node(), claim_.piece(), [&](int place) {
-        return position_at(context_.neighbour(place));
-      });
+      read_topk_entries();
+      const int lacking = this->list_destinations(
+          context_.node(), claim_.piece(),
+          [&](int local_rank) { return position_at(context_.local_peer(local_rank)); });
       if (lacking >= 0) return Step::rejects(lacking);
     }
-    const int peer = this->awaited_neighbour(context_.node());
+    const int peer = this->awaited_local_peer(context_.node());
     if (peer >= 0) return Step::needs_credit_from(peer);
 
-    this->scatter(cargo(), hops(), [&](int i) { return slot(i); }, [&] { write_waybills(); });
-    if (hops() > 0) ship_full_chunks();
+    this->scatter(
+        piece_ref(), hops(), [&](int i) { return slot(i); }, [&] { write_forward_meta(); });
+    if (hops() > 0) put_full_chunks();
     claim_.drop();
     return Step::moved();
   }
 
  private:
   [[nodiscard]] SHUTTLE_HD int hops() const { return context_.spans_nodes() ? hops_ : 0; }
-  [[nodiscard]] SHUTTLE_HD Link<Side::kOut> link(int i) const {
-    return this->template own_link<Side::kOut>(hop(i).node);
+  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kOut> rdma_ring(int i) const {
+    return this->template own_rdma_ring<Side::kOut>(hop(i).node);
   }
-  [[nodiscard]] SHUTTLE_HD std::byte* slot(int i) const { return link(i).slot(hop(i).index); }
+  [[nodiscard]] SHUTTLE_HD std::byte* slot(int i) const { return rdma_ring(i).slot(hop(i).index); }
   [[nodiscard]] SHUTTLE_HD int position_at(int rank) const {
     return args_.routes.by_rank.position(claim_.token(), rank);
   }
 
-  [[nodiscard]] SHUTTLE_HD Cargo cargo() const {
+  [[nodiscard]] SHUTTLE_HD PieceRef piece_ref() const {
     return {context_.node(), claim_.token(), claim_.piece(),
-            args_.x + args_.cut.offset(claim_.token(), claim_.piece()),
-            args_.scales.from(claim_.token(), args_.scale_cut.offset(0, claim_.piece()))};
+            args_.x + args_.split.offset(claim_.token(), claim_.piece()),
+            args_.scales.from(claim_.token(), args_.scale_split.offset(0, claim_.piece()))};
   }
 
-  SHUTTLE_HD void read_choices() {
+  SHUTTLE_HD void read_topk_entries() {
     warp_.sync();  // Nobody still reads the last token's.
-    for (const int slot : share(warp_, args_.record.topk)) {
-      scratch_.choices[slot] = args_.routes.expert_major ? choose_row(slot) : choose_expert(slot);
+    for (const int slot : strided(warp_, args_.record.topk)) {
+      scratch_.topk_entries[slot] =
+          args_.routes.expert_major ? choose_row(slot) : choose_expert(slot);
     }
   }
 
-  [[nodiscard]] SHUTTLE_HD Choice choose_expert(int slot) const {
+  [[nodiscard]] SHUTTLE_HD TopkEntry choose_expert(int slot) const {
     const Placement& placement = args_.routes.placement;
     const int entry = claim_.token() * args_.record.topk + slot;
     const std::uint32_t weight = args_.weights == nullptr ? 0 : args_.weights[entry];
@@ -76,7 +78,7 @@ class Sender : public Scatterer<W, M> {
   }
 
   /// Slots that repeat an expert share one row, whose weight is the sum of theirs.
-  [[nodiscard]] SHUTTLE_HD Choice choose_row(int slot) const {
+  [[nodiscard]] SHUTTLE_HD TopkEntry choose_row(int slot) const {
     const Routes& routes = args_.routes;
     const int first = claim_.token() * routes.topk;
     const int expert = routes.ids[first + slot];
@@ -93,26 +95,28 @@ class Sender : public Scatterer<W, M> {
             std::bit_cast<std::uint32_t>(weight)};
   }
 
-  SHUTTLE_HD void write_waybills() const {
-    for (const int i : below(hops())) {
-      const Waybill waybill = args_.waybill(slot(i));
-      if (leads(warp_)) waybill.token() = claim_.token();
-      for (const int k : share(warp_, args_.record.topk)) waybill.choice(k) = scratch_.choices[k];
-      for (const int place : share(warp_, context_.neighbours())) {
-        waybill.position(place) = position_at(context_.rank_at(hop(i).node, place));
+  SHUTTLE_HD void write_forward_meta() const {
+    for (const int i : range(hops())) {
+      const ForwardMeta forward_meta = args_.forward_meta(slot(i));
+      if (is_leader(warp_)) forward_meta.token() = claim_.token();
+      for (const int k : strided(warp_, args_.record.topk))
+        forward_meta.topk_entry(k) = scratch_.topk_entries[k];
+      for (const int local_rank : strided(warp_, context_.local_ranks())) {
+        forward_meta.position(local_rank) = position_at(context_.rank_at(hop(i).node, local_rank));
       }
     }
   }
 
   /// The send coordinator's part falls to whichever warp fills a chunk's last slot.
-  SHUTTLE_HD void ship_full_chunks() {
+  SHUTTLE_HD void put_full_chunks() {
     const int full = this->template complete_hops<Side::kOut>(hops_);
-    call_.send_each(warp_, full,
-                    [&](int i) { return link(i).shipment(link(i).chunk_of(hop(i).index)); });
+    call_.send_each(warp_, full, [&](int i) {
+      return rdma_ring(i).chunk_put(rdma_ring(i).chunk_of(hop(i).index));
+    });
   }
 
   TokenClaim claim_;
   int hops_ = 0;
 };
 
-}  // namespace shuttle::protocol
+}  // namespace shuttle::protocol::throughput

@@ -15,7 +15,7 @@ namespace shuttle::test {
 namespace {
 
 /// Over all ranks, in arrays that have room for the worst case; it keeps the reference quick.
-constexpr int kMostElementsPerCall = 1 << 19;
+constexpr int kMaxElementsPerCall = 1 << 19;
 
 RoutingSpec random_routing(Random& random, const Cluster& cluster) {
   const int ranks = cluster.ranks();
@@ -36,7 +36,7 @@ RoutingSpec random_routing(Random& random, const Cluster& cluster) {
 
 int random_hidden(Random& random, const RoutingSpec& routing, int unit) {
   const int rows = routing.experts * routing.ranks() * (std::ranges::max(routing.tokens) + 1);
-  const int most = std::min(random.pick({8, 256, 2560}), kMostElementsPerCall / rows);
+  const int most = std::min(random.pick({8, 256, 2560}), kMaxElementsPerCall / rows);
   return unit * random.between(1, std::max(most / unit, 1));
 }
 

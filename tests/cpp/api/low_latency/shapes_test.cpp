@@ -281,10 +281,10 @@ TEST(LowLatencyStatistics, ChargeAWaitToTheLateRank) {
     const auto round = LowLatencyRound::prepare(rank, reference);
     const auto check = [&](const auto& call, Ticket ticket) {
       // Far less than the delay, in cycles or in nanoseconds, as this rank may be held up too.
-      constexpr std::int64_t kLeast = 5'000'000;
+      constexpr std::int64_t kMin = 5'000'000;
       receive(rank, ticket);
       if (rank.index() == 0) {
-        EXPECT_GT(call.waits()[1], call.waits()[0] + kLeast);
+        EXPECT_GT(call.waits()[1], call.waits()[0] + kMin);
       }
     };
     const auto delay = [&] {

@@ -15,9 +15,9 @@ namespace shuttle::test {
 namespace {
 
 constexpr int kRanks = 4;
-constexpr int kMostTokens = 3;
-constexpr int kMostTopK = 3;
-constexpr int kMostHidden = 4352;  // Three tiles of bfloat16.
+constexpr int kMaxCallTokens = 3;
+constexpr int kMaxCallTopK = 3;
+constexpr int kMaxCallHidden = 4352;  // Three tiles of bfloat16.
 
 /// A dispatch, and its combine once or twice. The latter swaps the areas that the two calls use.
 struct Turn {
@@ -52,7 +52,8 @@ struct Series {
 
 /// Runs rounds on one communicator and compares every byte.
 void check_rounds(const Series& series, const DrawTurn& draw, Options options = test_options()) {
-  options.staging_bytes = staging_bytes({series.ranks, kMostTokens, kMostHidden, kMostTopK});
+  options.staging_bytes =
+      staging_bytes({series.ranks, kMaxCallTokens, kMaxCallHidden, kMaxCallTopK});
   std::vector<Turn> batch;
   std::uint64_t epoch = 1;
   const auto body = [&](Rank& rank) {
@@ -75,16 +76,16 @@ void check_rounds(const Series& series, const DrawTurn& draw, Options options = 
 RoutingSpec random_routing(Random& random) {
   RoutingSpec spec{.tokens = {},
                    .experts = random.between(2, 6),
-                   .topk = random.between(1, kMostTopK),
+                   .topk = random.between(1, kMaxCallTopK),
                    .none_percent = random.pick({0, 30}),
                    .seed = random.bits()};
-  const int most = random.between(1, kMostTokens);
+  const int most = random.between(1, kMaxCallTokens);
   while (spec.ranks() < kRanks) spec.tokens.push_back(random.between(0, most));
   return spec;
 }
 
 int random_hidden(Random& random, int unit) {
-  return unit * random.between(1, random.pick({256, 256, 2176, kMostHidden}) / unit);
+  return unit * random.between(1, random.pick({256, 256, 2176, kMaxCallHidden}) / unit);
 }
 
 /// Fills rows with the tags of this call and later ones, above all the next to use the same area.

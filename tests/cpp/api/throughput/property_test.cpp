@@ -15,7 +15,7 @@
 namespace shuttle::test {
 namespace {
 
-constexpr int kMostBytesPerCall = 1 << 20;  // Over all ranks; it keeps the reference quick.
+constexpr int kMaxBytesPerCall = 1 << 20;  // Over all ranks; it keeps the reference quick.
 
 RoutingSpec random_routing(Random& random, const Cluster& cluster) {
   const int ranks = cluster.ranks();
@@ -47,7 +47,7 @@ int random_units(Random& random, const RoutingCase& routing, int unit_bytes) {
   std::int64_t rows = 1;
   for (const RankRouting& rank : routing.ranks) rows += rank.rows_held;
   for (const int tokens : routing.spec.tokens) rows += tokens;
-  const int affordable = std::max(static_cast<int>(kMostBytesPerCall / rows), unit_bytes);
+  const int affordable = std::max(static_cast<int>(kMaxBytesPerCall / rows), unit_bytes);
   const int most = std::min(random.pick({16, 256, 4096, 48'000, 48'000}), affordable);
   return random.between(1, most / unit_bytes);
 }

@@ -11,8 +11,8 @@ namespace {
 using transport::Nic;
 using transport::libfabric::Addressing;
 using transport::libfabric::Offer;
+using transport::libfabric::Preferences;
 using transport::libfabric::Site;
-using transport::libfabric::Wishes;
 
 constexpr const char* kGpu = "0000:81:00.0";
 
@@ -36,14 +36,16 @@ class Choice : public testing::Test {
     offers.push_back({"efa", "rdmap1", Addressing::kNative, false, true, true, 8192});
   }
 
-  [[nodiscard]] const Offer& chosen() const { return offers[choose(offers, wishes, site).offer]; }
+  [[nodiscard]] const Offer& chosen() const {
+    return offers[choose(offers, preferences, site).offer];
+  }
   [[nodiscard]] std::string route() const { return chosen().provider + " " + chosen().nic; }
   [[nodiscard]] auto refused(std::initializer_list<std::string_view> phrases) const {
-    return refuses([&] { choose(offers, wishes, site); }, phrases);
+    return refuses([&] { choose(offers, preferences, site); }, phrases);
   }
 
   FakeSysfs sysfs;
-  Wishes wishes;
+  Preferences preferences;
   Site site{.release = {2, 1}, .default_interface = "eth0", .sysfs = sysfs.root()};
   std::vector<Offer> offers{{"shm", "shm", Addressing::kNative},
                             {"sockets", "eth0"},
@@ -76,30 +78,30 @@ TEST_F(Choice, SeveralHostsNeverUseLoopback) {
 
 TEST_F(Choice, ANamedInterfaceIsUsedOrMissed) {
   site.one_host = true;
-  wishes.tcp_interface = "eth1";
+  preferences.tcp_interface = "eth1";
   EXPECT_EQ(route(), "tcp eth1");
-  wishes.tcp_interface = "eth7";
+  preferences.tcp_interface = "eth7";
   EXPECT_TRUE(refused({"no NIC called eth7", "docker0, eth0, eth1, lo", "set FI_TCP_IFACE"}));
-  wishes = {.nic = "eth0"};
+  preferences = {.nic = "eth0"};
   EXPECT_EQ(route(), "tcp eth0");
-  wishes = {.nic = "ifb0"};
+  preferences = {.nic = "ifb0"};
   EXPECT_TRUE(refused({"no NIC called ifb0", "set SHUTTLE_NIC"}));
 }
 
 TEST_F(Choice, OtherProvidersAreUsedOnlyByName) {
   offers.resize(1);
   EXPECT_TRUE(refused({"no provider", "FI_PROVIDER"}));
-  wishes.providers = "shm";
+  preferences.providers = "shm";
   EXPECT_EQ(route(), "shm shm");
 }
 
 TEST_F(Choice, TheRdmaNicNearestTheGpuTakesItsMemory) {
   add_verbs();
   site.one_host = true;
-  wishes.tcp_interface = "eth0";
+  preferences.tcp_interface = "eth0";
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_1");
   EXPECT_TRUE(chosen().gpu_memory);
-  wishes.nic = "mlx5_0";
+  preferences.nic = "mlx5_0";
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
 }
 
@@ -107,23 +109,23 @@ TEST_F(Choice, AnRdmaNicThatIsNotOfferedDoesNotFallToTcp) {
   site.nics = {{"mlx5_0", Nic::Kind::kRoce, {}}};
   site.gpu = kGpu;
   for (const char* providers : {"", "^psm3", "^psm3,tcp", "verbs"}) {
-    wishes = {.providers = providers, .tcp_interface = "eth0"};
+    preferences = {.providers = providers, .tcp_interface = "eth0"};
     EXPECT_TRUE(refused({"mlx5_0", "verbs provider", "FI_PROVIDER=tcp"})) << providers;
   }
   for (const char* providers : {"tcp", "tcp;ofi_rxm", "verbs,tcp"}) {
-    wishes = {.providers = providers};
+    preferences = {.providers = providers};
     EXPECT_EQ(route(), "tcp eth0") << providers;
   }
-  wishes = {.nic = "eth1"};
+  preferences = {.nic = "eth1"};
   EXPECT_EQ(route(), "tcp eth1");
 }
 
 TEST_F(Choice, AnRdmaNicStagesOnlyIfAskedOrWithoutAGpu) {
   add_verbs(/*gpu_memory=*/false);
   EXPECT_TRUE(refused({"no GPU memory on mlx5_1", "SHUTTLE_HOST_STAGING=1"}));
-  wishes.host_staging = true;
+  preferences.host_staging = true;
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_1");
-  wishes.host_staging = false;
+  preferences.host_staging = false;
   site.gpu.clear();
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
 }
@@ -137,7 +139,7 @@ TEST_F(Choice, EfaTakesGpuMemoryOnlyWhereCudaCallsCanBeForbidden) {
 }
 
 TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
-  wishes.in_order = true;
+  preferences.in_order = true;
   EXPECT_TRUE(refused({"eager", "tcp", "SHUTTLE_EAGER=0"}));
   add_verbs();
   EXPECT_TRUE(chosen().ordered);
@@ -148,19 +150,19 @@ TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
 }
 
 TEST_F(Choice, EagerDeliveryNeedsATileToBeOnePacket) {
-  wishes.in_order = true;
+  preferences.in_order = true;
   add_verbs(/*gpu_memory=*/true, /*mtu=*/1024);
   EXPECT_TRUE(refused({"MTU of mlx5_1 is 1024", "raise it to 4096"}));
 }
 
 TEST_F(Choice, EagerDeliveryRefusesEfa) {
-  wishes.in_order = true;
+  preferences.in_order = true;
   add_efa();
   EXPECT_TRUE(refused({"eager", "EFA"}));
 }
 
 TEST_F(Choice, AServiceLevelIsRefusedWhereItWouldBeIgnored) {
-  wishes.service_level = 3;
+  preferences.service_level = 3;
   EXPECT_TRUE(refused({"tcp has no service levels", "unset SHUTTLE_SERVICE_LEVEL"}));
   add_verbs();
   EXPECT_TRUE(refused({"verbs", "SHUTTLE_NETWORK=nvshmem"}));
@@ -168,12 +170,12 @@ TEST_F(Choice, AServiceLevelIsRefusedWhereItWouldBeIgnored) {
 
 TEST_F(Choice, EfaHasTwoServiceLevels) {
   add_efa();
-  wishes.service_level = 0;
-  EXPECT_FALSE(choose(offers, wishes, site).low_latency_class);
-  wishes.service_level = 3;
+  preferences.service_level = 0;
+  EXPECT_FALSE(choose(offers, preferences, site).low_latency_class);
+  preferences.service_level = 3;
   EXPECT_TRUE(refused({"service level 3"}));
-  wishes.service_level = 8;
-  EXPECT_TRUE(choose(offers, wishes, site).low_latency_class);
+  preferences.service_level = 8;
+  EXPECT_TRUE(choose(offers, preferences, site).low_latency_class);
   site.release = {1, 22};
   EXPECT_TRUE(refused({"2.0 or later"}));
 }

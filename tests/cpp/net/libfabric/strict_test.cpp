@@ -10,15 +10,16 @@ namespace {
 
 using Ids = std::vector<std::uint64_t>;
 
-constexpr protocol::Write write_to(int peer) { return {peer, 16, 0, Carriers::kDockBytes / 2, {}}; }
+constexpr protocol::Put write_to(int peer) { return {peer, 16, 0, Carriers::kRdmaBytes / 2, {}}; }
 
 /// Has only what registering its memory takes.
-class FakeGpu final : public transport::Accelerator {
+class FakeGpu final : public transport::GpuInterface {
  public:
   [[nodiscard]] int ordinal() const override { return 5; }
-  [[nodiscard]] transport::Descriptor dma_buf(const transport::Region& /*region*/) const override {
+  [[nodiscard]] transport::FileDescriptor dma_buf(
+      const transport::Region& /*region*/) const override {
     descriptor = exports ? ::open("/dev/null", O_RDONLY | O_CLOEXEC) : -1;
-    return transport::Descriptor(descriptor);
+    return transport::FileDescriptor(descriptor);
   }
 
   [[nodiscard]] std::string pci_address() const override { unexpected(); }
@@ -68,8 +69,8 @@ TEST_F(Strict, ARefusedWriteDoesNotHoldBackItsBatch) {
   ASSERT_TRUE(ranks[0].carrier->start(write_to(1), 7, true));
   ASSERT_FALSE(ranks[0].carrier->start(write_to(2), 8, false));
   ranks.progress();
-  EXPECT_EQ(ranks[0].news.delivered, Ids{7});
-  EXPECT_TRUE(ranks[1].news.chimes.empty());
+  EXPECT_EQ(ranks[0].events.delivered, Ids{7});
+  EXPECT_TRUE(ranks[1].events.signal_ops.empty());
 }
 
 TEST_F(Strict, ABatchEndsOnceTheProviderHasRoomAgain) {
@@ -78,8 +79,8 @@ TEST_F(Strict, ABatchEndsOnceTheProviderHasRoomAgain) {
   provider.busy = {1};
   ASSERT_FALSE(ranks[0].carrier->start(write_to(1), 8, false));
   provider.busy = {};
-  ASSERT_TRUE(ranks.progress_until([&] { return !ranks[0].news.delivered.empty(); }));
-  EXPECT_EQ(ranks[0].news.delivered, Ids{7});
+  ASSERT_TRUE(ranks.progress_until([&] { return !ranks[0].events.delivered.empty(); }));
+  EXPECT_EQ(ranks[0].events.delivered, Ids{7});
 }
 
 TEST_F(Strict, AStoppedPeerDoesNotFillTheSendQueue) {
@@ -89,19 +90,19 @@ TEST_F(Strict, AStoppedPeerDoesNotFillTheSendQueue) {
   while (ranks[0].carrier->start(write_to(1), id, true)) ++id;
   ASSERT_TRUE(ranks[0].carrier->start(write_to(2), id, false));
   ranks.progress();
-  EXPECT_EQ(ranks[0].news.delivered, Ids{id});
+  EXPECT_EQ(ranks[0].events.delivered, Ids{id});
 }
 
 TEST_F(Strict, AFailedWriteIsALossOfItsPeerAlone) {
   Carriers ranks = open({{1, 2}, {0}, {0}});
   provider.dead = {2};
   ASSERT_TRUE(ranks.start(0, write_to(2), 0) && ranks.start(0, write_to(1), 1));
-  const auto& news = ranks[0].news;
-  ASSERT_TRUE(ranks.progress_until([&] { return !news.delivered.empty(); }));
-  EXPECT_EQ(news.delivered, Ids{1});
-  ASSERT_EQ(news.losses.size(), 1U);
-  EXPECT_EQ(news.losses[0].peer, 2);
-  EXPECT_EQ(news.losses[0].reason, "unreachable");
+  const auto& events = ranks[0].events;
+  ASSERT_TRUE(ranks.progress_until([&] { return !events.delivered.empty(); }));
+  EXPECT_EQ(events.delivered, Ids{1});
+  ASSERT_EQ(events.losses.size(), 1U);
+  EXPECT_EQ(events.losses[0].peer, 2);
+  EXPECT_EQ(events.losses[0].reason, "unreachable");
 }
 
 TEST_F(Strict, GpuMemoryIsADmaBufWhereAllAllowIt) {

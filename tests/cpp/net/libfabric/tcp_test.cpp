@@ -18,7 +18,7 @@ namespace {
 using transport::PortRequest;
 using transport::libfabric::Library;
 
-constexpr std::int64_t kHalf = Carriers::kDockBytes / 2;
+constexpr std::int64_t kHalf = Carriers::kRdmaBytes / 2;
 
 Library load_for_loopback() {
   // NOLINTBEGIN(concurrency-mt-unsafe): no rank runs yet.
@@ -65,28 +65,28 @@ TEST_F(Tcp, WritesAreExact) { open({{1}, {0}}).expect_exact_writes(); }
 
 TEST_F(Tcp, KeysAreRandom) {
   Carriers ranks = open({{1}, {0}});
-  EXPECT_NE(ranks[0].carrier->endpoint().card().key, ranks[1].carrier->endpoint().card().key);
+  EXPECT_NE(ranks[0].carrier->endpoint().contact().key, ranks[1].carrier->endpoint().contact().key);
 }
 
 TEST_F(Tcp, AWriteIsDeliveredOnlyOnceItHasLanded) {
   Carriers ranks = open({{1}, {0}});
-  auto& news = ranks[0].news;
+  auto& events = ranks[0].events;
   ASSERT_TRUE(ranks.start(0, {1, 0, 0, 0, {}}, 0));
-  ASSERT_TRUE(ranks.progress_until([&] { return news.delivered.size() == 1; }));
+  ASSERT_TRUE(ranks.progress_until([&] { return events.delivered.size() == 1; }));
 
-  const protocol::Write write{1, 64, 0, kHalf, {}};
-  ASSERT_TRUE(ranks[0].carrier->start(write, 1, false));
-  for (int i = 0; i < 1000; ++i) ranks[0].carrier->progress(news);
-  EXPECT_EQ(news.delivered.size(), 1U);
-  ASSERT_TRUE(ranks.progress_until([&] { return news.delivered.size() == 2; }));
-  EXPECT_TRUE(ranks.has_landed(0, write));
+  const protocol::Put put{1, 64, 0, kHalf, {}};
+  ASSERT_TRUE(ranks[0].carrier->start(put, 1, false));
+  for (int i = 0; i < 1000; ++i) ranks[0].carrier->progress(events);
+  EXPECT_EQ(events.delivered.size(), 1U);
+  ASSERT_TRUE(ranks.progress_until([&] { return events.delivered.size() == 2; }));
+  EXPECT_TRUE(ranks.has_landed(0, put));
 }
 
 TEST_F(Tcp, ClosingWithWritesUnderWayIsQuickAndLosesOnlyThatPeer) {
   Carriers ranks = open({{1, 2}, {0}, {0}});
-  auto& news = ranks[0].news;
+  auto& events = ranks[0].events;
   ASSERT_TRUE(ranks.start(0, {1, 0, 0, 0, {}}, 0));
-  ASSERT_TRUE(ranks.progress_until([&] { return news.delivered.size() == 1; }));
+  ASSERT_TRUE(ranks.progress_until([&] { return events.delivered.size() == 1; }));
   for (int id = 1; id <= 16; ++id) {
     ASSERT_TRUE(ranks[0].carrier->start({1, kHalf, 0, kHalf, {}}, id, false));
     ASSERT_TRUE(ranks[1].carrier->start({0, kHalf, 0, kHalf, {}}, id, false));
@@ -97,10 +97,10 @@ TEST_F(Tcp, ClosingWithWritesUnderWayIsQuickAndLosesOnlyThatPeer) {
   EXPECT_LT(std::chrono::steady_clock::now() - before, std::chrono::seconds(2));
 
   ASSERT_TRUE(ranks.start(0, {2, 16, 0, kHalf, {}}, 99));
-  ASSERT_TRUE(
-      ranks.progress_until([&] { return !news.losses.empty() && news.delivered.back() == 99; }));
-  EXPECT_EQ(news.delivered.size(), 2U);
-  for (const auto& loss : news.losses) EXPECT_EQ(loss.peer, 1);
+  ASSERT_TRUE(ranks.progress_until(
+      [&] { return !events.losses.empty() && events.delivered.back() == 99; }));
+  EXPECT_EQ(events.delivered.size(), 2U);
+  for (const auto& loss : events.losses) EXPECT_EQ(loss.peer, 1);
 }
 
 /// Two nodes of two ranks, as threads.
@@ -123,13 +123,13 @@ class Opening : public testing::Test {
           barrier_.arrive_and_wait();
         };
         PortRequest request{};
-        request.geometry = {.rank = rank, .ranks = kRanks, .node_size = 2};
+        request.topology = {.rank = rank, .ranks = kRanks, .node_size = 2};
         request.all_pairs = true;
-        request.dock_bytes = 1 << 16;
-        request.bells = 4;
+        request.rdma_bytes = 1 << 16;
+        request.signals = 4;
         request.nic = "lo";
         request.timeout = std::chrono::seconds(20);
-        body(transport::Rounds(rank, kRanks, all_gather), request);
+        body(transport::Bootstrap(rank, kRanks, all_gather), request);
       });
     }
   }
@@ -141,30 +141,30 @@ class Opening : public testing::Test {
 };
 
 TEST_F(Opening, GivesAPortThatNamesItsProviderAndNic) {
-  on_each_rank([](const transport::Rounds& rounds, const PortRequest& request) {
-    const transport::Port port = open_libfabric(rounds, request);
+  on_each_rank([](const transport::Bootstrap& bootstrap, const PortRequest& request) {
+    const transport::Port port = open_libfabric(bootstrap, request);
     EXPECT_TRUE(port.description == "libfabric (tcp on lo)" ||
                 port.description == "libfabric (tcp;ofi_rxm on lo)")
         << port.description;
-    EXPECT_EQ(port.docks.size(), 2U);
-    EXPECT_GE(port.bytes, request.dock_bytes);
+    EXPECT_EQ(port.rdma_buffers.size(), 2U);
+    EXPECT_GE(port.bytes, request.rdma_bytes);
   });
 }
 
 TEST_F(Opening, OneRanksMissingNicIsAnErrorOnAll) {
-  on_each_rank([](const transport::Rounds& rounds, PortRequest request) {
-    if (rounds.rank() == 2) request.nic = "absent0";
-    EXPECT_TRUE(refuses([&] { open_libfabric(rounds, request); }, {"absent0", "SHUTTLE_NIC"}));
+  on_each_rank([](const transport::Bootstrap& bootstrap, PortRequest request) {
+    if (bootstrap.rank() == 2) request.nic = "absent0";
+    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"absent0", "SHUTTLE_NIC"}));
   });
 }
 
 TEST_F(Opening, RefusesWhatTcpCannotDo) {
-  on_each_rank([](const transport::Rounds& rounds, PortRequest request) {
+  on_each_rank([](const transport::Bootstrap& bootstrap, PortRequest request) {
     request.in_order = true;
-    EXPECT_TRUE(refuses([&] { open_libfabric(rounds, request); }, {"eager", "tcp"}));
+    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"eager", "tcp"}));
     request.in_order = false;
     request.service_level = 1;
-    EXPECT_TRUE(refuses([&] { open_libfabric(rounds, request); }, {"no service levels"}));
+    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"no service levels"}));
   });
 }
 

@@ -7,7 +7,7 @@
 #include "protocol/low_latency/dispatch_receive.hpp"
 #include "protocol/low_latency/dispatch_send.hpp"
 
-namespace shuttle::gpu::low_latency {
+namespace shuttle::cuda_backend::low_latency {
 
 __device__ __forceinline__ void dispatch_send(const protocol::LowLatencyContext& context,
                                               const stages::DispatchArgs& args) {
@@ -20,7 +20,7 @@ __device__ __forceinline__ void dispatch_send(const protocol::LowLatencyContext&
 __device__ __forceinline__ void dispatch_receive(const protocol::LowLatencyContext& context,
                                                  const stages::DispatchArgs& args) {
   __shared__ stages::DispatchReceiveScratch scratch;
-  prefetch_inbox(context, args.routes.placement.experts + 2 * context.ranks);
+  prefetch_peer_signals(context, args.routes.placement.experts + 2 * context.ranks);
   prefetch_state(context);
   Mover<stages::kCopyPieceBytes> mover;
   stages::run_dispatch_receive(Block<kThreads>{}, mover, context, args, scratch);
@@ -32,9 +32,8 @@ __device__ __forceinline__ void combine_send(const protocol::LowLatencyContext& 
   const stages::Routes& routes = args.routes;
   prefetch(routes.summary, sizeof(stages::Summary));
   // A rank gets about as many rows as it sends.
-  prefetch(routes.returns,
-           protocol::lesser(2 * routes.tokens * routes.topk + 64, routes.most_rows) *
-               sizeof(stages::Return));
+  prefetch(routes.returns, protocol::min(2 * routes.tokens * routes.topk + 64, routes.max_rows) *
+                               sizeof(stages::Return));
   prefetch_state(context);
   Mover<stages::kCopyPieceBytes> mover;
   stages::run_combine_send(Block<kThreads>{}, mover, context, args, scratch);
@@ -48,10 +47,10 @@ __device__ __forceinline__ void combine_receive(const protocol::LowLatencyContex
   // The ids follow the summary.
   prefetch(args.routes.summary, sizeof(stages::Summary) + entries * sizeof(std::int16_t));
   if (args.ids.data != nullptr) prefetch(args.ids.data, entries * (args.ids.wide ? 8 : 4));
-  prefetch_inbox(context, 0);
+  prefetch_peer_signals(context, 0);
   prefetch_state(context);
   Mover<stages::kMaxPieceBytes> mover;
   stages::run_combine_receive(Block<kThreads>{}, mover, context, args, scratch);
 }
 
-}  // namespace shuttle::gpu::low_latency
+}  // namespace shuttle::cuda_backend::low_latency

@@ -1,7 +1,7 @@
 #define SHUTTLE_WITHOUT_MASKS
 #include "backend/cuda/kernels/low_latency/bodies.cuh"
 
-namespace shuttle::gpu::low_latency {
+namespace shuttle::cuda_backend::low_latency {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shuttle_dispatch_receive(const __grid_constant__ protocol::LowLatencyContext context,
@@ -11,4 +11,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
 Kernel dispatch_receive_kernel() { return kernel_of(SHUTTLE_ENTRY(shuttle_dispatch_receive)); }
 
-}  // namespace shuttle::gpu::low_latency
+}  // namespace shuttle::cuda_backend::low_latency

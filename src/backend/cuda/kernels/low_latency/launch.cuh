@@ -9,9 +9,9 @@
 #include "backend/cuda/kernels.hpp"
 #include "protocol/state/context.hpp"
 
-namespace shuttle::gpu::low_latency {
+namespace shuttle::cuda_backend::low_latency {
 
-/// Until `await_previous_kernel` the stream's earlier work may still be running, so a kernel can
+/// Until `pdl_wait` the stream's earlier work may still be running, so a kernel can
 /// only ask L2, which is coherent, for the bookkeeping that it will read first. The experts'
 /// weights have usually pushed that out. Each block asks for its own lines.
 __device__ inline void prefetch(const void* start, std::size_t bytes) {
@@ -21,13 +21,13 @@ __device__ inline void prefetch(const void* start, std::size_t bytes) {
 }
 
 /// For a receive, which cannot yet know which of the manifests is its own.
-__device__ inline void prefetch_inbox(const protocol::Context& context, int counts) {
-  protocol::Inbox& inbox = context.inbox();
-  prefetch(&inbox.sent, context.neighbours() * sizeof(protocol::Signal));
+__device__ inline void prefetch_peer_signals(const protocol::Context& context, int counts) {
+  protocol::PeerSignals& peer_signals = context.peer_signals();
+  prefetch(&peer_signals.sent, context.local_ranks() * sizeof(protocol::Signal));
   if (context.spans_nodes()) return;
-  for (const protocol::Manifest& manifest : inbox.manifests) {
-    prefetch(&manifest.briefs, context.ranks * sizeof(protocol::Brief));
-    prefetch(&manifest.counts, counts * sizeof(std::int32_t));
+  for (const protocol::NodeHeaders& node_headers : peer_signals.node_headers) {
+    prefetch(&node_headers.packed_headers, context.ranks * sizeof(protocol::PackedHeader));
+    prefetch(&node_headers.counts, counts * sizeof(std::int32_t));
   }
 }
 
@@ -36,7 +36,7 @@ __device__ inline void prefetch_state(const protocol::Context& context) {
 }
 
 inline Kernel kernel_of(const void* entry, const char* name) {
-  return {entry, name, kThreads, 0, /*starts_early=*/true};
+  return {entry, name, kThreads, 0, /*uses_pdl=*/true};
 }
 
-}  // namespace shuttle::gpu::low_latency
+}  // namespace shuttle::cuda_backend::low_latency

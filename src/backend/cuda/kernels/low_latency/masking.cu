@@ -1,7 +1,7 @@
 // The low-latency kernels for one node with masks. Across nodes the usual ones serve.
 #include "backend/cuda/kernels/low_latency/bodies.cuh"
 
-namespace shuttle::gpu::low_latency {
+namespace shuttle::cuda_backend::low_latency {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shuttle_masking_dispatch_send(const __grid_constant__ protocol::LowLatencyContext context,
@@ -34,4 +34,4 @@ Kernels masking_kernels() {
           kernel_of(SHUTTLE_ENTRY(shuttle_masking_combine_receive))};
 }
 
-}  // namespace shuttle::gpu::low_latency
+}  // namespace shuttle::cuda_backend::low_latency
