@@ -28,9 +28,8 @@ SHUTTLE_HD void post_done(const T& group, const Call& call) {
   const Context& context = call.context();
   for (const int step : strided(group, context.local_ranks())) {
     if (call.failed()) continue;
-    context.peer_signals(context.staggered_local_rank(step))
-        .done[context.local_rank()]
-        .post(call.epoch());
+    const int peer = context.staggered_local_rank(step);
+    context.peer_signals(peer).done[context.local_rank()].post(call.epoch());
   }
 }
 
