@@ -1,5 +1,5 @@
-// Every word that two threads may touch at once has one of these types. The type fixes its scope
-// and ordering, so a release always meets an acquire.
+// The protocol's atomics. Every word that two threads may touch at once has one of these types. The
+// type fixes its scope and ordering, so a release always pairs with an acquire.
 #pragma once
 
 #include <atomic>
@@ -39,8 +39,9 @@ template <typename T>
 using RankRef = SystemRef<T>;
 #endif
 
-/// Tells another rank, or the host, that all accesses before it are complete. Its value only grows,
-/// so it is never cleared and an old value is never taken for a new one.
+/// Tells another rank, or the host, that all accesses before it are complete: a system-scope
+/// release store, read with acquire loads. Its value only grows, so it is never cleared and an old
+/// value is never taken for a new one.
 struct Signal {
   std::uint64_t word;
 
@@ -56,7 +57,7 @@ struct Signal {
   [[nodiscard]] SHUTTLE_HD bool reached(std::uint64_t value) { return read() >= value; }
 };
 
-/// A word that another rank or the host may read at any time. It vouches for nothing else.
+/// A word that another rank or the host may read at any time. It orders no other access.
 struct RelaxedWord {
   std::uint64_t word;
 
@@ -68,7 +69,7 @@ struct RelaxedWord {
   }
 };
 
-/// A word that one rank's threads share. Only `arrive` orders other accesses.
+/// A word that one rank's threads share, at device scope. Only `arrive` orders other accesses.
 template <typename T>
 struct Counter {
   T word;
@@ -86,7 +87,7 @@ struct Counter {
   SHUTTLE_HD T swap(T value) {
     return RankRef<T>(word).exchange(value, order::memory_order_relaxed);
   }
-  /// Returns what it found, which is `expected` if it wrote.
+  /// Compare-and-swap. Returns what it found, which is `expected` if it wrote.
   SHUTTLE_HD T replace(T expected, T value) {
     RankRef<T>(word).compare_exchange_strong(expected, value, order::memory_order_relaxed);
     return expected;
@@ -101,7 +102,7 @@ struct Counter {
            !RankRef<T>(word).compare_exchange_weak(seen, value, order::memory_order_relaxed)) {
     }
   }
-  /// Counts one arrival. Whoever comes later sees all that the earlier ones did.
+  /// Counts one arrival, with acquire and release. A later arrival sees all that earlier ones did.
   SHUTTLE_HD T arrive(T weight = 1) {
     return RankRef<T>(word).fetch_add(weight, order::memory_order_acq_rel);
   }

@@ -24,8 +24,8 @@ struct Placement {
 
 inline constexpr int kNoExpert = -1;
 
-/// Takes an expert or a row to below -1 and back, and leaves -1 as it is. It marks a top-k slot
-/// that repeats another.
+/// Maps an expert id or a row number to a value below -1 and back, and leaves -1 as it is. A
+/// flipped value marks a top-k slot that repeats the expert of another slot of the same token.
 SHUTTLE_HD constexpr int flipped(int target) { return -2 - target; }
 
 /// An array of int32 or int64 ids.

@@ -1,3 +1,4 @@
+// Integer division by a value that is known before the launch.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,9 @@
 
 namespace shuttle::protocol {
 
-/// Divides by a multiplication. A GPU's own division takes a hundred cycles, and a small call's
-/// kernel has only a few thousand. It is exact for numbers below 2^24 and divisors up to 2^16.
+/// Divides by a multiplication and a shift. A GPU has no integer division instruction, and its
+/// emulation is slow enough to show in a small call. It is exact for numbers below 2^24 and
+/// divisors up to 2^16.
 class FastDivisor {
  public:
   FastDivisor() = default;

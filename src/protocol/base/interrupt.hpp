@@ -1,4 +1,5 @@
-// Lets a thread that waits on the host look up now and then, as Python must to run signal handlers.
+// Lets a thread that waits on the host run a callback now and then, as Python must to run its
+// signal handlers.
 #pragma once
 
 #include <functional>
@@ -6,7 +7,7 @@
 
 namespace shuttle::protocol {
 
-/// While one lives, the long waits of its thread call `look_up`.
+/// While one lives, the long waits of its thread call `callback`.
 class Interruptible {
  public:
   explicit Interruptible(const std::function<void()>& look_up)

@@ -1,3 +1,4 @@
+// Gives the addresses of a handle's arrays and their total size from one piece of code.
 #pragma once
 
 #include <cstddef>

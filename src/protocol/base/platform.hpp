@@ -103,7 +103,7 @@ SHUTTLE_HD void prefetch([[maybe_unused]] const void* address) {
 }
 
 /// Keeps a GPU's compilers from unrolling the loop that counts with `index`. Most loops here run
-/// once or twice, and working out how often would take longer than that.
+/// once or twice, and computing the trip count for an unrolled loop would take longer than that.
 template <typename I>
 SHUTTLE_HD void keep_rolled([[maybe_unused]] I& index) {
 #ifdef __CUDA_ARCH__
@@ -120,25 +120,26 @@ SHUTTLE_HD std::int64_t now_ticks() {
 #endif
 }
 
-/// A kernel that starts early must call this before it touches any memory but its own scratch. The
-/// stream's earlier work is then complete and visible.
+/// Programmatic dependent launch (PDL): a kernel that is launched with it must call this before it
+/// touches any memory but its own scratch. The stream's earlier work is then complete and visible.
 SHUTTLE_HD void pdl_wait() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// Lets the stream's next kernel become resident, if it asked to. It still waits for this one's
-/// end before it touches memory. A block that may yet wait for a peer must not call this: the next
-/// kernel could take the SMs that a rank on the same GPU needs.
+/// Lets the stream's next kernel become resident, if it was launched with PDL. It still waits for
+/// this one's end before it touches memory. A block that may yet wait for a peer must not call
+/// this: the next kernel could take the SMs that a rank on the same GPU needs.
 SHUTTLE_HD void pdl_launch_dependents() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// A host thread's sleep between two polls. Each waking takes a core from the ranks that still
-/// work, so it grows with the wait, which it lengthens by about 3%. Its bound keeps alarms prompt.
+/// A host thread's sleep between two polls. Each wake-up takes a core from the ranks that still
+/// work, so the sleep is a fixed fraction of the wait so far. The upper bound keeps the reaction to
+/// an abort prompt.
 inline void nap(std::chrono::nanoseconds waited) {
   using namespace std::chrono_literals;
   std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 32, 50us, 1ms));

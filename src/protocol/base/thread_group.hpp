@@ -1,6 +1,6 @@
 // Threads, as the protocol sees them. A back end runs a stage on several blocks, and a block is
-// made of warps. On a GPU these are what CUDA calls so. On the CPU a thread is a block of one warp
-// of one member, and the same loops then cover every index by themselves.
+// made of warps. On a GPU these are CUDA's blocks and warps. On the CPU each thread is a block with
+// one warp of size 1, so the same strided loops cover every index.
 #pragma once
 
 #include <array>
@@ -18,15 +18,16 @@ concept ThreadSet = requires(const T threads) {
   { threads.size() } -> std::same_as<int>;
 };
 
-/// A crew that can meet. Both calls are barriers that order its members' memory accesses.
+/// Threads that can synchronise, as a cooperative group does. Both calls are barriers that order
+/// the threads' memory accesses.
 template <typename T>
 concept ThreadGroup = ThreadSet<T> && requires(const T group) {
   group.sync();
   { group.all(true) } -> std::same_as<bool>;
 };
 
-/// A team of at most 32 that moves rows together. `broadcast` gives all the value of member 0,
-/// and `reduce_or` the bits that any member has.
+/// A group of at most 32 threads that moves rows together. `broadcast` gives all the value of
+/// thread 0, and `reduce_or` the bits that any thread has.
 template <typename T>
 concept Warp = ThreadGroup<T> && requires(const T warp) {
   { warp.ballot(true) } -> std::same_as<std::uint32_t>;
@@ -34,7 +35,7 @@ concept Warp = ThreadGroup<T> && requires(const T warp) {
   { warp.reduce_or(0U) } -> std::same_as<std::uint32_t>;
 };
 
-/// One of `count()` teams that run a stage. They may not all be running at the same time.
+/// One of the `count()` blocks that run a stage. They need not all be resident at the same time.
 template <typename T>
 concept Block = ThreadGroup<T> && requires(const T block) {
   { block.index() } -> std::same_as<int>;
@@ -58,8 +59,8 @@ SHUTTLE_HD int warps_in_block(const B& block) {
   return block.size() / block.warp().size();
 }
 
-/// This thread's warp, among those of all blocks. Neighbours are in different blocks, so that a
-/// little work is spread over all of them.
+/// This thread's warp, among those of all blocks. Consecutive indices are in different blocks, so
+/// that a small amount of work is spread over all of them.
 template <Block B>
 SHUTTLE_HD int warp_index(const B& block) {
   return warp_in_block(block) * block.count() + block.index();
@@ -70,8 +71,8 @@ SHUTTLE_HD int warp_count(const B& block) {
   return warps_in_block(block) * block.count();
 }
 
-/// A crew's members in another order. Short loops over different orders fall to different warps, so
-/// that their loads overlap.
+/// The same threads, numbered in another order. Short loops over different orders run on different
+/// warps, so that their loads overlap.
 struct Reordered {
   int index;
   int count;
@@ -91,7 +92,7 @@ SHUTTLE_HD Reordered from_second_warp(const B& block) {
           block.size()};
 }
 
-/// The other members get no share of any loop.
+/// The threads outside the middle half get no iteration of any loop.
 template <ThreadSet C>
 SHUTTLE_HD Reordered middle_half(const C& threads) {
   constexpr int kBeyondAll = 1 << 30;
@@ -133,14 +134,15 @@ struct Stride {
 /// All the indices below `count`, for one thread.
 SHUTTLE_HD Stride<int> range(int count) { return {0, count, 1}; }
 
-/// This member's part of the indices below `count`.
+/// This thread's part of the indices below `count`, as in a grid-stride loop.
 template <ThreadSet C, std::integral I>
 SHUTTLE_HD Stride<I> strided(const C& threads, I count) {
   return {static_cast<I>(threads.thread_rank()), count, static_cast<I>(threads.size())};
 }
 
-/// Calls `use(i, load(i))` for this member's share. Several loads are issued before the first use,
-/// so that their latencies overlap; a compiler may not hoist a load over a store by itself.
+/// Calls `use(i, load(i))` for this thread's part of the indices. Several loads are issued before
+/// the first use, so that their latencies overlap; a compiler may not hoist a load over a store by
+/// itself.
 template <ThreadSet C, std::integral I, typename Load, typename Use>
 SHUTTLE_HD void pipeline(const C& threads, I count, Load load, Use use) {
   constexpr int kDepth = 4;
@@ -158,8 +160,8 @@ SHUTTLE_HD void pipeline(const C& threads, I count, Load load, Use use) {
   }
 }
 
-/// Calls `keep(index, i)` for each i below `count` that is `wanted`, with places counting up from 0
-/// in the order of i. Returns how many there are.
+/// Calls `keep(index, i)` for each i below `count` that is `wanted`, with `index` counting up from
+/// 0 in the order of i. Returns how many there are.
 template <Warp W, typename Wanted, typename Keep>
 SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
   int kept = 0;
@@ -190,7 +192,7 @@ SHUTTLE_HD int find_first(const W& warp, int count, Wanted wanted) {
 template <Warp W, typename Ready>
 SHUTTLE_HD int first_unready(const W& warp, int count, Ready ready) {
   const int unready = find_first(warp, count, [&](int i) { return !ready(i); });
-  warp.sync();  // What one member acquired now holds for all of them.
+  warp.sync();  // What one thread acquired now holds for the whole warp.
   return unready;
 }
 

@@ -1,6 +1,6 @@
-// Where a rank sits. Nodes are equal blocks of consecutive ranks. The ranks of a node are
-// *neighbours*, and map each other's memory; a rank's *place* is its index among them. Ranks with
-// the same place form a *rail*.
+// Where a rank sits. Nodes are equal blocks of consecutive ranks. The ranks of a node are each
+// other's *local peers*, and map each other's memory; a rank's *local rank* is its index among
+// them. Ranks with the same local rank form a *rail*, and are each other's *rail peers*.
 #pragma once
 
 #include <array>
@@ -38,14 +38,14 @@ struct RankTopology {
   int rank = 0;
   int ranks = 1;
   int node_size = ranks;
-  bool rails = false;  // Whether only the ranks of a rail can reach each other.
+  bool rails = false;  // Whether the network joins only rail peers. If not, it is a full mesh.
   FastDivisor by_node_size{node_size};
 
   [[nodiscard]] SHUTTLE_HD bool spans_nodes() const {
     return kMustSpanNodes || (kMaySpanNodes && node_size < ranks);
   }
   [[nodiscard]] SHUTTLE_HD bool on_rails() const { return spans_nodes() && rails; }
-  /// This rank included.
+  /// The number of ranks in a node, this one included.
   [[nodiscard]] SHUTTLE_HD int local_ranks() const { return kMaySpanNodes ? node_size : ranks; }
   [[nodiscard]] SHUTTLE_HD int nodes() const { return kMaySpanNodes ? ranks / by_node_size : 1; }
 
@@ -68,22 +68,24 @@ struct RankTopology {
   }
   [[nodiscard]] SHUTTLE_HD bool same_node(int peer) const { return node_of(peer) == node(); }
 
-  /// The rank whose dock takes what this one sends to `target` in a low-latency call.
+  /// The rank whose RDMA buffer takes what this one sends to `target` in a low-latency call: the
+  /// target itself, or on rails this rank's rail peer in the target's node.
   [[nodiscard]] SHUTTLE_HD int first_hop(int target) const {
     return on_rails() && !same_node(target) ? rail_peer(node_of(target)) : target;
   }
-  /// The place of the neighbour whose dock takes what `source` sends to this rank.
+  /// The local rank whose RDMA buffer takes what `source` sends to this rank in a low-latency call.
   [[nodiscard]] SHUTTLE_HD int ingress_local_rank(int source) const {
     return on_rails() && !same_node(source) ? local_rank_of(source) : local_rank();
   }
-  /// Tells apart the pairs of ranks that share a dock. It is below `ranks`.
+  /// A number below `ranks` that is different for each (source, target) pair whose data lands in
+  /// the same RDMA buffer.
   [[nodiscard]] SHUTTLE_HD int pair_index(int source, int target) const {
     const bool relayed = on_rails() && node_of(source) != node_of(target);
     return relayed ? rank_at(node_of(source), local_rank_of(target)) : source;
   }
 
-  /// Ranks, places and other nodes in orders that start after this one's, so that none is
-  /// everybody's first.
+  /// Ranks, local ranks and other nodes, each in an order that starts after this rank's own, so
+  /// that the ranks do not all write to the same peer first.
   [[nodiscard]] SHUTTLE_HD int staggered(int step) const { return wrap(rank + 1 + step, ranks); }
   [[nodiscard]] SHUTTLE_HD int staggered_local_rank(int step) const {
     return wrap(local_rank() + 1 + step, local_ranks());

@@ -43,7 +43,7 @@ struct Unit {
   }
 };
 
-/// These move a small struct in one access, where a compiler would go member by member.
+/// These move a small struct in one access, where a compiler would go field by field.
 template <typename T>
 SHUTTLE_HD T load_whole(const void* from) {
   return std::bit_cast<T>(Unit<sizeof(T)>::load(static_cast<const std::byte*>(from)));

@@ -1,4 +1,4 @@
-// The scale of a group of channels. Both back ends use this, so they give the same bits.
+// The FP8 scale of a group of channels. Both back ends use this, so they give the same bits.
 #pragma once
 
 #include <bit>
@@ -25,7 +25,7 @@ SHUTTLE_HD Scale scale_for(float largest, bool power_of_two) {
   const float scale = bound * (1 / kLargestE4M3);
   if (!power_of_two) return {scale, kLargestE4M3 / bound};
   const std::uint32_t exponent = exponent_of(std::bit_cast<std::uint32_t>(scale) + 0x7f'ffff);
-  const std::uint32_t inverse = exponent < 255 ? 254 - exponent : 0;  // Of infinity, zero.
+  const std::uint32_t inverse = exponent < 255 ? 254 - exponent : 0;  // 1 / infinity is zero.
   return {std::bit_cast<float>(exponent << 23U), std::bit_cast<float>(inverse << 23U)};
 }
 

@@ -32,7 +32,8 @@ class Grid {
 
   [[nodiscard]] SHUTTLE_HD std::uint32_t encode(BFloat16::Stored value) const {
     const float steps = (log2f(BFloat16::widen(value & BFloat16::kMagnitude)) - low_) / step_;
-    // In linear terms the middle between two codes lies ln(2) / 8 of a step squared further up.
+    // Rounds to the nearest value, not the nearest logarithm: the linear midpoint of two codes lies
+    // ln(2) / 8 * step^2 above the logarithmic one.
     const float code = floorf(steps + 1.5F - 0.08664F * step_);
     const float kept = steps < -0.5F ? 0 : min<float>(max(code, 1.0F), kLastCode);
     return static_cast<std::uint32_t>(kept) | (value > BFloat16::kMagnitude ? kNegative : 0);

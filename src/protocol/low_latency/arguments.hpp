@@ -24,7 +24,7 @@ struct CommonArgs {
   std::int64_t* waits;
   PacketLayout packet_layout;
 
-  int pending_slot;  // Which of the state's.
+  int pending_slot;  // An index into `State::pending_slots`.
   bool send;         // The halves to run.
   bool receive;
 };
@@ -34,7 +34,7 @@ struct DispatchArgs : CommonArgs {
   int data_bytes;  // Of a row of the output. On the wire, its FP32 scales follow.
   int groups;      // Of channels with a scale; 0 without quantisation.
   DispatchStaging staging;
-  std::array<RowSplit, kMaxSteps> token_splits;  // Of one step, of two, and so on.
+  std::array<RowSplit, kMaxSteps> token_splits;  // With pieces of one step, of two, and so on.
   RowSplit row_split;
 
   std::uint32_t* scales_out;
@@ -51,8 +51,8 @@ struct DispatchArgs : CommonArgs {
 
 struct CombineArgs : CommonArgs {
   Type type;
-  // Or else in LogFMT. The compiler puts a flag's true branch first, so that the usual case has no
-  // jump to instructions that are yet to be fetched.
+  // If not, rows travel in LogFMT. The flag has this sense because the compiler puts the true
+  // branch first, so the usual case has no jump to instructions that are yet to be fetched.
   bool verbatim;
   std::int64_t row_stride;  // In bytes.
   CombineStaging staging;
@@ -61,7 +61,7 @@ struct CombineArgs : CommonArgs {
   const float* weights;
   bool* incomplete;
 
-  /// Where what a row's write covers of its slot ends.
+  /// The offset in its slot at which a row's put ends.
   [[nodiscard]] SHUTTLE_HD int sent_extent() const {
     return packet_layout.extent(row_bytes + (verbatim ? 0 : CombineStaging::bounds_bytes(hidden)),
                                 kVectorBytes);

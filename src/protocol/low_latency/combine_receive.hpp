@@ -1,4 +1,5 @@
-// A combine's receive. Parts of tokens are dealt to the blocks, which weigh and add their slots.
+// A low-latency combine's receive. Each token's channels are split into parts, which go to the
+// blocks round-robin. A block computes the weighted sum of a part over the token's slots.
 #pragma once
 
 #include <array>
@@ -34,7 +35,7 @@ class WeightedReducer {
 
   /// Looks up the slots and weights of this block's parts from the `first` on. It needs no peer.
   SHUTTLE_HD void prepare(int first) {
-    // The first warp polls meanwhile, and the last looks for alarms.
+    // The first warp polls meanwhile, and the last looks for abort messages.
     for (const int i : strided(from_second_warp(block_), kParts * kMaxTopK)) {
       const int token = part(first + i / kMaxTopK).token;
       if (token >= args_.routes.tokens) break;
@@ -42,8 +43,9 @@ class WeightedReducer {
     }
   }
 
-  /// Eager only: waits for every row of this block's tokens, and returns whether they came. A row
-  /// whose id was withdrawn counts too, or it could land on a later call's.
+  /// With flagged packets: waits for every row of this block's tokens, and returns whether they
+  /// came. It also waits for a row whose id the caller has since set to -1, which could otherwise
+  /// land late, on top of a later call's row.
   [[nodiscard]] SHUTTLE_HD bool await_packets(const Receive& receive) const {
     const Routes& routes = args_.routes;
     const int packets = args_.sent_extent() / kPacketBytes;
@@ -63,7 +65,7 @@ class WeightedReducer {
     return block_.all(arrived);
   }
 
-  /// The first parts have been prepared, and all members have met since.
+  /// The first parts must have been prepared, and the block synchronised since.
   SHUTTLE_HD void add_parts(const std::byte* staging) {
     for (int i = 0; has_part(i);) {
       const Part one = part(i);
@@ -117,7 +119,7 @@ class WeightedReducer {
     int last_vector;
   };
 
-  /// This block's i-th.
+  /// This block's i-th part.
   [[nodiscard]] SHUTTLE_HD Part part(int i) const {
     const int number = block_.index() + i * block_.count();
     const int token = number >> halvings_;
@@ -144,7 +146,7 @@ class WeightedReducer {
     return {SlotOffset{slot} * args_.staging.slot_bytes() + distance_to_rdma_buffer(id), weight};
   }
 
-  /// The handle is not yet vouched for, so it may be no expert.
+  /// The handle has not been checked yet, so `id` may be out of range.
   [[nodiscard]] SHUTTLE_HD Summand in_source_region(std::int64_t id, int slot, float weight) const {
     const Placement& placement = args_.routes.placement;
     if (!placement.holds(id) || is_lost(id)) return {Summand::kAbsent, 0};
@@ -162,8 +164,8 @@ class WeightedReducer {
     return args_.staging.origin(context_.local_rank()) + args_.staging.slot(token, k);
   }
 
-  /// From this rank's dock to the one that the expert's rows land in. The handle is not yet vouched
-  /// for, so it may be no expert.
+  /// From this rank's RDMA buffer to the one that the expert's rows land in. The handle has not
+  /// been checked yet, so `expert` may be out of range.
   [[nodiscard]] SHUTTLE_HD SlotOffset distance_to_rdma_buffer(std::int64_t expert) const {
     const Placement& placement = args_.routes.placement;
     if (!context_.on_rails() || !placement.holds(expert)) return 0;
@@ -184,13 +186,13 @@ class WeightedReducer {
   const CombineArgs& args_;
   CombineReceiveScratch& scratch_;
   int vectors_;       // Of a row.
-  int halvings_ = 0;  // Of each token into parts.
+  int halvings_ = 0;  // Each token has 2^halvings_ parts.
 };
 
 namespace detail {
 
-/// An entry, of this member's share, whose id its token was not dispatched to; or -1. Every block
-/// looks at all, so that none gives sums where another gives NaN.
+/// An entry, among this thread's, that names an expert to which its token was not dispatched; or
+/// -1. Every block checks all entries, so that none gives sums where another gives NaN.
 template <ThreadSet C>
 SHUTTLE_HD int find_new_id(const C& threads, const CombineArgs& args) {
   struct Pair {
@@ -245,7 +247,7 @@ SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context& con
     reducer.poison();
     if (is_leader(block)) hold_stream(context);
   }
-  // Eager blocks wait for different rows, so one may have failed alone.
+  // With flagged packets the blocks wait for different rows, so one may have failed alone.
   if (context.flagged_packets() && ends_last(block, context.state()) &&
       !block.all(!receive.call().failed())) {
     fill(block, args.x_out, args.row_bytes, 0, args.routes.tokens, kPoison);

@@ -1,5 +1,5 @@
-// A combine's send. The handle's returns are dealt to the warps, which push each row to the slot
-// of its token and top-k slot on the origin.
+// A low-latency combine's send. The rows that the handle lists go to the warps round-robin. A warp
+// writes each row to the slot for its token and top-k slot on the token's origin.
 #pragma once
 
 #include <array>
@@ -15,12 +15,13 @@ struct CombineSendScratch {
   Traffic traffic;
 };
 
-/// One warp's slots of the outbox. A rank with hot experts can have more rows to return than there
-/// are slots. Its warps then wait for their writes to land, which needs no peer to be in a call.
+/// One warp's slots of the send buffer. A rank with hot experts can have more rows to return than
+/// there are slots. Its warps then wait for their puts to land, which needs no peer to be in a
+/// call.
 template <Warp W>
 class SendBufferSlots {
  public:
-  /// This is warp `index` of the `warps` that have any.
+  /// This is warp `index` of the `warps` that have slots.
   SHUTTLE_HD SendBufferSlots(const W& warp, const CombineArgs& args, int index, int warps)
       : warp_(warp), args_(args), first_(index), step_(warps), slot_(index) {}
 
@@ -37,7 +38,7 @@ class SendBufferSlots {
   }
   SHUTTLE_HD void note(logfmt::Sent sent) { spilled_ |= sent.spilled; }
 
-  /// Sends the row, to `to` in the lander's area.
+  /// Puts the row at offset `to` in the first hop's staging buffer.
   SHUTTLE_HD void put_row(const Call& call, int first_hop, std::int64_t to) {
     const logfmt::Wire wire(args_.hidden, args_.packet_layout);
     const bool flagged = call.context().flagged_packets();
@@ -72,7 +73,7 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
   const int warps = across ? min(warp_count(block), args.send_buffer_slots) : warp_count(block);
   PieceIterator piece(args.split, warp_index(block), warps, across);
   SendBufferSlots outgoing(warp, args, warp_index(block), warps);
-  // Each is read before it is known to be one, which saves a trip to memory.
+  // A Return is loaded before its index is known to be in use, which saves a round trip to memory.
   const auto peek = [&] {
     return load_whole<Return>(&routes.returns[min(piece.row(), routes.max_rows - 1)]);
   };

@@ -1,5 +1,6 @@
-// A dispatch's receive. The sources' entries are dealt to the warps, which copy each from its slot
-// to its expert's rows, and note the way back.
+// A low-latency dispatch's receive. The entries of the sources' lists go to the warps round-robin.
+// A warp copies each entry's row from its slot to its expert's rows in the output, and records in
+// the handle where combine must return it.
 #pragma once
 
 #include <array>
@@ -27,8 +28,8 @@ class Packer {
         scratch_(scratch),
         local_(args.routes.placement.count(context_.rank)) {}
 
-  /// They mean something only once the ranks are known to agree, which also waits for all members.
-  /// Returns a source with a count out of range, or -1.
+  /// Loads the counts into the scratch. They are valid only after `headers_match`, which is also
+  /// the barrier that they need. Returns a source with a count out of range, or -1.
   [[nodiscard]] SHUTTLE_HD int load_counts() const {
     int suspect = -1;
     for (const int i : strided(block_, context_.ranks * (local_ + 1))) {
@@ -43,8 +44,9 @@ class Packer {
     return suspect;
   }
 
-  /// Eager only: waits for the lists, loads the counts, and waits for the rows that this block will
-  /// pack. The clerk waits for all rows, since it speaks for them. False if the call has failed.
+  /// With flagged packets: waits for the lists, loads the counts, and waits for the rows that this
+  /// block will pack. The index block waits for all rows, since it declares the whole call
+  /// received. False if the call has failed.
   [[nodiscard]] SHUTTLE_HD bool await_packets(PieceIterator piece) const {
     const Call& call = receive_.call();
     SpinWait spin_wait;
@@ -80,7 +82,7 @@ class Packer {
     return block_.all(arrived);
   }
 
-  /// The blocks ask for the start of every list between them, while the counts are on their way.
+  /// Together the blocks prefetch the start of every list, while the counts are being loaded.
   SHUTTLE_HD void prefetch_entries() const {
     constexpr int kLineEntries = kSlotAlignment / sizeof(Entry);
     const int line = block_.index() / args_.routes.placement.by_ranks;
@@ -89,7 +91,7 @@ class Packer {
              args_.staging.entry(line * kLineEntries));
   }
 
-  /// Returns a source that listed a row out of range, or -1. Such a row still gets a way back, so
+  /// Returns a source that listed a row out of range, or -1. Such a row still gets a Return, so
   /// that the handle is safe to use.
   template <Mover M>
   [[nodiscard]] SHUTTLE_HD int pack_rows(M& mover, PieceIterator piece) const {
@@ -119,7 +121,8 @@ class Packer {
     }
   }
 
-  /// For one warp of the clerk. A call that was not `received` gives no rows and no handle.
+  /// Writes the counts and the handle's summary. For one warp of the index block. A call that was
+  /// not `received` gives no rows and no handle.
   SHUTTLE_HD void publish(bool received) const {
     const auto warp = block_.warp();
     received = warp.all(!is_leader(warp) || receive_.settle(received)) && received;
@@ -152,7 +155,7 @@ class Packer {
   SHUTTLE_HD static bool in_range(int value, int bound) {
     return static_cast<unsigned>(value) < static_cast<unsigned>(bound);
   }
-  /// Of one source.
+  /// The most entries that one source can list.
   [[nodiscard]] SHUTTLE_HD int max_entries() const {
     return args_.routes.max_tokens * min(args_.routes.topk, local_);
   }
@@ -160,7 +163,7 @@ class Packer {
   [[nodiscard]] SHUTTLE_HD std::int32_t listed_count(int source, int expert) const {
     if (context_.masked(source)) return 0;
     const auto rows = load_whole<std::int32_t>(list_of(source) + args_.staging.count(expert));
-    // An empty list does not cross the network, and so leaves an old one.
+    // An empty list does not cross the network, so what lies here may be an older call's.
     return !context_.spans_nodes() || receive_.call().net_header(source).rows > 0 ? rows : 0;
   }
 
@@ -186,7 +189,8 @@ class Packer {
     return rows;
   }
 
-  /// The entry of this number. Sources are staggered, since combine sends in the same order.
+  /// Finds entry `number` of all sources' lists. Sources are staggered, since combine sends in the
+  /// same order.
   [[nodiscard]] SHUTTLE_HD Listed find(int number) const {
     for (const int step : range(context_.ranks)) {
       const int source = context_.staggered(step);
@@ -202,14 +206,14 @@ class Packer {
     if (args_.source_tokens != nullptr) args_.source_tokens[row] = entry.token;
   }
 
-  /// A member takes four groups' scales at a time, of which the last may lie past the row's end.
+  /// A thread takes four groups' scales at a time, of which the last may lie past the row's end.
   [[nodiscard]] SHUTTLE_HD Vector load_scales(const std::byte* slot, int quad) const {
     return 4 * quad < args_.groups
                ? Vector::load(slot + args_.packet_layout(args_.data_bytes + quad * kVectorBytes))
                : Vector{};
   }
 
-  /// `held` is this member's first four.
+  /// `held` is this thread's first four.
   SHUTTLE_HD void copy_scales(const std::byte* slot, Vector held, int expert, int packed) const {
     const auto warp = block_.warp();
     const std::int64_t column = args_.routes.capacity();
@@ -235,7 +239,7 @@ class Packer {
   const Context& context_;
   const DispatchArgs& args_;
   DispatchReceiveScratch& scratch_;
-  int local_;  // Experts.
+  int local_;  // The number of local experts.
 };
 
 template <Block B, Mover M>
@@ -250,13 +254,14 @@ SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context& co
   int suspect = -1;
   if (received && !context.flagged_packets()) {
     if (is_leader(middle_half(backwards(block))))
-      packer.prefetch_entries();  // It has no other load.
+      packer.prefetch_entries();  // This thread has no other load to wait for.
     suspect = packer.load_counts();
   }
   const auto handle = [&] { return handle_id(receive.call()); };
   const auto reject = [&](int source) { receive.call().reject(source); };
   received = received && receive.headers_match(block, handle, suspect, reject);
-  // The tags that the clerk has seen end a second wait at once.
+  // A block that is overruled waits again. That ends at once, since the index block has seen every
+  // flag.
   while (received && context.flagged_packets() && !packer.await_packets(piece))
     received = overruled();
   if (context.flagged_packets()) pdl_launch_dependents();

@@ -1,5 +1,6 @@
-// A dispatch's send. Each warp reads a piece of a token once, quantises it, and writes it to the
-// token's slot on each of its ranks, while the clerk lists the rows for their receivers.
+// A low-latency dispatch's send. Each warp reads a piece of a token once, quantises it, and writes
+// it to the token's slot on each of its ranks. Meanwhile the index block lists the rows for their
+// receivers.
 #pragma once
 
 #include <array>
@@ -11,7 +12,7 @@
 
 namespace shuttle::protocol::low_latency {
 
-/// Where one warp writes the token in hand.
+/// Where one warp writes its current token.
 struct Destinations {
   static constexpr int kFar = kMaySpanNodes ? kMaxTopK : 1;
 
@@ -26,11 +27,11 @@ struct DispatchSendScratch {
   Traffic traffic;
 };
 
-/// One warp's pieces of tokens.
+/// Sends one warp's pieces of tokens.
 template <Warp W, Mover M>
 class TokenSender {
  public:
-  /// It touches no memory. This is warp `index` of `warps`.
+  /// It touches no memory, so it may run before `pdl_wait`. This is warp `index` of `warps`.
   SHUTTLE_HD TokenSender(const W& warp, int index, int warps, M& mover, const Context& context,
                          const DispatchArgs& args, Destinations& to)
       : warp_(warp),
@@ -47,7 +48,7 @@ class TokenSender {
     const bool quantised = args_.quantization != Quantization::kNone;
     Progress progress;
     for (Ranks ranks{}; piece_.row() < args_.routes.tokens; piece_.advance()) {
-      // Nothing here needs an earlier load, so that all take one trip to memory.
+      // No load here depends on another, so together they take one round trip to memory.
       const Ids ids = load_ids();
       mover_.fetch(args_.x + std::int64_t{piece_.row()} * args_.row_bytes + piece_.offset(),
                    piece_.bytes(), quantised);
@@ -82,15 +83,15 @@ class TokenSender {
 
  private:
   static constexpr int kMaskRanks = 32;
-  using Ids = std::array<std::int64_t, kMaxTopK / W::size()>;  // This member's share.
+  using Ids = std::array<std::int64_t, kMaxTopK / W::size()>;  // This thread's part of a token's.
 
   struct Ranks {
     int slots;
     int remote;  // Of those, the ones on other ranks.
-    int far;     // Landers in other nodes. They share one slot, in the outbox.
+    int far;     // First hops in other nodes. They share one slot, in the send buffer.
   };
 
-  /// The shortest that give no warp a second one.
+  /// The split with the shortest pieces that gives no warp a second piece.
   SHUTTLE_HD static const RowSplit& shortest_split(const DispatchArgs& args, int warps) {
     int i = 0;
     while (i + 1 < kMaxSteps && args.routes.tokens * args.token_splits[i].count > warps) ++i;
@@ -107,7 +108,8 @@ class TokenSender {
     return ids;
   }
 
-  /// Lists the token's slot on each of its ranks, in staggered order. The clerk reports a bad id.
+  /// Lists the token's slot on each of its ranks, in staggered order. A bad id is skipped here, and
+  /// reported by the index block.
   SHUTTLE_HD Ranks list_slots(const Call& call, const Ids& ids) {
     const Placement& placement = args_.routes.placement;
     const int last = context_.ranks - 1;  // The step of this rank itself.
@@ -176,7 +178,7 @@ class TokenSender {
     const std::int64_t from = staging.send_buffer_slot(piece_.row());
     if (context_.flagged_packets())
       write_flags(warp_, call, send_buffer(call) + from, staging.slot_bytes());
-    // With its padding, so that a proxy can join the writes of consecutive tokens.
+    // The put includes the slot's padding, so that a proxy can merge those of consecutive tokens.
     put_rows(warp_, call, first_hops, [&](int i) -> RowPut {
       return {to_.far_first_hops[i], staging.slot_bytes(), from,
               staging.slot(context_.rank, piece_.row())};
@@ -195,7 +197,8 @@ class TokenSender {
 template <Block B, Mover M>
 SHUTTLE_HD void run_dispatch_send(const B& block, M& mover, const Context& context,
                                   const DispatchArgs& args, DispatchSendScratch& scratch) {
-  // Listing takes as long as sending a piece, so the clerk sends none unless blocks are few.
+  // Building the index takes as long as sending a piece, so the index block sends no pieces unless
+  // there are few blocks.
   constexpr int kFewBlocks = 3;
   const int senders = block.count() <= kFewBlocks ? block.count() : block.count() - 1;
   const int warp = warp_in_block(block);

@@ -1,6 +1,6 @@
-// The clerk's part of a dispatch's send: it tells each rank which rows it gets, and each row's
-// place among this rank's rows for the same expert. A receiver then only adds up the sources before
-// it.
+// The index block's part of a low-latency dispatch's send. It writes each rank a list of the rows
+// that it gets, with each row's index among this rank's rows for the same expert. To find a row's
+// position in its output, a receiver then only adds the counts of the sources before this one.
 #pragma once
 
 #include <array>
@@ -26,7 +26,7 @@ struct IndexBuilderScratch {
 template <Block B>
 class IndexBuilder {
  public:
-  /// It touches only the scratch.
+  /// It touches only the scratch, so it may run before `pdl_wait`.
   SHUTTLE_HD IndexBuilder(const B& group, const Context& context, const DispatchArgs& args,
                           IndexBuilderScratch& scratch)
       : group_(group),
@@ -41,7 +41,7 @@ class IndexBuilder {
     group_.sync();
   }
 
-  /// Returns whether all was listed, and the brief posted. If not, the call has failed.
+  /// Returns whether all rows were listed, and the headers posted. If not, the call has failed.
   [[nodiscard]] SHUTTLE_HD bool run() {
     if (const int second = group_.size() + group_.thread_rank(); second < ids_.entries())
       ids_.ids.prefetch(second);
@@ -92,8 +92,8 @@ class IndexBuilder {
     for (const int w : range(words_)) word(w, expert) = 0;
   }
 
-  /// Returns whether this member's ids were valid. Of the slots that repeat an expert, any one may
-  /// win its bit: that decides only where the row will wait on its way back.
+  /// Returns whether this thread's ids were valid. Of the slots that repeat an expert, any one may
+  /// win its bit: that decides only which slot combine will return the row to.
   SHUTTLE_HD bool mark_chunk(int first_token) {
     const int first = first_token * ids_.topk;
     bool valid = true;
@@ -110,7 +110,8 @@ class IndexBuilder {
     return valid;
   }
 
-  /// An atomic picks an entry's place in the list, but its row follows from the bitmap alone.
+  /// An atomic picks an entry's position in the list, but its row follows from the bitmap alone,
+  /// and so is deterministic.
   SHUTTLE_HD void list_chunk(const Call& call, int first_token) {
     for (const int i : strided(group_, entries(first_token))) {
       const int expert = scratch_.experts[i];
@@ -149,7 +150,7 @@ class IndexBuilder {
       const int owner = placement.owner(expert);
       if (call.reaches(owner)) count_at(owner, expert - placement.first(owner)) = count(expert);
     }
-    group_.sync();  // Every entry has its place.
+    group_.sync();  // The lists' lengths are final.
     for (const int owner : strided(group_, placement.ranks)) {
       if (!call.reaches(owner)) continue;
       count_at(owner, placement.count(owner)) = scratch_.listed[owner];
@@ -157,9 +158,9 @@ class IndexBuilder {
     }
   }
 
-  /// An empty list is not sent: its cover says so.
+  /// An empty list is not sent: the NetHeader says that it has no rows.
   SHUTTLE_HD void put_lists(const Call& call) {
-    group_.sync();  // The lists and the covers are complete.
+    group_.sync();  // The lists and the headers are complete.
     if (context_.flagged_packets()) put_net_headers(backwards(group_), call);
     const auto warp = group_.warp();
     for (int step = warp_in_block(group_); step < context_.ranks; step += warps_in_block(group_)) {
@@ -179,7 +180,7 @@ class IndexBuilder {
   const DispatchArgs& args_;
   IndexBuilderScratch& scratch_;
   CheckedIds ids_;
-  int words_;  // For each expert.
+  int words_;  // Of the bitmap, for each expert.
 };
 
 }  // namespace shuttle::protocol::low_latency

@@ -1,10 +1,10 @@
 // How a row in LogFMT lies in its slot, and how it is sent and summed.
 //
-// A row is cut into stretches, and each is encoded only if all its groups allow it. An encoded
-// stretch holds the low byte of every code, and then the other two bits of each. Its groups' bounds
-// follow the row in its slot, and are zero for a stretch that was left as it is. What such a
-// stretch has beyond an encoded one's length *spills* to the slot's start, so that a row with no
-// spill crosses the network as one shorter write.
+// A row is split into *stretches* of several groups, and a stretch is encoded only if all its
+// groups allow it. An encoded stretch holds the low byte of every code, and then the other two bits
+// of each. Its groups' bounds follow the row in its slot, and are zero for a stretch that was left
+// as it is. What such a stretch has beyond an encoded one's length *spills* to the slot's start, so
+// that a row with no spill crosses the network as one shorter put.
 #pragma once
 
 #include <array>
@@ -57,7 +57,7 @@ class Wire {
                                           : vector / stretch_ * spilt() + offset - kept());
   }
 
-  /// The part of a slot without tags that only spills use.
+  /// The bytes at the start of a slot that only spills use, if the slot has no packet flags.
   [[nodiscard]] SHUTTLE_HD int spill_bytes() const { return vectors_ / stretch_ * spilt(); }
 
  private:
@@ -73,7 +73,7 @@ class Wire {
   int stretch_;
 };
 
-/// One warp's.
+/// One warp's scratch.
 struct Scratch {
   std::array<Bounds, kMaxStretchVectors> vectors;
   std::array<Bounds, kMaxStretchVectors / kGroupVectors> groups;

@@ -1,8 +1,10 @@
-// With masks, one block runs before each send and each receive, and settles who takes part. All
-// blocks of the stage that follows then find the same, and none of them waits for a peer's call.
+// The membership stage. With masks, one block runs before each send and each receive, and decides
+// which ranks take part. All blocks of the stage that follows then see the same set, and none of
+// them waits for a peer's call.
 //
-// An area is free for the reason in `staging_order.hpp` only if the peer's signal of two calls ago
-// has come. A receive may have gone on without it, so the roll call looks again.
+// A staging buffer is free for the reason in `staging_order.hpp` only if the peer's signal of two
+// calls ago has arrived. A receive may have gone on without that signal, so this stage checks it
+// again.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +36,7 @@ SHUTTLE_HD bool await_free_staging_buffer(const Call& call, int peer) {
 template <Block B>
 SHUTTLE_HD void update_before_send(const B& block, const Context& context, const CommonArgs& args) {
   if (is_leader(block)) skip_missed_calls(context, args.call_record.operation);
-  block.sync();  // Every member must read the epoch that this leaves.
+  block.sync();  // Every thread must read the epoch that this leaves.
   const Send send(context, args.call_record.operation, args.pending_slot);
   const Call& call = send.call();
   if (!block.all(send.allowed())) return;
@@ -52,7 +54,7 @@ SHUTTLE_HD void update_before_send(const B& block, const Context& context, const
       context.state().told[peer] = call.epoch();
     } else if (!context.same_node(peer)) {
       withdraw_net_header(call, peer);
-      full_fence();  // The NIC must see that before it can see the outbox change.
+      full_fence();  // The NIC must see that before it can see the send buffer change.
     }
   }
 }

@@ -1,4 +1,5 @@
-// How low-latency rows move: through registers, since a row is gone before a bulk copy would start.
+// How low-latency rows move: through registers, since at these sizes the start-up of a TMA copy
+// would take longer than the copy.
 #pragma once
 
 #include <array>
@@ -14,21 +15,22 @@ namespace shuttle::protocol::low_latency {
 
 inline constexpr int kMaxWarps = 16;  // Of a block.
 
-/// A piece of a row is a whole number of steps, but for the row's last.
+/// A piece of a row is a whole number of steps, except for the row's last piece.
 inline constexpr int kStepBytes = 1024;
 inline constexpr int kMaxSteps = 4;
 inline constexpr int kMaxPieceBytes = kMaxSteps * kStepBytes;
 /// A piece that is only copied can be longer. At decode sizes no warp then gets a second one.
 inline constexpr int kCopyPieceBytes = 8 * kStepBytes;
 
-/// How a row is cut. The last piece may be shorter.
+/// How a row is split into pieces. The last piece may be shorter.
 struct RowSplit {
   int row_bytes = 0;
   int piece_bytes = kMaxPieceBytes;
   int count = ceil_div(row_bytes, piece_bytes);
   FastDivisor by_count{count};
 
-  /// The fewest that a mover can copy, of nearly equal length; or else one for each tile.
+  /// The fewest pieces that a mover can copy, of nearly equal length; or with flagged packets, one
+  /// piece for each packet.
   static RowSplit to_copy(int row_bytes, PacketLayout packet_layout) {
     if (packet_layout.flagged) return {row_bytes, kPacketPayload};
     const int even = ceil_div(row_bytes, ceil_div(row_bytes, kCopyPieceBytes));
@@ -36,10 +38,10 @@ struct RowSplit {
   }
 };
 
-/// With few tokens, a sum is cut into parts of at least this, so that more SMs read at once.
+/// With few tokens, a sum is split into parts of at least this, so that more SMs read at once.
 inline constexpr int kMinPartVectors = 128;
 
-/// On rails a token's rows lie in several docks, any distance apart.
+/// On rails a token's rows lie in several RDMA buffers, any distance apart.
 using SlotOffset = std::conditional_t<kMaySpanNodes, std::int64_t, std::int32_t>;
 
 /// One term of a token's sum.
@@ -65,8 +67,8 @@ struct Summands {
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int i) const { return slots + list[i].offset; }
 };
 
-/// Deals the pieces of consecutive rows round `warps` warps, of which this is number `warp`. A row
-/// that may cross the network is one write, so one warp must have it `whole`.
+/// Assigns the pieces of consecutive rows round-robin to `warps` warps, of which this is number
+/// `warp`. A row that may cross the network is one put, so one warp must have it `whole`.
 class PieceIterator {
  public:
   SHUTTLE_HD PieceIterator(const RowSplit& split, int warp, int warps, bool whole = false)

@@ -1,9 +1,11 @@
-// Eager delivery. A write carries no signal: each of its packets is a *tile* that ends in a tag,
-// and the receiver polls the tags. That is sound only where a packet's bytes land in order.
+// Flagged packets, which the options call eager delivery. As in NCCL's LL protocols, a put carries
+// no signal: each of its packets ends in a flag, and the receiver polls the flags. That is sound
+// only where a packet's bytes land in order.
 //
-// Every list and slot of an area then starts on a tile, and skips the tags, whoever writes it. So
-// in no shape does payload lie where a tag does, and a tag holds a whole epoch, which never
-// repeats.
+// Every list and slot of a staging buffer then starts at a packet boundary and skips the flags,
+// even if a local peer writes it. So no call, whatever its shape, leaves payload where another call
+// polls a flag. And a flag holds a whole epoch, which never repeats, so an old flag is never taken
+// for a new one.
 #pragma once
 
 #include <cstddef>
@@ -16,21 +18,21 @@ namespace shuttle::protocol::low_latency {
 
 inline constexpr int kPacketPayload = kPacketBytes - sizeof(PacketFlag);
 
-/// Where the bytes of a list or a slot lie: one after another, or between tags.
+/// Where the bytes of a list or a slot lie: contiguously, or between flags.
 struct PacketLayout {
   bool flagged = false;
 
-  /// The offset of a byte. An access of up to 16 aligned bytes never spans a tag.
+  /// The offset of a byte. An access of up to 16 aligned bytes never spans a flag.
   [[nodiscard]] SHUTTLE_HD int operator()(int byte) const {
     constexpr int kFlagBytes = sizeof(PacketFlag);
     return kMaySpanNodes && flagged ? byte + byte / kPacketPayload * kFlagBytes : byte;
   }
-  /// The room that `bytes` take, in whole tiles, or else in whole `grain`s.
+  /// The room that `bytes` take, in whole packets, or else in whole `grain`s.
   [[nodiscard]] SHUTTLE_HD int extent(int bytes, int grain) const {
     return kMaySpanNodes && flagged ? ceil_div(bytes, kPacketPayload) * kPacketBytes
                                     : round_up(bytes, grain);
   }
-  /// Calls `use(first, count)` for each run of the bytes `first` to `last` that has no tag in it.
+  /// Calls `use(first, count)` for each run of the bytes `first` to `last` that has no flag in it.
   template <typename Use>
   void for_runs(int first, int last, Use use) const {
     while (first < last) {
@@ -46,7 +48,7 @@ SHUTTLE_HD PacketFlag& flag_of(std::byte* start, int packet) {
                                         kPacketPayload);
 }
 
-/// Tags the `extent` bytes from `start`, before they are sent.
+/// Writes the flags of the `extent` bytes from `start`, before they are sent.
 template <ThreadSet C>
 SHUTTLE_HD void write_flags(const C& threads, const Call& call, std::byte* start, int extent) {
   for (const int packet : strided(threads, extent / kPacketBytes)) {
@@ -54,7 +56,7 @@ SHUTTLE_HD void write_flags(const C& threads, const Call& call, std::byte* start
   }
 }
 
-/// Waits for a tile that `source` has sent. False if the call has failed.
+/// Waits for a packet that `source` has sent. False if the call has failed.
 [[nodiscard]] SHUTTLE_HD bool await_packet(const Call& call, SpinWait& spin_wait, int source,
                                            std::byte* start, int packet) {
   while (!flag_of(start, packet).epoch.reached(call.epoch())) {

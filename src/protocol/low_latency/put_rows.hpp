@@ -1,7 +1,7 @@
-// How a send reaches other nodes. It prepares rows and lists in its *outbox*, and the port copies
-// them to the area that they land in: the target's own on a mesh, and on rails that of the rail
-// peer in the target's node. The outboxes take turns as the areas do, and are free for the same
-// reason.
+// How a low-latency send reaches other nodes. It prepares rows and lists in its *send buffer*, and
+// the port copies them to the staging buffer of their first hop: the target itself on a full mesh,
+// and on rails the rail peer in the target's node. The send buffers rotate as the staging buffers
+// do, and are free for the same reason; see `staging_order.hpp`.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace shuttle::protocol::low_latency {
 
-/// A write from the outbox to an area, by offsets within those.
+/// A put from the send buffer to a staging buffer, by offsets within those.
 struct RowPut {
   int first_hop;
   int bytes;
@@ -25,7 +25,8 @@ SHUTTLE_HD std::byte* send_buffer(const Call& call) {
          network.layout.send_buffer(call.epoch());
 }
 
-/// Sends `count` parcels, which `row_put_at(i)` describes. If eager, they must have been sealed.
+/// Issues `count` puts, which `row_put_at(i)` describes. With flagged packets, their flags must
+/// have been written.
 template <Warp W, typename RowPutAt>
 SHUTTLE_HD void put_rows(const W& warp, const Call& call, int count, RowPutAt row_put_at) {
   const Context& context = call.context();
@@ -47,11 +48,14 @@ SHUTTLE_HD void withdraw_net_header(const Call& call, int target) {
   if (!SHUTTLE_FAULT(net_header_not_withdrawn)) call.net_header_for(target).packed_header.epoch = 0;
 }
 
-/// Sends this rank's cover to every rank of the other nodes. Unless eager, it must come after all
-/// the call's parcels: the cover for each lander itself brings its bell up to a whole call.
+/// Sends this rank's NetHeader to every rank of the other nodes. Without flagged packets it must
+/// come after all of the call's other puts have been issued: the header for each first hop adds
+/// what brings that rank's signal to `kWholeCall`.
 ///
-/// The outbox is reused without a masked rank's word, perhaps under writes that it has yet to take.
-/// So with masks the cover is read after the parcels, and is withdrawn before any such reuse.
+/// The send buffer is reused without waiting for a masked rank, perhaps while puts to that rank
+/// have yet to read it. So with masks the header is fenced, which makes the NIC read it after the
+/// rows, and it is withdrawn before any such reuse. Rows that were overwritten then never arrive
+/// with a valid header.
 template <ThreadSet C>
 SHUTTLE_HD void put_net_headers(const C& threads, const Call& call) {
   const Context& context = call.context();

@@ -9,7 +9,7 @@
 
 namespace shuttle::protocol::low_latency {
 
-/// The receive of the call that holds a ticket.
+/// The receive of the call that holds a pending slot.
 class Receive {
  public:
   SHUTTLE_HD Receive(const Context& context, Operation operation, const CommonArgs& args)
@@ -18,7 +18,7 @@ class Receive {
         call_(context, operation, pending_slot_.epoch) {}
 
   [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
-  /// The area in which the rows of `source` lie.
+  /// The staging buffer in which the rows of `source` lie.
   [[nodiscard]] SHUTTLE_HD std::byte* staging_buffer(int source) const {
     return call_.context().staging_buffer(call_.context().ingress_local_rank(source),
                                           call_.epoch());
@@ -30,11 +30,11 @@ class Receive {
     bool arrived = !is_leader(backwards(block)) || may_receive(is_index_block(block));
     arrived = block.all(arrived && await_headers(block, call_, is_index_block(block), args_.waits));
     if (!call_.context().flagged_packets())
-      pdl_launch_dependents();  // Else the rows are yet to be awaited.
+      pdl_launch_dependents();  // With flags the rows are yet to be awaited.
     return arrived;
   }
 
-  /// The same, unless the muster has done it.
+  /// The same, unless the membership stage has done the waiting.
   template <Block B>
   [[nodiscard]] SHUTTLE_HD bool has_sends(const B& block) const {
     if (!call_.context().masking()) return await_sends(block);
@@ -43,7 +43,7 @@ class Receive {
   }
 
   /// Whether all ranks made this call, with the handle that `handle()` names. All blocks come to
-  /// the same answer. If they did, the call still fails if a member has a `suspect` other than -1,
+  /// the same answer. If they did, the call still fails if a thread has a `suspect` other than -1,
   /// with which it then calls `raise`. One barrier serves for both questions.
   template <ThreadGroup T, typename Handle, typename Raise>
   [[nodiscard]] SHUTTLE_HD bool headers_match(const T& group, Handle handle, int suspect,
@@ -68,7 +68,7 @@ class Receive {
     if (!is_leader(group)) return false;
     const PackedHeader& mine = call_.packed_header(context.rank);
     if (mine.fields != args_.fields) {
-      raise_out_of_turn(call_);  // The ticket is that of another call.
+      raise_out_of_turn(call_);  // The pending slot is that of another call.
     } else if (mine.handle != handle()) {
       call_.raise({.cause = Cause::kStaleHandle, .culprit = context.rank});
     } else {
@@ -77,15 +77,15 @@ class Receive {
     return false;
   }
 
-  /// Fails the call unless no member has a suspect.
+  /// Fails the call if any thread has a suspect, and returns whether none has.
   template <ThreadGroup T>
   [[nodiscard]] SHUTTLE_HD bool accepts(const T& group, int suspect) const {
     if (suspect >= 0) call_.reject(suspect);
     return group.all(suspect < 0);
   }
 
-  /// Closes the ticket, and returns whether the call counts as received. A deadline can pass for
-  /// one block and not for another, so the first to say decides for all.
+  /// Frees the pending slot, and returns whether the call counts as received. A deadline can pass
+  /// for one block and not for another, so the first block to call this decides for all.
   // NOLINTNEXTLINE(modernize-use-nodiscard): a combine has no use for the answer.
   SHUTTLE_HD bool settle(bool received) const {
     call_.context().state().in_flight.clear_bits(flight_bits(args_.pending_slot, call_.epoch()));
@@ -94,13 +94,14 @@ class Receive {
     return before == PendingSlot::kOpen ? received : before == PendingSlot::kReceived;
   }
 
-  /// For a block that gave up: whether the clerk had all the sends, and so counts on its rows.
+  /// For a block that gave up: whether the index block had all the sends and declared the call
+  /// received. This block must then deliver its rows after all.
   template <ThreadGroup T>
   [[nodiscard]] SHUTTLE_HD bool overruled(const T& group) const {
-    if (call_.context().masking()) return false;  // The muster decided for all.
+    if (call_.context().masking()) return false;  // The membership stage decided for all.
     if (!group.all(!is_leader(group) || (settle(false) && staging_buffer_intact()))) return false;
     for (const int peer : strided(group, call_.context().ranks)) {
-      // This needs no deadline: the clerk has seen the signal, and this only acquires it.
+      // This needs no deadline: the index block has seen the signal, and this only acquires it.
       while (!call_.opened(peer)) back_off(0);
     }
     group.sync();
@@ -108,12 +109,13 @@ class Receive {
   }
 
  private:
-  /// A peer reuses the area only after this rank has sent two more calls.
+  /// A peer reuses the staging buffer only after this rank has sent two more calls.
   [[nodiscard]] SHUTTLE_HD bool staging_buffer_intact() const {
     return call_.context().state().sent <= call_.epoch() + 1;
   }
 
-  /// Only the clerk can tell a second receive: it alone marks a ticket as received.
+  /// Only the index block can detect a second receive of a call: it alone marks the pending slot as
+  /// received, so another block may be seeing the mark of this very receive.
   [[nodiscard]] SHUTTLE_HD bool may_receive(bool index_block) const {
     const bool failed = call_.failed();
     const std::uint32_t status = pending_slot_.status.read();

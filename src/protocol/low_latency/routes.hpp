@@ -1,5 +1,5 @@
-// A low-latency handle's memory: the ids that this rank sent, and the way back for each row that it
-// received. It holds no address in a communicator.
+// A low-latency handle's memory: the ids that this rank sent, and for each row that it received,
+// where combine must return it. It holds no address in a communicator.
 #pragma once
 
 #include <cstddef>
@@ -44,7 +44,7 @@ struct Routes : Shape {
   /// hold it `flipped`.
   std::int16_t* ids;
   Return* returns;  // In no fixed order.
-  bool* absent;     // With masks, [ranks]: the sources that the dispatch went without.
+  bool* absent;     // With masks, [ranks]: the sources that the dispatch left out.
   int max_rows;
   std::size_t bytes;
 

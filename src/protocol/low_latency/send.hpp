@@ -10,8 +10,8 @@
 
 namespace shuttle::protocol::low_latency {
 
-/// The start of a send. Its loads are in flight together, and all blocks find the same: only the
-/// last to end changes any of it, and after a failure meanwhile nothing is signalled.
+/// The start of a send. Its loads are in flight together, and all blocks read the same state: only
+/// the last block to end changes any of it. If the rank fails meanwhile, nothing is signalled.
 class Send {
  public:
   SHUTTLE_HD Send(const Context& context, Operation operation, int pending_slot)
@@ -23,7 +23,8 @@ class Send {
   [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
   [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_turn(); }
 
-  /// The clerk's word to every rank, this one included; or else the reason why there is none.
+  /// For the index block. Writes the header for every rank, this one included, or fails a call that
+  /// is out of order.
   template <ThreadSet C>
   SHUTTLE_HD void post_headers(const C& threads, std::uint64_t fields, std::uint64_t handle) const {
     const Context& context = call_.context();
@@ -35,7 +36,7 @@ class Send {
   }
 
  private:
-  /// Whether the ticket is free, and the call before the last has been received.
+  /// Whether the pending slot is free, and the call before the last has been received.
   [[nodiscard]] SHUTTLE_HD bool in_turn() const {
     return (in_flight_ & flight_bits(pending_slot_, call_.epoch() + kStagingBuffers - 2)) == 0;
   }
@@ -51,9 +52,9 @@ using Traffic = std::array<std::uint64_t, kMaxWarps>;
 
 namespace detail {
 
-/// For a block's first warp. The last block's signals cover the stores of all. It posts none unless
-/// all work is `complete`, which it learns from the count of arrivals, and so without another trip
-/// to memory.
+/// For a block's first warp. The last block to arrive posts the signals, which cover the stores of
+/// all blocks. It posts none unless every block's work is `complete`. It learns that from the count
+/// of arrivals, and so without another round trip to memory.
 template <Block B>
 SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slot, bool complete) {
   constexpr int kIncomplete = 1 << 15;  // More than there are blocks.
@@ -65,7 +66,7 @@ SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slo
   arrivals += warp.broadcast(counts ? state.blocks_ended.arrive(arrivals) : 0);
   if (arrivals % kIncomplete != block.count()) return;
 
-  warp.sync();  // What the leader acquired now holds for all members.
+  warp.sync();  // What the leader acquired now holds for the whole warp.
   const bool signals = arrivals < kIncomplete;
   if (signals && context.spans_nodes() && !context.flagged_packets()) put_net_headers(warp, call);
   for (const int step : strided(warp, signals ? context.local_ranks() : 0)) {
@@ -73,7 +74,7 @@ SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slo
     if (call.reaches(context.local_peer(local_rank)))
       context.peer_signals(local_rank).sent[context.local_rank()].post(call.epoch());
   }
-  warp.sync();  // Stores before the signals would only delay them.
+  warp.sync();  // The stores below come after the signals, which they would only delay.
   if (!is_leader(warp)) return;
   state.blocks_ended.write(0);
   state.in_flight.set_bits(flight_bits(pending_slot, call.epoch()));
@@ -101,8 +102,9 @@ SHUTTLE_HD void end_send(const B& block, const Call& call, const CommonArgs& arg
   if (is_leader(block.warp())) traffic[warp_in_block(block)] = sent;
   // This barrier also makes the leader's release cover the whole block's stores.
   complete = block.all(complete);
-  // Another warp keeps the records meanwhile. They come last, since a jump over them would cost the
-  // signals a fetch of instructions. A lone warp keeps them first: a stuck proxy can fail it below.
+  // Another warp keeps the records meanwhile. Its code comes last, since a jump over it would make
+  // the signals wait for an instruction fetch. A block of one warp keeps them first, because a
+  // stuck proxy can fail the call in `signal_if_last`.
   const bool records = is_leader(backwards(block));
   const bool lone = warps_in_block(block) == 1;
   if (records && lone) detail::keep_records(block, call, args.call_record, complete, traffic);

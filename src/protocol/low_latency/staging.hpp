@@ -1,5 +1,5 @@
-// Where a low-latency call's bytes lie in a staging area. Every slot has one writer and a place
-// that follows from the shape alone, so a sender needs neither counts nor credits.
+// Where a low-latency call's bytes lie in a staging buffer. Every slot has one writer, and an
+// offset that follows from the shape alone, so a sender needs neither counts nor credits.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,7 @@ struct Shape {
 
   /// The most rows that one expert can get.
   [[nodiscard]] SHUTTLE_HD int capacity() const { return placement.ranks * max_tokens; }
-  /// On one rank.
+  /// The most rows that one token can fill on one rank.
   [[nodiscard]] int max_rows_per_token() const {
     return min(topk, ceil_div(placement.experts, placement.ranks));
   }
@@ -30,18 +30,19 @@ struct Shape {
 /// One row of a dispatch's output, as its source lists it.
 struct alignas(8) Entry {
   std::uint16_t token;
-  std::uint16_t slot;    // One of the token's that name the expert.
+  std::uint16_t slot;    // One of the token's top-k slots that name the expert.
   std::uint16_t expert;  // Local to the receiver.
   std::uint16_t index;   // Among the source's rows for that expert.
 };
 
-/// What the network and masks change about an area.
+/// What the network and masks change about a staging buffer's layout.
 struct StagingOptions {
   bool spans_nodes = false;
   PacketLayout packet_layout{};
-  int origins = 1;  // Whose returning rows it takes: on rails, those of every neighbour.
-  /// With masks a source writes only to its own *plot* of an area, whatever the shape. A masked
-  /// rank that wakes, in a call that is long past, then harms nothing.
+  int origins = 1;  // The ranks whose combine rows it takes: on rails, every local peer.
+  /// With masks a source writes only to its own *source region* of a staging buffer, whatever the
+  /// shape. A masked rank that resumes in a call that is long past then overwrites no other
+  /// source's rows.
   bool source_regions = false;
   std::int64_t source_region_bytes = 0;
 
@@ -56,14 +57,14 @@ struct StagingOptions {
   }
 };
 
-/// Whether a dispatch's counts lead its lists, and are not in the NodeHeaders.
+/// Whether a dispatch's counts are at the start of its lists, and not in the NodeHeaders.
 SHUTTLE_HD bool counts_in_lists(const Context& context) {
   return context.spans_nodes() || context.masking();
 }
 
-/// A list of entries for each berth, and then a slot for each source and token; or in each plot, a
-/// list and then its slots. It gives offsets. An outbox has a list for each target, and then one
-/// source's slots.
+/// The offsets of a dispatch. A staging buffer has a list of entries for each `pair_index`, and
+/// then a slot for each source and token. With masks, each source region has a list and then its
+/// slots. A send buffer has a list for each target, and then one source's slots.
 class DispatchStaging {
  public:
   DispatchStaging() = default;
@@ -129,9 +130,9 @@ class DispatchStaging {
   std::int64_t bytes_ = 0;
 };
 
-/// A slot for each of an origin's tokens and *lanes*. A row's lane is its top-k slot; in a plot it
-/// is its local expert, if a rank has fewer of those. LogFMT's bounds follow the row. An outbox is
-/// a pool of such slots.
+/// The offsets of a combine: a slot for each of an origin's tokens and *lanes*. A row's lane is its
+/// top-k slot; in a source region it is its local expert, if a rank has fewer of those. LogFMT's
+/// bounds follow the row. A send buffer is a pool of such slots.
 class CombineStaging {
  public:
   CombineStaging() = default;
@@ -146,7 +147,7 @@ class CombineStaging {
 
   SHUTTLE_HD static int bounds_bytes(int hidden) { return 4 * (hidden / kGroupChannels); }
 
-  /// Where the slots of the origin at that place start.
+  /// Where the slots of the origin with that local rank start.
   [[nodiscard]] SHUTTLE_HD std::int64_t origin(int local_rank) const {
     return kMaySpanNodes ? local_rank * origin_bytes_ : 0;
   }

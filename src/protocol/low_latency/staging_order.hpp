@@ -1,12 +1,14 @@
 // The order of low-latency calls, and what their sends and receives share.
 //
-// Call n uses staging area n mod 4, and nothing tells a sender that the area is free. It is,
-// because a rank sends n only after it has received n - 2. That took every peer's signal of n - 2,
-// which every call posts even with nothing to send, and the peer sent it only after it had received
-// n - 4.
+// Call n uses staging buffer n mod 4, and nothing tells a sender that the peer's buffer is free. It
+// is free all the same:
+// 1. A rank sends call n only after it has received n - 2.
+// 2. That receive took every peer's signal of n - 2, which a call posts even with nothing to send.
+// 3. By the first rule, the peer sent n - 2 only after it had received n - 4, the buffer's last
+//    use.
 //
 // The host refuses a call that comes too soon. It does not see a graph's replays, so the stages
-// check the same rule, by a ticket that each call holds from its send to its receive.
+// check the same rule, by a *pending slot* that each call holds from its send to its receive.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +18,8 @@
 
 namespace shuttle::protocol::low_latency {
 
-/// The block that does a stage's bookkeeping. Rows are dealt from the first, so it has the fewest.
+/// The *index block* does a stage's bookkeeping. It is the last block, which has the fewest rows,
+/// since rows are assigned from the first.
 template <Block B>
 SHUTTLE_HD bool is_index_block(const B& block) {
   return block.index() == block.count() - 1;
@@ -26,7 +29,7 @@ SHUTTLE_HD void raise_out_of_turn(const Call& call) {
   call.raise({.cause = Cause::kOutOfTurn, .culprit = call.context().rank});
 }
 
-/// Of the state's `in_flight`.
+/// A call's two bits in `State::in_flight`: its pending slot's and its staging buffer's.
 SHUTTLE_HD std::uint32_t flight_bits(int pending_slot, std::uint64_t epoch) {
   return 1U << pending_slot | 1U << (kPendingSlots + epoch % kStagingBuffers);
 }

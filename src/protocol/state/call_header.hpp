@@ -21,11 +21,13 @@ SHUTTLE_HD constexpr bool is_low_latency(Operation operation) {
   return operation >= Operation::kLowLatencyDispatch;
 }
 
-/// The terms on which all ranks must agree. The first that differs is the one reported.
+/// The fields on which all ranks must agree. The first that differs is the one reported.
 enum class Field : std::uint8_t {
   kSequence,  // See `sequence.hpp`.
   kOperation,
-  kHandle,  // The plan or dispatch that the handle came from. Another one explains any shape below.
+  // The plan or dispatch that the handle came from. It precedes the shapes, since a wrong handle
+  // would explain a difference in any of them.
+  kHandle,
   kType,
   kHidden,
   kScaleType,

@@ -15,8 +15,8 @@ namespace shuttle::protocol {
 constexpr int kScratchRanks = kMaySpanNodes ? kMaxRanks : kMaxRanksPerNode;
 constexpr int kScratchNodes = kMaySpanNodes ? kMaxNodes : 1;
 
-/// On one node the low-latency kernels also have a build in which the branches for masks fold
-/// away. They would add up to 3% to a call.
+/// On one node the low-latency kernels also have a build in which the branches for masks fold away,
+/// so that a communicator without masks does not pay for them.
 #if defined(SHUTTLE_WITHOUT_MASKS) && !defined(SHUTTLE_ACROSS_NODES)
 constexpr bool kMayMask = false;
 #else
@@ -25,12 +25,12 @@ constexpr bool kMayMask = true;
 
 inline constexpr int kHeapPageBytes = 4096;
 
-/// A rank's port, and its neighbours' docks.
+/// A rank's network port, and the RDMA buffers and signals of its local peers.
 struct NetworkView {
   RdmaLayout layout;
-  bool all_pairs = false;  // Whether any write leaves its rail.
+  bool all_pairs = false;  // Whether any put goes to a rank on another rail.
   bool flagged_packets = false;
-  ProxyFifo* fifo = nullptr;  // Null if the stages write through `direct`.
+  ProxyFifo* fifo = nullptr;  // Null if the stages issue puts themselves, through `direct`.
   DirectPort direct{};
   PerLocalRank<std::byte*> rdma_buffers{};
   PerLocalRank<Signal*> signals{};
@@ -41,7 +41,7 @@ struct NetworkView {
   }
 };
 
-/// A rank's view of its node: every address is in its own mapping, and is looked up by place.
+/// A rank's view of its node. Every address is in its own mapping, and is indexed by local rank.
 struct Context : RankTopology {
   std::uint64_t identity = 0;  // Random, and the same on every rank.
   std::uint64_t timeout_ns = 0;
@@ -52,8 +52,8 @@ struct Context : RankTopology {
   bool masks = false;  // Whether low-latency calls go on without a rank that is lost.
   bool exits_on_graph_fault = false;
   bool holds_on_fault = false;  // Whether an eager call that fails holds its stream.
-  bool captured = false;        // Of this launch, as is the next.
-  std::uint32_t launch = 0;     // The low bits of its number.
+  bool captured = false;        // Whether this launch is captured in a graph.
+  std::uint32_t launch = 0;     // The low bits of this launch's number.
   PerLocalRank<ControlBlock*> controls{};
 
   /// Not in a low-latency stage.
@@ -62,7 +62,7 @@ struct Context : RankTopology {
 
   /// Only where the group spans nodes.
   [[nodiscard]] SHUTTLE_HD const NetworkView& network() const;
-  /// Through the network.
+  /// Whether this rank sends puts to `peer` over the network.
   [[nodiscard]] SHUTTLE_HD bool writes_to(int peer) const {
     return !same_node(peer) && (network().all_pairs || local_rank_of(peer) == local_rank());
   }
@@ -71,7 +71,7 @@ struct Context : RankTopology {
   }
 
   [[nodiscard]] SHUTTLE_HD bool masking() const { return kMayMask && masks; }
-  /// A rank always serves itself.
+  /// A rank never counts itself as masked.
   [[nodiscard]] SHUTTLE_HD bool masked(int peer) const {
     return masking() && peer != rank && state().masked[peer].read() != 0;
   }

@@ -18,20 +18,20 @@ enum class Cause : std::uint8_t {
   kCapacity,     // The culprit holds `value` rows and needs `expected`.
   kRefused,      // The culprit's reason is text, kept apart from this record.
   kStaleHandle,  // The culprit's handle is not from a dispatch that it completed.
-  kOutOfTurn,    // Graph replays put the culprit's sends and receives out of step.
+  kOutOfTurn,    // Graph replays ran the culprit's sends and receives in a wrong order.
   kEnded,        // The culprit's process or communicator ended before it had done its part.
   kAborted,      // The culprit's caller gave up.
   kCorrupt,      // The culprit sent an offset or a count that is out of range.
 };
 
-/// What the host has learned of a rank that is awaited.
+/// What the host has learned about a rank that a stage waits for.
 enum class PeerState : std::uint8_t {
   kUnknown,
   kEnded,    // Its process or its communicator is gone.
   kSilent,   // Its host does not answer.
   kLate,     // It waits for nobody, or cannot be asked.
   kWaiting,  // It waits too, for no rank that is known to be at fault.
-  kHeldUp,   // With masks: another rank has cost it time that is not its own.
+  kHeldUp,   // With masks: it is late only because it had to wait for another rank.
 };
 
 struct Fault {
@@ -48,21 +48,23 @@ struct Fault {
   std::int64_t value = 0;
   std::int64_t expected = 0;
 
-  /// For one that a peer sent. Callers act on these two; the rest is only printed.
+  /// Checks a fault that a peer sent. Callers act on these two fields; the rest is only printed.
   [[nodiscard]] SHUTTLE_HD bool valid(int ranks) const {
     return cause <= Cause::kCorrupt && culprit >= 0 && culprit < ranks;
   }
 };
 
-/// A wait that goes on, in one word so that the host never reads half of it.
+/// A long wait, as a stage reports it to its host. It is one word, so that the host never reads
+/// half of it.
 struct WaitReport {
   std::uint32_t centiseconds;
-  std::uint16_t position;  // Its low bits: enough to tell one wait from the next.
+  std::uint16_t position;  // The low bits of the call's: enough to tell one wait from the next.
   Operation operation;
   Phase phase;
 };
 
-/// Who keeps an awaited rank from its part, which may be that rank itself.
+/// The host's answer to a WaitReport: the rank that holds up the awaited one, which may be the
+/// awaited rank itself.
 struct Blame {
   constexpr Blame() = default;
   constexpr Blame(int rank, PeerState found, Phase awaited_in = {})
@@ -70,9 +72,10 @@ struct Blame {
 
   std::int16_t culprit = 0;
   PeerState peer_state = PeerState::kUnknown;
-  Phase phase{};             // In which the culprit is awaited.
-  std::uint16_t hops = 0;    // The ranks that have passed this on.
-  std::uint16_t ending = 0;  // If the culprit has ended: of how many ends the host then knew.
+  Phase phase{};           // In which the culprit is awaited.
+  std::uint16_t hops = 0;  // The ranks that have passed this on.
+  // If the culprit has ended: how many ranks the host knew to have ended when it learned that.
+  std::uint16_t ending = 0;
 
   [[nodiscard]] SHUTTLE_HD bool settled() const {
     return peer_state == PeerState::kSilent || peer_state == PeerState::kLate;

@@ -1,5 +1,6 @@
-// A rank's last calls. The stages keep it, since a graph's replay runs no host code. It lies in the
-// rank's own memory, where a store costs no trip to the host, and is copied out when it is wanted.
+// A record of a rank's last calls, and of whom they waited for. The stages write it, since a
+// graph's replay runs no host code. It lies in the rank's own memory, where a store costs no trip
+// to the host, and is copied out when it is wanted.
 #pragma once
 
 #include <array>
@@ -30,7 +31,7 @@ class FlightRecorder {
   static constexpr int kSlots = 2 * kCalls;
 
   struct Entry {
-    std::uint64_t epoch;  // 0 on a blank page.
+    std::uint64_t epoch;  // 0 in an unused entry.
     std::uint64_t sequence;
     std::uint64_t started_ns;
     CallRecord call_record;

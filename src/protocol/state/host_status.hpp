@@ -11,13 +11,13 @@ namespace shuttle::protocol {
 
 enum class Mask : std::uint8_t { kNone, kByCaller, kEnded, kTimedOut, kOutOfStep };
 
-/// A kernel runs on while its process is stopped, and its deadlines wait for the process: this
-/// long.
+/// A kernel runs on while its process is stopped, as by SIGSTOP. Its deadlines then wait for the
+/// process to continue, but for no longer than this.
 inline constexpr std::uint64_t kLongestStopNanos = 86'400'000'000'000;
 
-/// Host memory in which the stages report, and in which a long wait looks for the host's news.
+/// Host memory in which the stages report, and in which a long wait reads the watchdog's answers.
 struct HostStatus {
-  Signal planned;  // The ticket of the plan that `rows` and `counts` belong to.
+  Signal planned;  // The number of the plan that `rows` and `counts` belong to.
   std::int64_t rows;
   PerExpert<std::int32_t> counts;
   Signal failed;
@@ -28,11 +28,11 @@ struct HostStatus {
   FlightRecorder flight_recorder;
   PerRank<RelaxedWord> wait_reports;  // A WaitReport, renewed for as long as the peer is awaited.
   PerRank<RelaxedWord> masks;         // A Mask.
-  RelaxedWord progress;  // It changes while a long call moves rows; see `progress.hpp`.
+  RelaxedWord progress;  // Changes while a long call moves rows; see `sync/progress.hpp`.
 
   // The host writes these.
   RelaxedWord aborted;
-  RelaxedWord launches;  // So far.
+  RelaxedWord launches;  // How many the host has made so far.
   RelaxedWord released;  // The caller knows of the failure.
   /// The watchdog's clock, which stands still while the process is stopped. 0 without a watchdog.
   RelaxedWord running_ns;

@@ -11,10 +11,10 @@
 
 namespace shuttle::protocol {
 
-/// Opens a throughput call. A plan's counts follow it: the tokens for each of the routes' targets,
-/// and then those for each expert.
+/// The header with which a rank opens a throughput call. A plan's counts follow it: the tokens for
+/// each of the routes' targets, and then those for each expert.
 struct alignas(16) HeaderMessage {
-  Signal posted;  // The epoch. In a dock, a bell takes its place.
+  Signal posted;  // The epoch. Unused in an RDMA buffer, where a network signal says the same.
   CallHeader header;
 
   SHUTTLE_HD static constexpr int bytes(int counts) {
@@ -35,16 +35,16 @@ struct alignas(16) AbortMessage {
   SharedReason reason;  // If the cause is a refusal.
 };
 
-/// How far a rank had come when it last rejoined; see `rejoin.hpp`.
+/// How far a rank had come when it last rejoined; see `sync/rejoin.hpp`.
 struct alignas(16) RejoinPoint {
   Signal sent_and_rejoins;
   RelaxedWord refusals;
 };
 
-inline constexpr int kStagingBuffers =
-    4;  // Of staging memory; `low_latency/staging_order.hpp` says why.
+// `low_latency/staging_order.hpp` says why it takes four.
+inline constexpr int kStagingBuffers = 4;
 
-/// Ends a packet of an eager write. If it holds the call's epoch, the packet has landed.
+/// The last bytes of a flagged packet. If it holds the call's epoch, the packet has landed.
 struct alignas(16) PacketFlag {
   std::uint64_t copy;
   Signal epoch;
@@ -52,10 +52,10 @@ struct alignas(16) PacketFlag {
   SHUTTLE_HD static PacketFlag of(std::uint64_t epoch) { return {epoch, {epoch}}; }
 };
 
-/// What a rank says of its low-latency call, in a group that spans nodes.
+/// The header of a low-latency call, in a group that spans nodes.
 struct alignas(64) NetHeader {
   PackedHeader packed_header;
-  std::int32_t rows;  // That a dispatch lists.
+  std::int32_t rows;  // In a dispatch: the entries in the source's list for this target.
   PacketFlag flag;
 };
 

@@ -1,4 +1,5 @@
-// The one thing that a port does, and the queue in which the stages ask a proxy for it.
+// The put, which is a port's only operation, and the FIFO through which stages hand puts to a proxy
+// thread.
 #pragma once
 
 #include <array>
@@ -12,15 +13,15 @@
 
 namespace shuttle::protocol {
 
-/// A *bell* is a counter on the receiver, which a write raises once its own bytes have landed. It
-/// vouches for no other write. A bell's number and the amount fit a NIC's 32 bits of immediate
-/// data.
+/// Adds an amount to one of the receiver's signals once the put's own bytes have landed, as
+/// NVSHMEM's put-with-signal does. It says nothing about any other put. The signal's index and the
+/// amount fit a NIC's 32 bits of immediate data.
 struct SignalOp {
   static constexpr int kAmountBits = 18;
   static constexpr int kAmounts = 1 << kAmountBits;
   static constexpr int kSignals = 1 << (32 - kAmountBits);
 
-  std::uint32_t bits = 0;  // Silent: bell 0 is never rung.
+  std::uint32_t bits = 0;  // 0 means no operation: signal 0 is never used.
 
   SHUTTLE_HD static constexpr SignalOp of(int index, int amount = 1) {
     return {static_cast<std::uint32_t>(index) << kAmountBits | static_cast<std::uint32_t>(amount)};
@@ -34,33 +35,34 @@ struct SignalOp {
   }
 };
 
-/// With eager delivery a port must place each such part of a write, counted from its start, in the
-/// order of its bytes.
+/// With flagged packets, a port must write each such part of a put, counted from the put's start,
+/// in the order of its bytes.
 inline constexpr int kPacketBytes = 4096;
 
-/// Copies from this rank's *dock*, the memory that its port has registered, to a peer's. Offsets
-/// and sizes are multiples of 16. There may be no bytes, or no chime. Writes land in any order,
-/// unless they are fenced.
+/// Copies from this rank's *RDMA buffer*, the memory that its port has registered, to a peer's.
+/// Offsets and sizes are multiples of 16. There may be no bytes, or no signal operation. Puts land
+/// in any order, unless they are fenced.
 struct Put {
   int peer;
   int bytes;
   std::int64_t from;
   std::int64_t to;
   SignalOp signal_op;
-  /// It starts only once all earlier writes to the peer have landed, and before any later one.
+  /// It starts only once all earlier puts to the peer have landed, and before any later one.
   bool fenced = false;
 };
 
-/// In host memory. Any number of a rank's threads fill it, and its proxy empties it.
+/// A ring of puts in host memory. Any number of a rank's threads fill it, and its proxy empties it.
 ///
-/// A command is two words, and each tells by itself whether it is of this lap. So a kernel's one
-/// fence comes before both, and never waits for a store to cross to the host.
+/// A command is two words, and each carries a bit that tells which lap of the ring it belongs to.
+/// So a kernel needs only one fence, before both stores, and never waits for a store to reach the
+/// host.
 class ProxyFifo {
  public:
   static constexpr int kDepth = kProxyFifoDepth;
   static constexpr std::int64_t kMaxRdmaBytes = std::int64_t{1} << 35;
 
-  /// Writes the command that has `number` before it. That covers the bytes that it names.
+  /// Writes command `number`, counted from 0. Its release covers the bytes that the put will read.
   SHUTTLE_HD void post(std::uint64_t number, const Put& put) {
     const auto units = [](std::int64_t bytes) {
       return static_cast<std::uint64_t>(bytes) / kVectorBytes;
@@ -90,10 +92,10 @@ class ProxyFifo {
                what / kMaxRanks % 2 != 0};
   }
 
-  alignas(128) Signal taken;      // The proxy has read this many,
-  alignas(128) Signal delivered;  // and all of this many have landed, or never will.
-  RelaxedWord awaited;            // The peer that the next to land is for.
-  /// Peers that may never take their writes. Nothing waits for those, but they are still sent.
+  alignas(128) Signal taken;      // The proxy has read this many commands.
+  alignas(128) Signal delivered;  // The first this many have all landed, or never will.
+  RelaxedWord awaited;            // The target of the oldest put that has yet to land.
+  /// Peers that may never take their puts. Nothing waits for those puts, but they are still sent.
   alignas(128) std::array<RelaxedWord, kMaxRanks> abandoned;
 
  private:
@@ -107,7 +109,7 @@ class ProxyFifo {
   alignas(128) std::array<Command, kDepth> commands_;
 };
 
-/// What a kernel needs to issue writes itself, through NVSHMEM.
+/// What a kernel needs to issue puts itself, through NVSHMEM.
 struct DirectPort {
   std::byte* rdma_buffer;  // Symmetric addresses.
   Signal* signals;

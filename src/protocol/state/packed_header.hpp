@@ -11,10 +11,12 @@
 namespace shuttle::protocol {
 
 struct alignas(32) PackedHeader {
-  std::uint64_t fields;  // Those that the host knows, side by side.
+  std::uint64_t fields;  // The fields that the host knows, as bit fields.
   std::uint64_t sequence;
   std::uint64_t handle;
-  std::uint64_t epoch;  // With masks a signal can come without a brief, and leave an old one.
+  // With masks a signal can come without a new header. This tells the receiver that it is an old
+  // one.
+  std::uint64_t epoch;
 
   SHUTTLE_HD static constexpr int bits_of(Field field) {
     switch (field) {

@@ -1,8 +1,8 @@
-// Where everything lies in a rank's dock, and which bell stands for what. All ranks have the same
+// The layout of a rank's RDMA buffer, and the index of each of its signals. All ranks have the same
 // layout, so a writer knows its offsets on any peer.
 //
-// All but low-latency rows on a mesh travels along a rail. It lands once in each node, and the
-// neighbours of the rank that it landed on read it there.
+// Everything but a low-latency call on a full mesh travels along a rail. It lands once in each
+// node, and the local peers of the rank that it landed on read it there.
 #pragma once
 
 #include <bit>
@@ -22,16 +22,16 @@ enum class Side : std::uint8_t { kOut, kIn };
 class RdmaLayout {
  public:
   RdmaLayout() = default;
-  /// The links' rings share `ring_bytes` in each direction. `staging_buffer_bytes` is 0 without
-  /// staging.
+  /// The RDMA rings share `ring_bytes` in each direction. `staging_buffer_bytes` is 0 without the
+  /// low-latency mode.
   RdmaLayout(const RankTopology& topology, std::int64_t ring_bytes,
              std::int64_t staging_buffer_bytes)
       : nodes_(topology.nodes()),
         ranks_(topology.ranks),
         header_message_bytes_(round_up(HeaderMessage::bytes(ranks_ + nodes_ + kMaxExperts), 128)),
         staging_buffer_bytes_(round_up<std::int64_t>(staging_buffer_bytes, kPacketBytes)),
-        // An area grows with the ranks. What a rank sends does not: a row for each slot of its
-        // tokens, if the load is even, and its lists.
+        // A staging buffer grows with the number of ranks. What one rank sends does not: a row for
+        // each top-k slot of its tokens, if the load is even, and its lists.
         send_buffer_bytes_(
             min(staging_buffer_bytes_,
                 round_up<std::int64_t>(staging_buffer_bytes_ / ranks_ * kMaxTopK + kAmpleLists,
@@ -69,8 +69,8 @@ class RdmaLayout {
   [[nodiscard]] SHUTTLE_HD int chunk_bits() const { return chunk_bits_; }
   [[nodiscard]] SHUTTLE_HD std::int64_t send_buffer_bytes() const { return send_buffer_bytes_; }
 
-  // Offsets. A chunk is numbered through the rings of all links. What a rank sends to every node,
-  // it writes at its own node's offset and copies to the same on its rail peers.
+  // Offsets. Chunks are numbered through all of a rank's RDMA rings. What a rank sends to every
+  // node, it writes at its own node's offset, and puts to the same offset on its rail peers.
   [[nodiscard]] SHUTTLE_HD std::int64_t ring(Side side, int first_chunk) const {
     return rings_ + numbered(side, first_chunk) * chunk_bytes_;
   }
@@ -103,7 +103,7 @@ class RdmaLayout {
     return send_buffers_ + buffer_index(epoch) * send_buffer_bytes_;
   }
 
-  // Bells.
+  // Indices of signals.
   static constexpr int kAnyAbortSignal = 1;
   [[nodiscard]] SHUTTLE_HD static int abort_signal(int node) { return kAnyAbortSignal + 1 + node; }
   [[nodiscard]] SHUTTLE_HD int refusal_signal(int rank) const {
@@ -112,14 +112,15 @@ class RdmaLayout {
   [[nodiscard]] SHUTTLE_HD int header_signal(std::uint64_t epoch, int node) const {
     return refusal_signal(ranks_) + parity(epoch) * nodes_ + node;
   }
-  /// Rung for a credit on the side that sends the chunk, and for the chunk on the other.
+  /// On the side that sends the chunk this signals its credit; on the other side, its arrival.
   [[nodiscard]] SHUTTLE_HD int chunk_signal(Side side, int chunk) const {
     return header_signal(1, nodes_) + static_cast<int>(numbered(side, chunk));
   }
   [[nodiscard]] SHUTTLE_HD int sent_signal(std::uint64_t epoch, int source) const {
     return chunk_signal(Side::kIn, all_chunks_) + buffer_index(epoch) * ranks_ + source;
   }
-  /// With masks: the calls, of those that use the same area, which the source did not send here.
+  /// With masks: counts the calls that the source did not send to this rank, among those that use
+  /// the same staging buffer as `epoch`.
   [[nodiscard]] SHUTTLE_HD int skipped_signal(std::uint64_t epoch, int source) const {
     return sent_signal(epoch, source) + kStagingBuffers * ranks_;
   }

@@ -1,6 +1,7 @@
-// The word by which ranks check that they are at the same call. Its low bits count the collective
-// calls so far, refused ones included. Its high bits are a digest of which calls were refused: a
-// refusal waits for nobody, so it is the next call that finds out if they differed.
+// The sequence word, by which ranks check that they are at the same call. Its low bits count the
+// collective calls so far, refused ones included. Its high bits are a digest of which calls were
+// refused: a refusal waits for nobody, so it is the next call that finds out if the ranks refused
+// different ones.
 #pragma once
 
 #include <cstdint>

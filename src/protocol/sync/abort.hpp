@@ -1,5 +1,5 @@
-// How a fault reaches the host and every rank. A rank tells its neighbours and its rail peers, and
-// each of those that is waiting passes it on in the same way.
+// How a fault reaches the host and every rank. A rank sends an abort message to its local peers and
+// its rail peers, and each of those that is waiting passes it on in the same way.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ SHUTTLE_HD void write_abort(AbortMessage& abort_message, const HostStatus& recor
   for (const int i : range(record.fault.cause == Cause::kRefused ? kReasonWords : 0)) {
     abort_message.reason[i].write(record.reason[i]);
   }
-  // A receive that had no send can be at position 0, which would read as no alarm.
+  // A receive that had no send can be at position 0, which would read as no abort.
   abort_message.raised.post(max<std::uint64_t>(position, 1));
 }
 
@@ -48,8 +48,8 @@ SHUTTLE_HD void put_abort_on_rail(const Context& context, std::uint64_t position
 }  // namespace detail
 
 /// Fails this rank in the call at `position`, unless it has failed already. A rank that only heard
-/// of the fault passes it on too: its neighbours must know that it has stopped before its caller is
-/// free to reuse the memory that they may still read.
+/// of the fault passes it on too: its local peers must know that it has stopped before its caller
+/// is free to reuse the memory that they may still read.
 SHUTTLE_COLD void broadcast_abort(const Context& context, std::uint64_t position, Fault fault,
                                   SharedReason& reason) {
   if (context.state().failed.swap(1) != 0) return;
@@ -66,18 +66,19 @@ SHUTTLE_COLD void broadcast_abort(const Context& context, std::uint64_t position
   context.state().flight_recorder.copy_to(host_status.flight_recorder, context.ranks);
   host_status.failed.post(1);
   if (context.spans_nodes()) detail::put_abort_on_rail(context, position);
-  full_fence();  // Whoever sees a later write of this rank's also sees the alarm.
+  full_fence();  // Whoever sees a later write of this rank's also sees the abort message.
 }
 
-/// The call in which a rank looks for alarms.
+/// The call in which a rank looks for abort messages.
 struct CallPosition {
   std::uint64_t position;
-  bool tolerates_loss;  // Without a rank that is lost.
+  bool tolerates_loss;  // Whether it goes on without a rank that is lost.
 };
 
 namespace detail {
 
-/// A peer that failed in a later call did its part of this one, which can still succeed.
+/// Fails this rank if the message holds an abort for this call or an earlier one. A peer that
+/// failed in a later call did its part of this one, which can still succeed.
 SHUTTLE_HD bool accept_abort(const Context& context, CallPosition here, int from,
                              AbortMessage& abort_message) {
   const std::uint64_t raised = abort_message.raised.read();
@@ -101,7 +102,7 @@ SHUTTLE_HD bool accept_abort(const Context& context, CallPosition here, int from
 
 }  // namespace detail
 
-/// Fails this rank if a neighbour has failed by this call, and returns whether it did.
+/// Fails this rank if a local peer has failed in this call or before, and returns whether it did.
 SHUTTLE_HD bool accept_local_abort(const Context& context, CallPosition here) {
   for (const int local_rank : range(context.local_ranks())) {
     if (detail::accept_abort(context, here, context.local_peer(local_rank),
@@ -111,13 +112,13 @@ SHUTTLE_HD bool accept_local_abort(const Context& context, CallPosition here) {
   return false;
 }
 
-/// The same out of line, for a stage's own body.
+/// The same, not inlined, so that it adds little code to a stage's own body.
 SHUTTLE_COLD bool poll_abort(const Context& context, CallPosition here) {
   return accept_local_abort(context, here);
 }
 
-/// The same for other nodes. It looks into every dock: the neighbour that an alarm landed on may
-/// not be in a call.
+/// The same for ranks of other nodes. It looks into the RDMA buffer of every local peer, since the
+/// one that an abort message landed on may not be in a call.
 SHUTTLE_HD bool accept_remote_abort(const Context& context, CallPosition here) {
   const NetworkView& network = context.network();
   for (const int local_rank : range(context.local_ranks())) {
@@ -136,10 +137,12 @@ SHUTTLE_HD bool accept_remote_abort(const Context& context, CallPosition here) {
   return false;
 }
 
-/// For one thread of a stage that leaves a failed call's results. The stage lasts, so that no later
-/// work on its stream sees them, until the caller knows of the failure. No host code follows a
-/// graph's replay that could be told, so that lasts until the watchdog has ended the process,
-/// unless the caller has aborted and so knows what it gets.
+/// For one thread of a stage that leaves a failed call's results. It keeps the stage running until
+/// the caller knows of the failure, so that no later work on the stream sees those results.
+///
+/// After a graph's replay no host code runs that could tell the caller. A captured stage therefore
+/// runs until the watchdog has ended the process, unless the caller has aborted and so expects
+/// invalid results.
 SHUTTLE_COLD void hold_stream(const Context& context) {
   constexpr std::uint64_t kLongestNanos = 20'000'000'000;  // The watchdog acts well before.
   constexpr std::uint64_t kPollsPerCheck = 256;            // Of the host's memory.

@@ -1,4 +1,4 @@
-// A call in progress: its epoch, its mail, and how it fails.
+// A call in progress: its epoch, where its headers lie, and how it fails.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@
 
 namespace shuttle::protocol {
 
-/// The writes of a low-latency call to one dock raise their bell by this in all, however many they
-/// are. So the bell tells that all have landed, in whatever order.
+/// The puts of a low-latency call to one RDMA buffer add exactly this to their signal in total,
+/// however many they are. So the signal tells that all have landed, in whatever order.
 inline constexpr int kWholeCall = SignalOp::kAmounts - 1;
 
-/// What a source's bell reaches when all of its low-latency call has landed.
+/// The value that a source's signal reaches when all of its call `epoch` has landed.
 SHUTTLE_HD std::uint64_t whole_calls(std::uint64_t epoch) {
   return ceil_div<std::uint64_t>(epoch, kStagingBuffers) * kWholeCall;
 }
@@ -31,12 +31,12 @@ class Call {
   [[nodiscard]] SHUTTLE_HD const Context& context() const { return *context_; }
   [[nodiscard]] SHUTTLE_HD std::uint64_t epoch() const { return epoch_; }
   [[nodiscard]] SHUTTLE_HD Operation operation() const { return operation_; }
-  /// Its place among the calls of both modes.
+  /// Its number among the calls of both modes.
   [[nodiscard]] SHUTTLE_HD std::uint64_t position() const {
     const State& state = context_->state();
     return epoch_ + (is_low_latency(operation_) ? state.epoch : state.sent);
   }
-  /// See `sequence.hpp`.
+  /// See `state/sequence.hpp`.
   [[nodiscard]] SHUTTLE_HD std::uint64_t sequence() const {
     return position() + context_->state().refusals;
   }
@@ -52,7 +52,8 @@ class Call {
   [[nodiscard]] SHUTTLE_HD bool ignores(int peer) const {
     return is_low_latency(operation_) && context_->masked(peer);
   }
-  /// Whether a low-latency send goes to that peer. The roll call has settled it for all blocks.
+  /// Whether a low-latency send goes to that peer. The membership stage has decided that for all
+  /// blocks.
   [[nodiscard]] SHUTTLE_HD bool reaches(int peer) const {
     return !context_->masking() || context_->state().told[peer] == epoch_;
   }
@@ -67,14 +68,14 @@ class Call {
         context_->local_rank_of(from),
         network().layout.header_message(epoch_, context_->node_of(from)));
   }
-  /// What the bell of a letter in a dock reaches.
+  /// The value that a header's network signal reaches in this call. Each parity has its own signal.
   [[nodiscard]] SHUTTLE_HD std::uint64_t headers_of_parity() const { return (epoch_ + 1) / 2; }
 
   /// On one node.
   [[nodiscard]] SHUTTLE_HD NodeHeaders& node_headers(int owner) const {
     return context_->peer_signals(owner).node_headers[epoch_ % kStagingBuffers];
   }
-  /// Across nodes: where this rank writes its cover for a peer, and where it reads that peer's.
+  /// Across nodes: where this rank writes its header for a peer, and where it reads that peer's.
   [[nodiscard]] SHUTTLE_HD NetHeader& net_header_for(int to) const {
     const RdmaLayout& layout = network().layout;
     return context_->same_node(to)
@@ -102,7 +103,8 @@ class Call {
     return is_low_latency(operation_) ? packed_header(from)[field]
                                       : header_message(from).header[field];
   }
-  /// Whether that header has come. With it have the rows of a low-latency call, unless eager.
+  /// Whether that header has arrived. In a low-latency call the rows have then arrived too, unless
+  /// they travel in flagged packets.
   [[nodiscard]] SHUTTLE_HD bool opened(int from) const {
     const Context& context = *context_;
     if (!is_low_latency(operation_)) {
@@ -132,7 +134,7 @@ class Call {
   /// Whether this rank has failed, in this call or before.
   [[nodiscard]] SHUTTLE_HD bool failed() const { return context_->state().failed.read() != 0; }
 
-  /// Fails this rank, if a neighbour has failed. Returns whether it did.
+  /// Fails this rank, if a local peer has failed. Returns whether it did.
   [[nodiscard]] SHUTTLE_HD bool abort_received() const {
     return context_->peer_signals().any_abort.reached(1) && poll_abort(*context_, call_position());
   }
@@ -145,7 +147,7 @@ class Call {
   }
   SHUTTLE_HD void reject(int peer) const { raise({.cause = Cause::kCorrupt, .culprit = peer}); }
 
-  /// The port's `put` and `put_each`. If it is stuck, the call fails.
+  /// The port's `put` and `put_each`. If the port is stuck, the call fails.
   SHUTTLE_HD void send(const Put& request) const {
     if (!put(*context_, request)) blame_proxy();
   }

@@ -1,4 +1,5 @@
-// What a rank owes a peer that it has unmasked, before the next call or refusal that it signals.
+// Brings a rank's signals up to date on a peer that it has unmasked. This comes before the next
+// call or refusal that it signals to that peer.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +8,9 @@
 
 namespace shuttle::protocol {
 
-/// Signals the calls that a peer missed while it was masked. They have no briefs, so a peer that is
-/// still in one of them takes nothing from it. Across nodes the fence keeps this from vouching for
-/// an older call whose rows are on their way.
+/// Signals the calls that a peer missed while it was masked. They have no headers, so a peer that
+/// is still in one of them takes no rows from this rank. Across nodes the put is fenced: otherwise
+/// it could complete the count of an older call whose rows are still on their way.
 SHUTTLE_HD void catch_up(const Call& call, int peer) {
   const Context& context = call.context();
   std::uint64_t& told = context.state().told[peer];

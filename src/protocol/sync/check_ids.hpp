@@ -23,7 +23,8 @@ struct CheckedIds {
     return kNoExpert;
   }
 
-  /// Fails the call if any block met a bad id, naming the first. For one thread of the last block.
+  /// Fails the call if any block found a bad id, naming the first. For one thread of the last
+  /// block.
   SHUTTLE_HD void report(const Call& call) const {
     const std::int64_t from_end = call.context().state().bad_id.swap(0);
     if (from_end == 0) return;

@@ -1,4 +1,5 @@
-// How a call ends: its last block, and the word to its neighbours that their memory is free.
+// How a call ends: finding its last block, and the `done` signal that tells local peers that this
+// rank has finished with their memory.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +22,7 @@ SHUTTLE_HD bool ends_last(const B& block, State& state) {
   return !block.all(!last);
 }
 
-/// Tells every neighbour that this rank has finished with their memory. A failed rank never says
-/// so.
+/// Tells every local peer that this rank has finished with its memory. A failed rank never does.
 template <ThreadGroup T>
 SHUTTLE_HD void post_done(const T& group, const Call& call) {
   const Context& context = call.context();
@@ -33,7 +33,7 @@ SHUTTLE_HD void post_done(const T& group, const Call& call) {
   }
 }
 
-/// Waits until every neighbour has finished with this rank's memory. False if the call has failed.
+/// Waits until every local peer has finished with this rank's memory. False if the call has failed.
 template <ThreadGroup T>
 SHUTTLE_HD bool await_done(const T& group, const Call& call) {
   const Context& context = call.context();

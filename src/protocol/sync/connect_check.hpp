@@ -1,5 +1,5 @@
-// The start-up check of a port that has no proxy to make it: a rank rings a bell on every peer that
-// it will write to. The hosts then look for the bells that stay silent.
+// The start-up check of a port that has no proxy to make it: a rank adds to a signal on every peer
+// that it will put to. The hosts then look for signals that are still zero.
 #pragma once
 
 #include "protocol/sync/call.hpp"

@@ -1,5 +1,5 @@
-// The exchange that opens every collective call. No rank touches another's rows before all have
-// posted their headers and found that they belong together.
+// The handshake that opens every collective call. No rank touches another's rows before all have
+// posted their headers and found that they agree.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,8 @@
 namespace shuttle::protocol {
 namespace detail {
 
-/// The mark that is meant for this rank. On rails that is shared, but there are no masks.
+/// The signal that holds `peer`'s refusal mark for this rank. On rails a node's ranks share one,
+/// which is safe because marks differ between ranks only with masks, and rails have none.
 SHUTTLE_HD Signal& refusals_of(const Context& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
   if (context.same_node(peer)) return context.peer_signals().refused[local_rank];
@@ -21,7 +22,8 @@ SHUTTLE_HD Signal& refusals_of(const Context& context, int peer) {
 }
 
 /// Whether `peer` has refused the call of that number, or a later one. If so, its earlier calls
-/// have come: each dock that they land in has a bell for this, which its proxy rings after theirs.
+/// have arrived: each RDMA buffer that they land in has its own refusal signal, which its proxy
+/// raises after the signals of those calls.
 SHUTTLE_HD bool has_refused(const Context& context, int peer, std::uint64_t sequence) {
   const std::uint64_t mark = refusal_mark(sequence);
   if (!refusals_of(context, peer).reached(mark)) return false;
@@ -31,7 +33,8 @@ SHUTTLE_HD bool has_refused(const Context& context, int peer, std::uint64_t sequ
       mark);
 }
 
-/// A rank's next header can overtake the text of its refusal. The call fails with it or without.
+/// Waits briefly for the text of a refusal, which the rank's next header can overtake on the
+/// network. The call fails whether or not the text arrives.
 SHUTTLE_HD void await_reason(const Context& context, int peer, std::uint64_t sequence) {
   constexpr std::uint64_t kLongestNanos = 200'000'000;
   if (!context.spans_nodes()) return;
@@ -41,23 +44,24 @@ SHUTTLE_HD void await_reason(const Context& context, int peer, std::uint64_t seq
 }
 
 /// Fails the call, and returns true, if a rank refused it, or if ranks made calls of different
-/// modes and enough have come to tell who is the odd one out.
+/// modes and enough headers have arrived to tell which ranks are in the minority.
 SHUTTLE_COLD bool ranks_diverged(Call call) {
   const Context& context = call.context();
   const bool low_latency = is_low_latency(call.operation());
   const Call other(context, low_latency ? Operation::kPlan : Operation::kLowLatencyDispatch);
-  // A receive may come after further calls, so it asks its own header for its number.
+  // A receive may come after further calls, so it reads its number from its own header.
   const std::uint64_t sequence =
       call_number(low_latency ? call.field(context.rank, Field::kSequence) : call.sequence());
   int voters = 0;
   int here = 0;
   int elsewhere = 0;
-  int stray = 0;             // The first that is elsewhere.
+  int stray = 0;             // The first rank that is in a call of the other mode.
   bool stray_leads = false;  // Whether that is the first voter.
   for (const int peer : range(context.ranks)) {
     if (call.ignores(peer)) continue;
-    // A refusal may be of a later call. It then came after the signal of this one, which is read
-    // last. A later header can overtake on the network, and so must show its number.
+    // A refusal may be of a later call. It then came after this call's signal, so that signal is
+    // read last. A header of the other mode may also be of a later call, and have overtaken this
+    // call's on the network, so its number is checked.
     const bool refused = has_refused(context, peer, sequence);
     const bool switched =
         other.opened(peer) && call_number(other.field(peer, Field::kSequence)) <= sequence;
@@ -132,7 +136,8 @@ SHUTTLE_HD void post_in_node(const T& group, const Call& call, const CallHeader&
   }
 }
 
-/// One letter serves all: the neighbours read it in this rank's dock, and other nodes in a copy.
+/// One copy of the header serves all: local peers read it in this rank's RDMA buffer, and the ranks
+/// of another node in that of its rail peer there.
 template <Block B>
 SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call& call, const CallHeader& header,
                                      int counts) {
@@ -150,7 +155,7 @@ SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call& call, const Cal
   });
 }
 
-/// Notes how long this member's share of the headers has been awaited, since `start` or else from
+/// Records how long this thread's missing headers have been awaited, since `start` or else from
 /// now. Returns the start.
 template <ThreadSet C>
 SHUTTLE_COLD std::uint64_t note_waits(C threads, Call call, std::uint64_t start) {
@@ -207,8 +212,9 @@ SHUTTLE_COLD Fault diagnose(Call call) {
           .expected = header.rows_needed};
 }
 
-/// Waits for this member's share of the headers. False if the call has failed. One block of the
-/// rank `keeps_time`: in the journal, and in the caller's `waits` if there are any.
+/// Waits for the headers of this thread's part of the ranks. False if the call has failed. One
+/// block of the rank `keeps_time`: in the flight recorder, and in the caller's `waits` if there are
+/// any.
 template <ThreadSet C>
 [[nodiscard]] SHUTTLE_HD bool await_headers(const C& threads, const Call& call, bool keeps_time,
                                             std::int64_t* waits = nullptr) {
@@ -232,9 +238,11 @@ template <ThreadSet C>
 }
 
 /// Returns whether the call may go on; the whole block gets the same answer, and may then read
-/// every letter. Exactly one block of the rank `posts_header`. Its letters cover all that it wrote
-/// before, its `counts` included, and, being in stream order, say that the rank's tensors, its
-/// window and its links are ready for peers.
+/// every rank's header.
+///
+/// Exactly one block of the rank `posts_header`. The header's signal covers all that the block
+/// wrote before, its `counts` included. Being in stream order, it also says that the rank's
+/// tensors, its window and its RDMA rings are ready for peers.
 template <Block B>
 SHUTTLE_HD bool handshake(const B& block, const Call& call, CallHeader header,
                           const CallRecord& call_record, bool posts_header, int counts = 0) {
@@ -256,7 +264,8 @@ SHUTTLE_HD bool handshake(const B& block, const Call& call, CallHeader header,
   for (const int peer : strided(block, arrived ? context.ranks : 0)) {
     accepted = accepted && detail::acceptable(call.header_message(peer).header, header);
   }
-  // A rank that comes after its peers gave up finds all their letters. It must not write to them.
+  // A rank that comes after its peers gave up still finds all their headers. It must not write to
+  // their memory.
   if (is_leader(block) && call.abort_received()) arrived = false;
   if (!block.all(arrived)) return false;
   if (block.all(accepted)) return true;

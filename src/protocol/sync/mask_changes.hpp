@@ -14,7 +14,7 @@ struct MaskArgs {
   Action action;
   int peer = 0;
   std::int32_t* out = nullptr;  // kRead. [ranks]: 1 where masked.
-  // kLose: the peer has not taken the writes of that call by its deadline.
+  // kLose: the peer has not taken the puts of that call by its deadline.
   Operation operation{};
   PeerState peer_state{};
 };

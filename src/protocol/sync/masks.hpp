@@ -7,7 +7,7 @@
 
 namespace shuttle::protocol {
 
-/// Gives the host the journal, once for each call that asks.
+/// Copies the flight recorder to the host, at most once for the call at `position`.
 SHUTTLE_HD void publish_flight_recorder(const Context& context, std::uint64_t position) {
   State& state = context.state();
   if (state.flight_recorder_copied.swap(position) == position) return;
@@ -23,7 +23,8 @@ SHUTTLE_HD void set_mask(const Context& context, int peer, Mask mask) {
   }
 }
 
-/// Masks a peer that a call cannot count on. A rank that has failed also finds its own alarm.
+/// Masks a peer that a call cannot count on. It ignores this rank itself, since a rank that has
+/// failed also finds its own abort message.
 SHUTTLE_COLD void lose(const Context& context, int peer, Mask why) {
   if (peer == context.rank || context.masked(peer)) return;
   context.state().flight_recorder.copy_to(context.host_status->flight_recorder, context.ranks);

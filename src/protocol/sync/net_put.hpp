@@ -1,4 +1,4 @@
-// How a stage hands writes to its port: through the proxy's queue, or straight to NVSHMEM.
+// How a stage hands puts to its port: through the proxy's FIFO, or straight to NVSHMEM.
 #pragma once
 
 #include <cstdint>
@@ -55,7 +55,7 @@ SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
   NetworkState& state = context.state().network;
   ProxyDeadline deadline;
   for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
-    // One thread at a time asks the host. Thousands would queue for its one word.
+    // One thread at a time reads the host's word. Thousands would queue for it.
     if (state.asking.read() == 0 && state.asking.swap(1) == 0) {
       state.taken.post(context.network().fifo->taken.read());
       state.asking.write(0);
@@ -79,14 +79,15 @@ SHUTTLE_HD bool enqueue(const Context& context, const Put& request) {
 
 }  // namespace detail
 
-/// Starts a write of bytes that this thread has stored or acquired. False if the port is stuck.
+/// Starts a put of bytes that this thread has stored or acquired. False if the port is stuck.
 [[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Put& request) {
   context.state().network.bytes.add(request.bytes);
   SHUTTLE_DIRECT(context, direct::put(context.network().direct, request));
   return detail::enqueue(context, request);
 }
 
-/// The same for `count` writes, which `put_at(i)` describes, of bytes that any member has stored.
+/// The same for `count` puts, which `put_at(i)` describes, of bytes that any of the warp has
+/// stored.
 template <Warp W, typename PutAt>
 [[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context& context, int count,
                                        PutAt put_at) {
@@ -104,7 +105,7 @@ template <Warp W, typename PutAt>
   return warp.all(started);
 }
 
-/// Returns once all of the rank's writes so far have landed, or when `keep_waiting(peer)` is false.
+/// Returns once all of the rank's puts so far have landed, or when `keep_waiting(peer)` is false.
 template <typename KeepWaiting>
 [[nodiscard]] SHUTTLE_HD bool flush(const Context& context, KeepWaiting keep_waiting) {
   SHUTTLE_DIRECT(context, direct::flush());
@@ -118,7 +119,7 @@ template <typename KeepWaiting>
 
 #undef SHUTTLE_DIRECT
 
-/// The write that copies what lies at `offset` to the same offset on a rail peer.
+/// The put that copies what lies at `offset` to the same offset on a rail peer.
 SHUTTLE_HD Put along_rail(const Context& context, int step, std::int64_t offset, int bytes,
                           SignalOp signal_op) {
   return {context.rail_peer(context.staggered_node(step)), bytes, offset, offset, signal_op};

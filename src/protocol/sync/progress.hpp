@@ -9,14 +9,14 @@
 
 namespace shuttle::protocol {
 
-/// What the mailbox holds of it.
+/// The value of `HostStatus::progress`.
 struct ProgressReport {
-  std::uint32_t position;  // Its low bits.
+  std::uint32_t position;  // The low bits of the call's.
   std::uint32_t time;      // Only a change means anything.
 };
 
-/// For one thread. A call of a few milliseconds reports nothing, since a store to the host's memory
-/// would lengthen its fences.
+/// For one thread. A short call reports nothing, since a store to the host's memory would lengthen
+/// its fences.
 class Progress {
  public:
   /// Call after each piece that has moved.

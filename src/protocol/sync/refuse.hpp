@@ -24,7 +24,8 @@ SHUTTLE_HD std::uint64_t mark_for(const Context& context, int peer, std::uint64_
   return refusal_mark(sequence, context.state().masked[peer].read() != 0);
 }
 
-/// A peer that is still in a call which it missed must not take the refusal for that call's.
+/// Signals the missed calls first. Otherwise a peer that is still in one of them would take this
+/// refusal for that call's.
 template <ThreadGroup T>
 SHUTTLE_HD void catch_up_unmasked(const T& group, const Context& context) {
   const Call next(context, Operation::kLowLatencyDispatch);
@@ -34,9 +35,9 @@ SHUTTLE_HD void catch_up_unmasked(const T& group, const Context& context) {
   }
 }
 
-/// Raises this rank's refusal bell, on every rank that it writes to, to its mark. The flush keeps
-/// that behind the rank's earlier calls, which it must not be taken for, and frees the last
-/// refusal's text.
+/// Raises this rank's refusal signal to its mark, on every rank that it puts to. It first waits for
+/// the delivery of all earlier puts. So the refusal cannot overtake an earlier call and be taken
+/// for that call's, and the last refusal's text is free to be overwritten.
 SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& args,
                                     std::uint64_t sequence) {
   const Call call(context, Operation::kPlan);
@@ -50,8 +51,9 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
     if (!context.writes_to(peer)) continue;
     const bool on_rail = context.local_rank_of(peer) == context.local_rank();
     const std::uint64_t mark = mark_for(context, peer, sequence);
-    // A chime holds only so much, so the bell may get to the mark in steps. Only the first can be
-    // odd, and with masks they land in order: each value on the way has the mark's parity.
+    // A SignalOp can add only so much, so the signal may reach the mark in steps. Only the first
+    // step can be odd, and with masks they land in order, so each value on the way has the mark's
+    // parity.
     for (std::uint64_t& signalled = context.state().network.refused[peer]; signalled < mark;) {
       const std::uint64_t left = mark - signalled;
       const auto amount = min<std::uint64_t>(left, SignalOp::kAmounts - 2 + left % 2);
@@ -72,11 +74,11 @@ template <ThreadGroup T>
 SHUTTLE_HD void run_refuse(const T& group, const Context& context, const RefuseArgs& args) {
   State& state = context.state();
   if (is_leader(group)) skip_missed_calls(context, args.operation);
-  group.sync();  // Every member must read the numbers that this leaves.
+  group.sync();  // Every thread must read the numbers that this leaves.
   const std::uint64_t sequence = state.epoch + state.sent + call_number(state.refusals) + 1;
   for (const int i : strided(group, kReasonWords)) state.reason[i].write(args.reason[i]);
   detail::catch_up_unmasked(group, context);
-  group.sync();  // The marks cover all of that, and all have read the count before it changes.
+  group.sync();  // The marks cover those stores, and all have read the count before it changes.
   for (const int local_rank : strided(group, context.local_ranks())) {
     const std::uint64_t mark = detail::mark_for(context, context.local_peer(local_rank), sequence);
     context.peer_signals(local_rank).refused[context.local_rank()].post(mark);

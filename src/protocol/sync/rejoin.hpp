@@ -1,9 +1,9 @@
 // How a rank that has made fewer low-latency calls than its peers gets back in step with them.
 //
-// Only the callers know that they are at the same place in the program, and they say so by all
-// calling `rejoin`. A rank then tells each peer that it went on without how many calls it has made,
-// and that peer's next dispatch skips to that number. That leaves it as if it had made the missing
-// calls with every rank masked, which the roll call knows how to go on from.
+// Only the callers know that they are at the same point in the program, and they say so by all
+// calling `rejoin`. A rank then sends its number of calls to each peer that it had left out, and
+// that peer's next dispatch skips to that number. The peer is then in the same state as if it had
+// made the missing calls with every rank masked, which the membership stage already handles.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,7 @@ SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context& context, int peer) {
 
 }  // namespace detail
 
-/// For one thread. Unmasks every rank, and tells those that this one went on without.
+/// For one thread. Unmasks every rank, and sends its rejoin point to those that it had left out.
 SHUTTLE_HD void announce_rejoin(const Context& context) {
   constexpr std::uint64_t kLongestDeliveryNanos = 500'000'000;
   State& state = context.state();
@@ -58,7 +58,8 @@ SHUTTLE_HD void announce_rejoin(const Context& context) {
     call.send({peer, sizeof(RejoinPoint), at, at,
                SignalOp::of(network.layout.rejoin_signal(context.rank))});
   }
-  // The callers' barrier must not overtake those writes. A peer that is gone never takes them.
+  // The callers' barrier must not overtake those puts. A peer that is gone never takes them, so the
+  // wait is bounded.
   if (!context.spans_nodes() || !crossed || SHUTTLE_FAULT(barrier_overtakes_rejoin_point)) return;
   const std::uint64_t end = now_ns() + min(context.timeout_ns / 4, kLongestDeliveryNanos);
   std::uint64_t polls = 0;

@@ -1,5 +1,6 @@
-// How a thread waits for a peer. A short wait only polls. A long one tells the host whom it awaits,
-// and the host asks around: the awaited rank may be dead, or may itself be waiting for another.
+// How a thread waits for a peer. A short wait only polls. A long one reports to the host whom it
+// awaits, and the host asks the other hosts: the awaited rank may be dead, or may itself be waiting
+// for another.
 #pragma once
 
 #include <algorithm>
@@ -12,11 +13,13 @@
 
 namespace shuttle::protocol {
 
-/// From then on a wait talks to the host, whose memory thousands of threads would queue for.
+/// Only a wait that is longer than this reads the host's memory, for which thousands of threads
+/// would otherwise queue.
 inline constexpr std::uint64_t kLongWaitNanos = 50'000'000;
 
 /// The peers that a thread awaits, each in some phase. A warp can await one in each of its roles,
-/// and must name them all: ranks that each named only another might never name the culprit.
+/// and must report them all: if each rank reported only one, they could form a cycle that leaves
+/// the culprit out.
 class Awaited {
  public:
   /// Up to four times.
@@ -44,21 +47,21 @@ class Awaited {
 
 namespace detail {
 
-// Across nodes a survey reads other GPUs' or the host's memory, a microsecond for each word. It
-// must be rare, or the wait would mostly end in the middle of one.
+// A *full check* looks at every rank. Across nodes that reads other GPUs' or the host's memory,
+// which is slow. It must be rare, or the awaited signal would mostly arrive in the middle of one.
 inline constexpr std::uint64_t kSurveyNanosPerRank = 50'000;
 inline constexpr std::uint64_t kBeatNanos = 8'000'000;
 
-/// What a long wait remembers.
+/// What a long wait keeps from one check to the next.
 struct alignas(4) SlowWaitState {
   static constexpr int kOver = -1;
 
-  std::uint16_t beat = 0;    // When it last talked to the host.
-  std::int16_t endings = 0;  // Of how many ranks' ends the host had told it by then, or `kOver`.
+  std::uint16_t beat = 0;    // The interval in which it last made a HostCheck.
+  std::int16_t endings = 0;  // How many ranks the host had reported as ended by then, or `kOver`.
 };
 
-/// It adds no frame to the deepest chain of calls, which must fit CUDA's default stack of 1 KiB. A
-/// larger one would cost every process tens of megabytes.
+/// Inlined, so that it adds no frame to the deepest chain of calls, which must fit CUDA's default
+/// stack of 1 KiB. A larger stack would be reserved for every thread that the GPU can hold.
 SHUTTLE_HD bool accept_any_abort(const Call& call, bool distant_too) {
   const Context& context = call.context();
   return (context.peer_signals().any_abort.reached(1) &&
@@ -67,7 +70,7 @@ SHUTTLE_HD bool accept_any_abort(const Call& call, bool distant_too) {
           accept_remote_abort(context, call.call_position()));
 }
 
-/// One talk with the host.
+/// Reports a long wait to the host, reads the host's answer, and decides whether to wait on.
 class HostCheck {
  public:
   SHUTTLE_HD HostCheck(const Call& call, std::uint64_t waited)
@@ -90,9 +93,10 @@ class HostCheck {
       report(wait, ended_wait);
       if ((expired.peer < 0 || expired.peer == context_.rank) && overdue(wait.peer)) expired = wait;
     }
-    // A rank that ended in order had done all that it ever would before the host saw it go. So
-    // the wait is in vain only if a poll has failed since then, which is so for every end up to
-    // one that an earlier talk told of. The count only rises, whichever peer each talk is about.
+    // A rank that shut down normally had done all that it ever would before the host saw it end. So
+    // the wait is hopeless only if a poll has failed since the host reported that end. That is so
+    // for every end up to one that an earlier check saw. The count only rises, whichever peer each
+    // check is about.
     if (ended_wait.peer >= 0 && ended_wait.ending > endings) return ended_wait.ending;
     const Wait lost = ended_wait.peer >= 0 ? ended_wait : expired;
     return lost.peer < 0 || give_up(lost) ? endings : SlowWaitState::kOver;
@@ -100,7 +104,7 @@ class HostCheck {
 
  private:
   struct Wait {
-    int peer = -1;  // Across nodes it can be this rank, as the agent of another.
+    int peer = -1;  // Across nodes it can be this rank, as the relay of another.
     Phase phase{};
     std::uint16_t ending = 0;
   };
@@ -109,8 +113,9 @@ class HostCheck {
     return std::bit_cast<Blame>(context_.host_status->blames[peer].read());
   }
 
-  /// Leaves in `ended_wait` the wait for the peer that ended first. A header is awaited from all
-  /// who owe one, so that a rank which is only late hides none that is dead.
+  /// Reports the wait, and leaves in `ended_wait` the wait for the peer that ended first. A wait
+  /// for a header is reported for every rank whose header is missing, so that a rank which is only
+  /// late hides none that is dead.
   SHUTTLE_HD void report(Wait wait, Wait& ended_wait) const {
     const WaitReport wait_report{static_cast<std::uint32_t>(waited_ / 10'000'000),
                                  static_cast<std::uint16_t>(call_.position()), call_.operation(),
@@ -127,7 +132,7 @@ class HostCheck {
   }
 
   /// Past the deadline the host gets a little longer to find the culprit. If it finds none, the
-  /// network is losing writes, and so those who wait for another node speak first.
+  /// network is losing puts, and so the ranks that wait for another node time out first.
   [[nodiscard]] SHUTTLE_HD bool overdue(int peer) const {
     const std::uint64_t grace = context_.same_node(peer) ? 750'000'000 : 550'000'000;
     if (waited_ < context_.timeout_ns) return false;
@@ -152,7 +157,7 @@ class HostCheck {
     const int peer = wait.peer;
     Blame blame = blame_for(peer);
     const bool ended = blame.peer_state == PeerState::kEnded;
-    // A rank that ended because it had heard of a fault passed that on first.
+    // A rank that ended because of another's fault passed that abort on first, so look for it.
     if (accept_any_abort(call_, /*distant_too=*/true)) return false;
     if (call_.tolerates_loss()) {
       lose(context_, peer, ended ? Mask::kEnded : Mask::kTimedOut);
@@ -194,7 +199,7 @@ SHUTTLE_COLD SlowWaitState slow_path(Call call, Awaited awaited, std::uint64_t w
 class SpinWait {
  public:
   /// Call after each failed poll. False means that the call has failed and the wait must end. A
-  /// call that carries on masks the peer instead, which the caller must look for as it polls.
+  /// call that tolerates loss masks the peer instead, which the caller must look for as it polls.
   [[nodiscard]] SHUTTLE_HD bool keep_waiting(const Call& call, int peer, Phase phase) {
     Awaited awaited;
     awaited.add(peer, phase);
@@ -207,8 +212,8 @@ class SpinWait {
     if (polls_ == kPollsPerCheck) start_ = surveyed_ = now;
     polls_ = min(polls_, kMaxPolls);
 #ifndef __CUDA_ARCH__
-    // Where threads outnumber cores, the yields before the first sleep would last for seconds, and
-    // each would put this thread behind all the others, also when it has a verdict to read.
+    // Where threads outnumber cores, the yields before the first sleep would last for seconds. Each
+    // would put this thread behind all the others, also when the host has an answer for it.
     if (now > start_ + kMaxYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
 #endif
     const Context& context = call.context();
@@ -220,7 +225,7 @@ class SpinWait {
     return slow_state_.endings != detail::SlowWaitState::kOver;
   }
 
-  /// Whether it is time for checks that look at every rank, which a caller may want to add to.
+  /// Whether it is time for a full check, to which a caller may add checks of its own.
   [[nodiscard]] SHUTTLE_HD bool survey_due(const Call& call) const {
     return (polls_ + 1) % kPollsPerCheck == 0 && (surveying_ || !call.context().spans_nodes());
   }
@@ -245,8 +250,8 @@ class SpinWait {
   bool surveying_ = false;
 };
 
-/// For one thread. Waits until the rank's writes so far have landed, but for those to peers that
-/// are masked; false if the call has failed.
+/// For one thread. Waits until the rank's puts so far have landed, except those to masked peers.
+/// False if the call has failed.
 [[nodiscard]] SHUTTLE_HD bool await_delivery(const Call& call) {
   SpinWait spin_wait;
   ProxyDeadline deadline;
@@ -254,7 +259,8 @@ class SpinWait {
   return flush(call.context(), [&](int peer) {
     if (peer != awaited) spin_wait.renew();
     awaited = peer;
-    // Masking ends the wait for a peer only if the proxy then excuses it.
+    // Masking ends the wait for a peer only once the proxy abandons its puts, which a stuck proxy
+    // never does.
     if (call.ignores(peer) && deadline.passed(call.context())) {
       call.blame_proxy();
       return false;

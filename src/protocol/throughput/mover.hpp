@@ -1,4 +1,4 @@
-// Rows, as the protocol sees them: pieces of bytes that a back end's mover carries.
+// How throughput rows move: in pieces of bytes, which a back end's mover copies or sums.
 #pragma once
 
 #include <cstddef>
@@ -10,12 +10,12 @@
 
 namespace shuttle::protocol::throughput {
 
-/// A warp's means to move bytes. All members call it together, with the same arguments. Addresses
-/// and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
+/// A warp's means to move bytes. All its threads call it together, with the same arguments.
+/// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
 template <typename T>
 concept Mover =
     requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes) {
-      // Starts to read one piece, which the next `scatter` writes to `count` places. It has been
+      // Starts to read one piece, which the next `scatter` writes to `count` addresses. It has been
       // read when that returns, as have the pieces of a `sum`.
       mover.fetch(address, bytes);
       mover.scatter(count, list);
@@ -25,11 +25,11 @@ concept Mover =
       mover.sum(Type::kBFloat16, count, bytes, list, address);
       // Extends the signals that the warp has acquired to the mover's later accesses.
       mover.acquire();
-      // Completes the mover's accesses, so that a signal from any member covers them.
+      // Completes the mover's accesses, so that a signal from any thread of the warp covers them.
       mover.flush();
     };
 
-/// How a row of any size is cut into pieces. Every rank derives the same cut from the header.
+/// How a row of any size is split into pieces. Every rank derives the same split from the header.
 struct RowSplit {
   std::int64_t row_bytes;
   int pieces;

@@ -102,14 +102,14 @@ SHUTTLE_HD void mark_routes(const B& block, const Context& context, const PlanAr
               state.tokens_per_expert.data());
 }
 
-/// One thread, as a crew: for loops that are serial but should still overlap their loads.
+/// One thread, as a ThreadSet: for loops that are serial but should still overlap their loads.
 struct Alone {
   [[nodiscard]] SHUTTLE_HD static int thread_rank() { return 0; }
   [[nodiscard]] SHUTTLE_HD static int size() { return 1; }
 };
 
 /// Fills in each tile's `before`, and gives each target's total. With few targets, each one's tiles
-/// are split into runs so that the whole team has work.
+/// are split into runs so that the whole group has work.
 template <ThreadGroup T>
 SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratch& scratch,
                      std::int32_t* totals) {
@@ -160,7 +160,7 @@ SHUTTLE_HD void total_routes(const T& group, State& state, const PlanArgs& args,
   scan(group, routes.by_rank, routes.tiles(), scratch, scratch.per_rank.data());
 }
 
-/// Writes the totals into this call's letters. On one node a rank gets only its own experts'
+/// Writes the totals after this call's headers. On one node a rank gets only its own experts'
 /// counts, unless it must work out rows in its peers' expert-major outputs.
 template <ThreadGroup T>
 SHUTTLE_HD void write_totals(const T& group, const Call& call, const Routes& routes,
@@ -187,8 +187,8 @@ SHUTTLE_HD void write_totals(const T& group, const Call& call, const Routes& rou
   }
 }
 
-/// Fails the call unless every count that will place a row is one that a rank can have. Rank-major
-/// counts of experts place none, and may be the caller's own.
+/// Fails the call unless every count from which a row number will be computed is in range. In
+/// rank-major order the experts' counts give no row number, and may be the caller's own.
 template <ThreadGroup T>
 SHUTTLE_HD bool counts_in_range(const T& group, const Call& call, const Routes& routes) {
   const int counts = routes.by_rank.targets + (routes.expert_major ? routes.placement.experts : 0);
@@ -203,8 +203,8 @@ SHUTTLE_HD bool counts_in_range(const T& group, const Call& call, const Routes& 
   return group.all(culprit < 0);
 }
 
-/// Sums the letters over their sources. Leaves in `scratch` the most tokens that each rank gets
-/// from one source, and each expert's total.
+/// Sums the counts over their sources. Leaves in `scratch` the most tokens that each rank gets from
+/// one source, and each expert's total.
 template <ThreadGroup T>
 SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& routes,
                            PlanScratch& scratch) {
@@ -256,7 +256,7 @@ SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& route
   group.sync();
 }
 
-/// Notes what will pass over each of this rank's links.
+/// Records how many tokens will pass through each of this rank's RDMA rings.
 template <ThreadGroup T>
 SHUTTLE_HD void count_rdma_tokens(const T& group, const Call& call, const Routes& routes) {
   const Context& context = call.context();
@@ -303,7 +303,7 @@ SHUTTLE_HD void report_counts(const T& group, const Context& context, const Plan
     context.host_status->counts[local] = routes.counts[local];
   }
   if (is_leader(group)) context.host_status->rows = routes.summary->rows_in;
-  group.sync();  // The leader's signal must cover every member's counts.
+  group.sync();  // The leader's signal must cover every thread's counts.
   if (is_leader(group)) context.host_status->planned.post(args.plan_number);
 }
 
@@ -330,7 +330,7 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
 
   if (is_leader(block)) args.ids.report(call);
   detail::total_routes(block, state, args, scratch);
-  // A failed rank's epoch has stopped, so its letters' slot may be one that a peer still reads.
+  // A failed rank's epoch has stopped, so its header slot may be one that a peer still reads.
   if (block.all(!call.failed())) detail::write_totals(block, call, routes, scratch);
   const int counts = routes.by_rank.targets + routes.placement.experts;
   if (!handshake(block, call, args.header, args.call_record, /*posts_header=*/true, counts) ||

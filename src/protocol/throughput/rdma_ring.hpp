@@ -1,13 +1,14 @@
-// A link: the two rings between a rank and its rail peer in another node. Each ring lies in both
-// docks. Warps fill its slots in the sender's, and it crosses the network a *chunk* at a time.
+// The RDMA rings between a rank and its rail peer in another node, one in each direction. A ring
+// has a copy in both ranks' RDMA buffers. Warps fill the slots of the sender's copy, which crosses
+// the network a *chunk* of slots at a time.
 //
-// A chunk is sent only on its *credit*, which says that the chunk one lap before it has been read.
-// That also frees the sender's copy, so nothing waits for a write to complete. Every chunk of a
-// ring has its own two bells: neither chunks nor credits arrive in order.
+// A chunk is filled and sent only on its *credit*, which says that the chunk one lap before it has
+// been read. That also frees the sender's copy, so nothing waits for a put to complete. Every chunk
+// of a ring has its own two signals, since neither chunks nor credits arrive in order.
 //
-// In a dispatch the first lap needs no credits, since the peer's letter said that its last call had
-// ended. In a combine every credit carries an *order*, which names the rows that the chunk is to
-// sum. A rank's handle therefore need not hold the routes of the tokens that it relays, whose
+// In a dispatch the first lap needs no credits, since the peer's header said that its last call had
+// ended. In a combine every credit carries a *gather list*, which names the rows that the chunk is
+// to sum. A rank's handle therefore need not hold the routes of the tokens that it relays, whose
 // number is not known when the handle is allocated.
 #pragma once
 
@@ -18,11 +19,11 @@
 
 namespace shuttle::protocol::throughput {
 
-/// How a call divides the links. Every rank derives the same from the header.
+/// How a call divides the RDMA rings into slots. Every rank derives the same from the header.
 struct RdmaRingShape {
   int slot_bytes;
   int chunk_slots;
-  bool has_gather_lists;  // Whether credits carry orders.
+  bool has_gather_lists;  // Whether credits carry gather lists.
 
   static RdmaRingShape fit(const Context& context, int content_bytes, bool has_gather_lists) {
     if (!context.spans_nodes()) return {};
@@ -41,7 +42,7 @@ struct RdmaRingShape {
   }
 };
 
-/// One call's use of one ring of a link, seen from the `kSide` that this rank is on.
+/// One call's use of one RDMA ring, seen from the `kSide` that this rank is on.
 template <Side kSide>
 class RdmaRing {
  public:
@@ -66,8 +67,8 @@ class RdmaRing {
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int index) const {
     return rdma_buffer() + slot_offset(kSide, index);
   }
-  /// For each place, the word of a `GatherEntry`: which of its source's tokens there the piece is
-  /// of.
+  /// The slot's part of its gather list. For each local rank, the word of a `GatherEntry`: the
+  /// token's position among those that the local rank received from the same source.
   [[nodiscard]] SHUTTLE_HD std::int32_t* gather_list(int index) const {
     const int chunk = chunk_of(index);
     auto* start =
@@ -92,7 +93,7 @@ class RdmaRing {
     const bool early = SHUTTLE_FAULT(chunk_credited_by_its_first_reader) && kSide == Side::kIn;
     const int arrived = done.arrive() + 1;
     if (arrived < slots_in(chunk)) return early && arrived == 1;
-    done.write(0);  // The next lap cannot start before the caller's write.
+    done.write(0);  // The next lap cannot start before the caller's put.
     return !early || arrived == 1;
   }
 
@@ -104,7 +105,7 @@ class RdmaRing {
             SignalOp::of(signal_for(Side::kIn, chunk_number(chunk)))};
   }
 
-  /// The chunk that takes the place of this slot's.
+  /// The chunk that reuses this slot's memory on the next lap.
   [[nodiscard]] SHUTTLE_HD int next_lap(int index) const {
     return chunk_of(index) + layout_.chunks();
   }
@@ -118,7 +119,7 @@ class RdmaRing {
             SignalOp::of(signal_for(Side::kOut, credit_number(chunk)))};
   }
 
-  /// Adds the call's chunks and credits to those so far, which is what the bells count from.
+  /// Adds the call's chunks and credits to the totals so far, from which the signals count.
   SHUTTLE_HD void retire() const {
     const int chunks = shape_.chunks_for(pieces_);
     history().chunks[kIndex] += chunks;
@@ -136,7 +137,8 @@ class RdmaRing {
     return context_.state().network.rdma_rings[node_];
   }
 
-  /// Among the chunks of all links. The two ends agree: a ring is numbered by the nodes' distance.
+  /// A chunk's index among those of all RDMA rings. The two ends agree, since a ring is numbered by
+  /// the distance between its nodes.
   [[nodiscard]] SHUTTLE_HD int numbered(std::uint64_t chunk) const {
     return first_chunk_ + static_cast<int>(chunk & (layout_.chunks() - 1));
   }
@@ -145,7 +147,7 @@ class RdmaRing {
     return layout_.ring(side, first_chunk_) + std::int64_t{in_ring} * shape_.slot_bytes;
   }
 
-  // Bells take turns through all calls, so each is rung exactly once a lap.
+  // A ring's signals are used round-robin through all calls, so each is raised exactly once a lap.
   [[nodiscard]] SHUTTLE_HD std::uint64_t chunk_number(int chunk) const {
     return history().chunks[kIndex] + chunk;
   }

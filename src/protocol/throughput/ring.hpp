@@ -1,5 +1,5 @@
 // The window: a fixed part of each rank's segment, holding one ring of slots per peer. Rows that
-// cannot be reached in place stream through it.
+// cannot be reached in place, because their tensor is not in the heap, stream through it.
 //
 // The n-th piece from one rank to another uses slot n mod slots. Each slot has a `filled` signal at
 // its reader and a `freed` signal, the credit, at its writer. Warps can therefore serve one ring
@@ -34,9 +34,9 @@ struct RingShape {
   }
 };
 
-/// One call's use of a ring from the place `writer` to the place `reader`, in the reader's window.
-/// Two neighbours have one for each node that tokens come from, so that no source waits for
-/// another.
+/// One call's use of a ring from local rank `writer` to local rank `reader`, in the reader's
+/// window. Two local peers have one for each node that tokens come from, so that no source waits
+/// for another.
 class Ring {
  public:
   SHUTTLE_HD Ring(const Context& context, RingShape shape, std::uint64_t stamp, int node,
@@ -53,7 +53,7 @@ class Ring {
     return context_.window(reader_) + number * shape_.slot_bytes;
   }
 
-  /// The first lap needs no credit: the reader's letter said that its last call had ended.
+  /// The first lap needs no credit: the reader's header said that its last call had ended.
   [[nodiscard]] SHUTTLE_HD bool writable(int index) const {
     const int laps = SHUTTLE_FAULT(slot_taken_a_lap_early) ? 2 : 1;
     return index < shape_.slots || freed(index).reached(lap_stamp(index) - laps);
@@ -72,7 +72,8 @@ class Ring {
   [[nodiscard]] SHUTTLE_HD int numbered(int local_rank, int index) const {
     return context_.rank_at(node_, local_rank) * shape_.slots + index % shape_.slots;
   }
-  /// Above every stamp of earlier calls, whatever their shapes, and of earlier laps.
+  /// The value that the slot's signals take in this lap. It is above every value of earlier calls,
+  /// whatever their shapes, and of earlier laps.
   [[nodiscard]] SHUTTLE_HD std::uint64_t lap_stamp(int index) const {
     return stamp_ + 1 + index / shape_.slots;
   }

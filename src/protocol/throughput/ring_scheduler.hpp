@@ -57,7 +57,7 @@ struct Rings {
   Counter<std::int32_t>* next;
 };
 
-/// The most rings that a warp goes round. Where there are more, a block's warps divide them.
+/// The most rings that one warp serves. Where there are more, a block's warps divide them.
 #ifdef __CUDACC__
 constexpr int kSchedulerRings = min(kScratchRanks, 128);
 #else
@@ -73,8 +73,8 @@ SHUTTLE_HD Rings window_rings(const B& block, const Context& context, const Peer
           context.state().next_in_ring.data()};
 }
 
-/// Takes a warp round some rings. A batch that was not ready stays with the warp, and comes up
-/// again on the next round.
+/// Takes a warp through some rings, round-robin. A batch that was not ready stays claimed by the
+/// warp, and comes up again on the next round.
 template <Warp W>
 class RingScheduler {
  public:
@@ -86,8 +86,8 @@ class RingScheduler {
     count_open();
   }
 
-  /// Passes over the held batches whose last piece is not `ready(ring, index)`, unless all are so.
-  /// The members look at them together, so blocked rings cost one memory latency in all.
+  /// Skips the held batches whose last piece is not `ready(ring, index)`, unless none is ready. The
+  /// warp's threads check them in parallel, so blocked rings cost one memory latency in all.
   template <typename Ready>
   SHUTTLE_HD Batch next(Ready ready) {
     while (open_) {

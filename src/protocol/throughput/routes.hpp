@@ -40,7 +40,7 @@ struct Bitmap {
     const bool chosen = (entry.chosen.word >> bit & 1U) != 0;
     return chosen ? entry.before + popcount_below(entry.chosen.word, bit) : -1;
   }
-  /// The reverse, among the first `count` tiles.
+  /// The inverse of `position`, by a binary search of the first `count` tiles.
   [[nodiscard]] SHUTTLE_HD int token_at(int position, int target, int count) const {
     int index = 0;
     for (; count > 1; count -= count / 2) {

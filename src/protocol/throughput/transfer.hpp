@@ -35,7 +35,7 @@ struct CommonArgs {
   [[nodiscard]] SHUTTLE_HD int pieces_of(int tokens) const {
     return static_cast<int>(min<std::int64_t>(std::int64_t{tokens} * split.pieces, INT32_MAX));
   }
-  // On the link to a node: of this rank's own tokens, and of its rail peer's.
+  // On the RDMA ring with a node: the pieces of this rank's own tokens, and of its rail peer's.
   [[nodiscard]] SHUTTLE_HD int pieces_sent(int node) const {
     return pieces_of(routes.tokens_sent[node]);
   }
@@ -50,25 +50,26 @@ struct Tensors {
   std::byte* scales;
 };
 
-/// The tokens of one source at one host.
+/// The tokens that one target receives from one source.
 struct TokenRange {
-  int first;   // Where they start among those that the host receives.
+  int first;   // Where they start among those that the target receives.
   int pieces;  // If they use a ring; else 0.
 };
 
-/// A rank is the *agent*, in its node, of every source on its rail: it carries that source's tokens
-/// to its neighbours and collects their rows, just as it does its own.
+/// What a block knows of its peers. A rank is the *relay*, in its node, of every source on its
+/// rail: it carries that source's tokens to its local peers and collects their rows, just as it
+/// does its own.
 struct Peers {
   PerLocalRank<Tensors> tensors;
-  PerLocalRank<std::int32_t> rows;              // That the call uses of those.
-  std::array<TokenRange, kScratchRanks> there;  // [the source's node][the host's place]
-  std::array<TokenRange, kScratchRanks> here;   // By source, with this rank as the host.
-  // The pieces on each link.
+  PerLocalRank<std::int32_t> rows;              // The rows that the call uses of those tensors.
+  std::array<TokenRange, kScratchRanks> there;  // [the source's node][the target's local rank]
+  std::array<TokenRange, kScratchRanks> here;   // By source, with this rank as the target.
+  // The pieces on the RDMA rings, by node.
   std::array<std::int32_t, kScratchNodes> sent;
   std::array<TokenRange, kScratchNodes> relayed;
 };
 
-/// Whether `rows` rows at `offset`, as a neighbour's header gives them, lie in its heap.
+/// Whether `rows` rows at `offset`, as a local peer's header gives them, lie in its heap.
 SHUTTLE_HD bool heap_holds(const Context& context, int local_rank, std::int64_t offset,
                            std::int64_t rows, std::int64_t row_bytes) {
   const std::int64_t bytes = context.heap_bytes(local_rank);
@@ -78,7 +79,7 @@ SHUTTLE_HD bool heap_holds(const Context& context, int local_rank, std::int64_t 
 
 namespace detail {
 
-/// Whether a neighbour has the rows that this rank's handle gives it.
+/// Whether a local peer has the rows that this rank's handle gives it.
 SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, int local_rank,
                                const CallHeader& theirs) {
   const std::int64_t tokens =
@@ -90,9 +91,10 @@ SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, i
 
 }  // namespace detail
 
-/// Fills in `peers`, unless a neighbour's header is unsound and the call fails. `valid(local_rank)`
-/// adds the caller's checks, `reach(local_rank)` gives the addresses of its tensors, and
-/// `ringed(host, agent)` says whether tokens use a ring between those two places.
+/// Fills in `peers`, unless a local peer's header is invalid and the call fails.
+/// `valid(local_rank)` adds the caller's checks, `reach(local_rank)` gives the addresses of its
+/// tensors, and `uses_ring(target, relay)` says whether tokens use a ring between those two local
+/// ranks.
 template <ThreadGroup T, typename Valid, typename Reach, typename Ringed>
 [[nodiscard]] SHUTTLE_HD bool meet_peers(const T& group, const Call& call, const CommonArgs& args,
                                          Valid valid, Reach reach, Ringed ringed, Peers& peers) {

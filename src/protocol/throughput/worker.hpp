@@ -1,6 +1,7 @@
-// How warps share the moving of rows. Dispatch and combine each have three roles. One works through
-// this rank's own tokens, one through the rings that it has with its neighbours, and one, across
-// nodes, through the tokens that it relays. Every warp plays all of them, in turn.
+// How warps share the moving of rows. Dispatch and combine each have three *roles*. One works
+// through this rank's own tokens, one through the rings that it has with its local peers, and one,
+// across nodes, through the tokens that it relays. Warps are not specialised: each takes a step of
+// every role, round-robin.
 //
 // Why this cannot deadlock, with any number of warps:
 // - A step either moves all that it holds or returns at once. No role blocks another.
@@ -21,7 +22,7 @@
 
 namespace shuttle::protocol::throughput {
 
-/// What came of one step of a role.
+/// The result of one step of a role.
 struct Step {
   enum class Kind : std::uint8_t { kCorrupt, kMoved, kStarved, kHeldUp, kFinished };
   Kind kind;
@@ -34,7 +35,7 @@ struct Step {
   SHUTTLE_HD static Step finished() { return {Kind::kFinished, 0}; }
 };
 
-/// What came of a step of each role.
+/// The results of one step of each role.
 struct StepResults {
   bool moved = false;
   int rejected = -1;
@@ -49,7 +50,7 @@ struct StepResults {
   }
 };
 
-/// A piece of one of this rank's own tokens, on the link to a node.
+/// A piece of one of this rank's own tokens, on the RDMA ring with another node.
 struct Hop {
   std::int16_t node;
   std::int16_t sum_order;  // In a combine's sum.
@@ -101,7 +102,7 @@ class Role {
 
   [[nodiscard]] SHUTTLE_HD Hop& hop(int i) const { return scratch_.claims.hops[i]; }
 
-  /// Lists the piece's links, by ascending node, and returns how many there are.
+  /// Lists the piece's hops, by ascending node, and returns how many there are.
   SHUTTLE_HD int list_hops(const TokenClaim& claim) {
     const Routes& routes = args_.routes;
     int position = -1;
@@ -142,7 +143,7 @@ class Role {
   struct Relayed {
     int node;
     int index;
-    bool any;  // False when no link has any left.
+    bool any;  // False when no RDMA ring has any left.
     bool ready;
   };
 
@@ -179,7 +180,7 @@ class Role {
   /// Whether the one slot that the whole warp has worked on completes its chunk.
   template <Side kSide>
   [[nodiscard]] SHUTTLE_HD bool completes(const RdmaRing<kSide>& rdma_ring, int index) const {
-    warp_.sync();  // The leader's release must cover every member's accesses.
+    warp_.sync();  // The leader's release must cover every thread's accesses.
     return !warp_.all(!is_leader(warp_) || !rdma_ring.completes(index));
   }
 

@@ -17,14 +17,14 @@ struct SlotMeta {
   std::array<float, kMaxTopK> weights;
 };
 
-/// A token's part at one rank, in the word that a link's order gives it.
+/// One word of a gather list: where a token's part lies on one rank, and when it is added.
 class GatherEntry {
  public:
   SHUTTLE_HD explicit GatherEntry(std::int32_t word) : word_(word) {}
   SHUTTLE_HD GatherEntry(int position, int sum_order) : word_(position * kMaxTopK + sum_order) {}
 
   [[nodiscard]] SHUTTLE_HD std::int32_t word() const { return word_; }
-  /// The token's among those of its source at that rank; negative if it has no part there.
+  /// The token's position among those of its source at that rank; negative if it has no part there.
   [[nodiscard]] SHUTTLE_HD int position() const { return word_ < 0 ? -1 : word_ / kMaxTopK; }
   [[nodiscard]] SHUTTLE_HD int sum_order() const { return word_ % kMaxTopK; }
 
@@ -48,8 +48,9 @@ struct CombineArgs : CommonArgs {
   std::byte* x_out;
   float* weights_out;
 
-  /// When the part of `ranks` ranks from `first` on is added: the token's last slot among their
-  /// experts. Parts of equal turns go by rank, so wrong ids can lose no part.
+  /// The key by which the part of `ranks` ranks from `first` on is ordered in the sum: the token's
+  /// last top-k slot among their experts. Parts with equal keys go by rank, so wrong ids can lose
+  /// no part.
   [[nodiscard]] SHUTTLE_HD int sum_order(int token, int first, int ranks) const {
     if (order_slots == 0) return 0;
     const int low = routes.placement.first(first);
@@ -62,13 +63,14 @@ struct CombineArgs : CommonArgs {
     return last;
   }
 
-  /// Whether every token needs a note, wherever its rows are.
+  /// Whether every token needs a SlotMeta, and so a ring's slot, even if its rows are read in
+  /// place.
   [[nodiscard]] SHUTTLE_HD bool needs_meta() const { return routes.expert_major || topk > 0; }
   [[nodiscard]] SHUTTLE_HD int meta_bytes() const { return needs_meta() ? 4 + 4 * topk : 0; }
   [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
     return split.piece_bytes + static_cast<int>(sizeof(SlotMeta));
   }
-  /// On a link, where only the weights have a note.
+  /// In an RDMA ring, where a SlotMeta is needed only for the weights.
   [[nodiscard]] int rdma_content_bytes() const {
     return split.piece_bytes + (topk > 0 ? meta_bytes() : 0);
   }

@@ -14,7 +14,7 @@ namespace shuttle::protocol::throughput {
 
 /// One warp's lists.
 struct CombineScratch {
-  /// One neighbour's part of the piece in hand.
+  /// One local peer's part of the current piece.
   struct Part {
     const std::byte* x;
     std::int16_t local_rank;
@@ -30,8 +30,9 @@ struct CombineScratch {
 template <Warp W, Mover M>
 using CombineRole = Role<W, M, CombineArgs, CombineScratch>;
 
-/// A neighbour can give up waiting for this rank, and let its caller overwrite the input that this
-/// rank is still reading. It sounds its alarm first, so one look after the last read tells.
+/// Whether every local peer's input stayed valid while this rank read it. A peer can give up
+/// waiting for this rank, and let its caller overwrite that input. It posts its abort message
+/// first, so one check after the last read is enough.
 template <ThreadGroup T>
 SHUTTLE_HD bool inputs_held(const T& group, const Call& call) {
   if (SHUTTLE_FAULT(abandoned_input_summed)) return true;
@@ -39,7 +40,7 @@ SHUTTLE_HD bool inputs_held(const T& group, const Call& call) {
   return group.all(!is_leader(group) || !call.abort_received());
 }
 
-/// Stable. The lists are short, so one member does it.
+/// A stable sort. The lists are short, so one thread does it.
 template <Warp W, typename Item>
 SHUTTLE_HD void sort_by_sum_order(const W& warp, Item* items, int count) {
   for (const int i : range(is_leader(warp) ? count : 0)) {
@@ -64,8 +65,8 @@ class Collector : protected CombineRole<W, M> {
 
   SHUTTLE_HD explicit Collector(const Base& role) : Base(role) {}
 
-  /// In the order of the sum. `entry_at(local_rank)` finds the token at that neighbour; its source
-  /// is in `node`.
+  /// Lists the parts in the order of the sum. `entry_at(local_rank)` finds the token at that local
+  /// peer; its source is in `node`.
   template <typename EntryAt>
   SHUTTLE_HD void list_parts(int node, int piece, EntryAt entry_at) {
     GatherEntry entry(-1);
@@ -124,7 +125,7 @@ class Collector : protected CombineRole<W, M> {
     return total;
   }
 
-  /// The parts have been added.
+  /// Returns the parts' credits, once they have been added.
   SHUTTLE_HD void release_parts() {
     traffic_ += listed_bytes_;
     if (!any_ring_) return;
@@ -144,7 +145,8 @@ class Collector : protected CombineRole<W, M> {
     return args_.meta(ring(i).slot(part(i).index));
   }
 
-  /// Returns a part whose note names no row of its rank's, or -1.
+  /// Points each part that is read in place at its row. Returns a part whose SlotMeta names a row
+  /// that its rank does not have, or -1.
   SHUTTLE_HD int follow_meta(int piece) {
     return first_unready(warp_, parts_, [&](int i) {
       const int number = meta(i).row;
@@ -160,7 +162,7 @@ class Collector : protected CombineRole<W, M> {
   int node_ = 0;
   int parts_ = 0;
   bool any_ring_ = false;
-  int listed_bytes_ = 0;  // This member's part of what comes from other ranks.
+  int listed_bytes_ = 0;  // This thread's part of what comes from other ranks.
   std::uint64_t traffic_ = 0;
 };
 

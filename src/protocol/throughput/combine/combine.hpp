@@ -1,5 +1,5 @@
-// Combine. Each token's origin pulls its rows and adds them. Across nodes, its agent in each other
-// node does that first, and sends back one sum.
+// The throughput combine. Each token's origin pulls its rows and adds them. Across nodes, its relay
+// in each other node does that first, and sends back one sum.
 #pragma once
 
 #include <cstddef>

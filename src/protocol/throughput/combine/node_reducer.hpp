@@ -44,8 +44,9 @@ class NodeReducer : public Collector<W, M> {
   }
 
  private:
-  /// The send coordinator's part falls to whichever warp fills a chunk's last slot. An alarm could
-  /// reach the origin after the chunk, so sums of inputs that were given up must not leave at all.
+  /// Whichever warp fills a chunk's last slot sends the chunk; there is no coordinator warp. An
+  /// abort message could reach the origin after the chunk, so sums of inputs that a peer has given
+  /// up must not be sent at all.
   SHUTTLE_HD void put_if_full(const RdmaRing<Side::kOut>& rdma_ring, int index) const {
     if (!SHUTTLE_FAULT(chunk_sent_before_its_sums)) mover_.flush();
     if (!this->completes(rdma_ring, index) || !inputs_held(warp_, call_)) return;

@@ -1,4 +1,4 @@
-// The role that fills the rings with the rows that their agents cannot read in place, and with the
+// The role that fills the rings with the rows that their relays cannot read in place, and with the
 // sum of a token's several expert-major rows.
 #pragma once
 

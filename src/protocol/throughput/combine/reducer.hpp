@@ -1,5 +1,5 @@
 // The role that works through this rank's own tokens. It adds their rows from this node and, across
-// nodes, the sums that it has ordered from the others.
+// nodes, the sums that it has requested from the others.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ class Reducer : public Collector<W, M> {
  public:
   SHUTTLE_HD explicit Reducer(const CombineRole<W, M>& role) : Base(role) {}
 
-  /// Orders the first lap of every link, with the other warps.
+  /// Requests the first lap of every RDMA ring, together with the other warps.
   SHUTTLE_HD void open_rdma_rings() const {
     const int rdma_rings = context_.nodes() - 1;
     while (true) {
@@ -36,7 +36,7 @@ class Reducer : public Collector<W, M> {
       const int peer = this->template awaited_rail_peer<Side::kIn>(hops_);
       if (peer >= 0) return Step::needs_rows_from(peer);
     }
-    if (fresh || context_.spans_nodes()) {  // The gatherer uses the same list.
+    if (fresh || context_.spans_nodes()) {  // The NodeReducer overwrites the same list.
       this->list_parts(context_.node(), claim_.piece(), [&](int local_rank) {
         return gather_entry(claim_.token(), context_.local_peer(local_rank));
       });
@@ -110,8 +110,9 @@ class Reducer : public Collector<W, M> {
     }
   }
 
-  /// This node's rows are rounded like any other's, so that a sum does not depend on where its
-  /// token lives. They wait in the output: a mover reads all of a column before it writes it.
+  /// This node's sum is rounded like any other node's, so that the result does not depend on where
+  /// the token lives. It is kept in the output meanwhile, which is safe because a mover reads all
+  /// terms of an element before it writes that element.
   SHUTTLE_HD void add_nodes() {
     if (parts() > 1) {
       this->add_parts(claim_.piece(), args_.x_out + offset());
@@ -138,7 +139,7 @@ class Reducer : public Collector<W, M> {
     });
   }
 
-  /// The credit coordinator's part falls to whichever warp reads a chunk's last slot.
+  /// Whichever warp reads a chunk's last slot returns its credit; there is no coordinator warp.
   SHUTTLE_HD void request_next_laps() {
     for (const int i : range(this->template complete_hops<Side::kIn>(hops_))) {
       request_chunk(hop(i).node, rdma_ring_from(hop(i).node).next_lap(hop(i).index));

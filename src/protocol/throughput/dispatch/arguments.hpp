@@ -45,7 +45,7 @@ struct TopkEntry {
   std::uint32_t weight;
 };
 
-/// What follows a piece on a link: all that the forwarder needs to deliver it.
+/// What follows a piece in an RDMA ring's slot: all that the forwarder needs to deliver it.
 class ForwardMeta {
  public:
   SHUTTLE_HD ForwardMeta(std::byte* start, int topk)
@@ -59,7 +59,7 @@ class ForwardMeta {
   [[nodiscard]] SHUTTLE_HD TopkEntry& topk_entry(int slot) const {
     return reinterpret_cast<TopkEntry*>(words_ + 1)[slot];
   }
-  /// The token's among those of its source at that place, or -1.
+  /// The token's position among those that the local rank receives from its source, or -1.
   [[nodiscard]] SHUTTLE_HD std::int32_t& position(int local_rank) const {
     return reinterpret_cast<std::int32_t*>(&topk_entry(topk_))[local_rank];
   }
@@ -86,8 +86,8 @@ struct DispatchArgs : CommonArgs {
   std::int32_t* counts_out;
   std::int32_t* source_ends_out;
 
-  // A slot holds a piece of the row, the same piece of the scales, and the record; on a link, the
-  // waybill in its place.
+  // A slot holds a piece of the row, the same piece of the scales, and the record. In an RDMA ring
+  // it has a ForwardMeta in place of the record.
   [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return split.piece_bytes; }
   [[nodiscard]] SHUTTLE_HD int record_in_slot() const {
     return round_up(split.piece_bytes + scale_split.piece_bytes, 32);
@@ -107,7 +107,7 @@ struct DispatchArgs : CommonArgs {
     return header.x_offset != kNotInHeap &&
            window_holds(context, header, summary.tokens_in, summary.rows_in);
   }
-  /// Whether a neighbour that asks for that has the room.
+  /// Whether a local peer that asks to receive in place has the room for that.
   [[nodiscard]] SHUTTLE_HD bool fits_in_place(const Context& context, int local_rank,
                                               const CallHeader& theirs) const {
     const int tokens = routes.first_token(context.ranks, context.local_peer(local_rank));
@@ -134,7 +134,7 @@ struct DispatchArgs : CommonArgs {
 };
 
 /// Unpacks `count` records, which `record_at(i)` finds, of the received tokens from `first` on.
-/// Returns one of this member's whose target is out of range, or -1.
+/// Returns a token, among this thread's, whose target is out of range, or -1.
 template <ThreadSet C, typename RecordAt>
 [[nodiscard]] SHUTTLE_HD int unpack_records(const C& threads, const Context& context,
                                             const DispatchArgs& args, int first, int count,

@@ -64,7 +64,7 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
     copy_counts(grid, context.rank, args, /*healthy=*/true);
   }
 
-  // One block gives the verdict, so that a call cannot time out in some blocks only.
+  // One block decides the outcome, so that a call cannot time out in some blocks only.
   if (!ends_last(block, context.state())) return;
   if (block.all(!call.failed())) {
     retire(block, call, args);

@@ -1,4 +1,4 @@
-// The role that takes the tokens which land on this rank's links to their ranks in this node.
+// The role that takes the tokens which land in this rank's RDMA rings to their ranks in this node.
 #pragma once
 
 #include <cstddef>
@@ -46,8 +46,8 @@ class Forwarder : public Scatterer<W, M> {
   }
 
  private:
-  /// The credit coordinator's part falls to whichever warp reads a chunk's last slot. A mover has
-  /// read a piece once it has scattered it, so this need not wait for the stores.
+  /// Whichever warp reads a chunk's last slot returns its credit; there is no coordinator warp. A
+  /// mover has read a piece once it has scattered it, so this need not wait for the stores.
   SHUTTLE_HD void return_credit(const RdmaRing<Side::kIn>& rdma_ring, int index) const {
     if (!this->completes(rdma_ring, index) || rdma_ring.slots_in(rdma_ring.next_lap(index)) == 0)
       return;

@@ -1,4 +1,4 @@
-// The role that empties this rank's rings into an output which its neighbours cannot reach.
+// The role that empties this rank's rings into an output which its local peers cannot reach.
 #pragma once
 
 #include <cstddef>
@@ -34,7 +34,7 @@ class Receiver : DispatchRole<W, M> {
     const int piece = batch.first % args_.split.pieces;
     const auto slot = [&](int i) { return ring.slot(batch.first + i); };
     const auto record = [&](int i) { return slot(i) + args_.record_in_slot(); };
-    if (relay != context_.local_rank()) {  // This rank wrote the others straight to their rows.
+    if (relay != context_.local_rank()) {  // As its own relay, this rank wrote the rows in place.
       if (!find_rows(token, batch.count, record)) return Step::rejects(batch.ring);
       copy_rows(piece, batch.count, slot);
     }
@@ -57,7 +57,7 @@ class Receiver : DispatchRole<W, M> {
     return ring_from(context_.node_of(source), context_.local_rank_of(source));
   }
 
-  /// False if one is out of range.
+  /// Lists the tokens' rows in the output. False if one is out of range.
   template <typename RecordAt>
   [[nodiscard]] SHUTTLE_HD bool find_rows(int first_token, int count, RecordAt record) {
     bool valid = true;

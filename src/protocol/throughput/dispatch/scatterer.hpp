@@ -14,7 +14,7 @@ namespace shuttle::protocol::throughput {
 
 /// One warp's lists.
 struct DispatchScratch {
-  /// Where the piece in hand goes on one neighbour.
+  /// Where the current piece goes on one local peer.
   struct Destination {
     std::byte* x;
     std::byte* scales;
@@ -32,7 +32,7 @@ struct DispatchScratch {
 template <Warp W, Mover M>
 using DispatchRole = Role<W, M, DispatchArgs, DispatchScratch>;
 
-/// A piece, wherever it lies.
+/// A piece to scatter: in this rank's input, or in a slot of an RDMA ring.
 struct PieceRef {
   int node;   // Of its source.
   int token;  // On its source.
@@ -41,7 +41,7 @@ struct PieceRef {
   ScaleSource scales;  // From the piece's first.
 };
 
-/// The token's choices must be in the scratch before its stops are listed.
+/// The token's `topk_entries` must be in the scratch before its destinations are listed.
 template <Warp W, Mover M>
 class Scatterer : protected DispatchRole<W, M> {
   using Base = DispatchRole<W, M>;
@@ -55,8 +55,8 @@ class Scatterer : protected DispatchRole<W, M> {
 
   SHUTTLE_HD explicit Scatterer(const Base& role) : Base(role) {}
 
-  /// `position_at(local_rank)` is the token's among those of its source at that neighbour, or -1.
-  /// Returns a neighbour that lacks the token's row, or -1.
+  /// `position_at(local_rank)` is the token's position among those that the local peer receives
+  /// from its source, or -1. Returns a local peer that lacks the token's row, or -1.
   template <typename PositionAt>
   [[nodiscard]] SHUTTLE_HD int list_destinations(int node, int piece, PositionAt position_at) {
     int position = -1;
@@ -84,7 +84,7 @@ class Scatterer : protected DispatchRole<W, M> {
     return lacking < 0 ? -1 : context_.local_peer(destination(lacking).local_rank);
   }
 
-  /// The first neighbour whose ring has no room for the piece, or -1.
+  /// The first local peer whose ring has no room for the piece, or -1.
   [[nodiscard]] SHUTTLE_HD int awaited_local_peer(int node) const {
     if (!any_ring_) return -1;
     const int full = first_unready(warp_, destinations_, [&](int i) {
@@ -94,8 +94,8 @@ class Scatterer : protected DispatchRole<W, M> {
     return full < 0 ? -1 : context_.local_peer(destination(full).local_rank);
   }
 
-  /// Writes the piece to its stops, and to `slots` further slots that `slot_at(i)` finds. Those are
-  /// complete when it returns, and `meanwhile()` may add to them.
+  /// Writes the piece to its destinations, and to `slots` further slots that `slot_at(i)` finds.
+  /// Those are complete when it returns, and `meanwhile()` may add to them.
   template <typename SlotAt, typename Meanwhile>
   SHUTTLE_HD void scatter(const PieceRef& piece_ref, int slots, SlotAt slot_at,
                           Meanwhile meanwhile) {
@@ -174,7 +174,7 @@ class Scatterer : protected DispatchRole<W, M> {
       auto for_others = static_cast<std::uint32_t>(token);
       if (word < args_.record.token_word()) {
         const TopkEntry& topk_entry = scratch_.topk_entries[word < topk ? word : word - topk];
-        // Unsigned, since a waybill may hold any owner.
+        // Unsigned, since a ForwardMeta from the network may hold any owner.
         owner = static_cast<int>(static_cast<unsigned>(topk_entry.owner) - context_.local_peer(0));
         for_owner = word < topk ? static_cast<std::uint32_t>(topk_entry.target) : topk_entry.weight;
         for_others = word < topk ? static_cast<std::uint32_t>(kNoExpert) : 0;
@@ -204,7 +204,7 @@ class Scatterer : protected DispatchRole<W, M> {
 
   int destinations_ = 0;
   bool any_ring_ = false;
-  int listed_bytes_ = 0;  // This member's part of what the stops on other ranks take.
+  int listed_bytes_ = 0;  // This thread's part of what goes to other ranks.
   std::uint64_t traffic_ = 0;
 };
 

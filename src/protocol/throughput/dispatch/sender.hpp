@@ -1,5 +1,5 @@
 // The role that works through this rank's own tokens. It reads each once, and writes it to its
-// ranks in this node and to the link of each of its other nodes.
+// ranks in this node and to the RDMA ring of each of its other nodes.
 #pragma once
 
 #include <bit>
@@ -26,7 +26,7 @@ class Sender : public Scatterer<W, M> {
       const int peer = this->template awaited_rail_peer<Side::kOut>(hops_);
       if (peer >= 0) return Step::needs_credit_from(peer);
     }
-    if (fresh || context_.spans_nodes()) {  // The forwarder uses the same lists.
+    if (fresh || context_.spans_nodes()) {  // The Forwarder overwrites the same lists.
       read_topk_entries();
       const int lacking = this->list_destinations(
           context_.node(), claim_.piece(),
@@ -107,7 +107,7 @@ class Sender : public Scatterer<W, M> {
     }
   }
 
-  /// The send coordinator's part falls to whichever warp fills a chunk's last slot.
+  /// Whichever warp fills a chunk's last slot sends the chunk; there is no coordinator warp.
   SHUTTLE_HD void put_full_chunks() {
     const int full = this->template complete_hops<Side::kOut>(hops_);
     call_.send_each(warp_, full, [&](int i) {

@@ -25,7 +25,7 @@ struct SpreadScratch {
 
 namespace detail {
 
-/// A token's copies are neighbours in the list, so that all but the first read it from the cache.
+/// A token's copies are adjacent in the list, so that all but the first read it from the cache.
 template <Block B>
 SHUTTLE_HD void list_copies(const B& block, const DispatchArgs& args, int first, int tokens,
                             SpreadScratch& list) {
