@@ -57,7 +57,7 @@ void run_on_threads(int count, Stage stage) {
   // The wait for peers may have fallen to another thread, and only this one can be interrupted.
   std::unique_lock lock(mutex);
   while (!ended.wait_for(lock, std::chrono::milliseconds(50), [&] { return running == 0; })) {
-    protocol::Interruptible::look_up();
+    protocol::Interruptible::poll();
   }
 #endif
 }

@@ -10,13 +10,13 @@ namespace shuttle::protocol {
 /// While one lives, the long waits of its thread call `callback`.
 class Interruptible {
  public:
-  explicit Interruptible(const std::function<void()>& look_up)
-      : before_(std::exchange(current_, &look_up)) {}
+  explicit Interruptible(const std::function<void()>& callback)
+      : before_(std::exchange(current_, &callback)) {}
   Interruptible(const Interruptible&) = delete;
   Interruptible& operator=(const Interruptible&) = delete;
   ~Interruptible() { current_ = before_; }
 
-  static void look_up() {
+  static void poll() {
     if (current_ != nullptr) (*current_)();
   }
 

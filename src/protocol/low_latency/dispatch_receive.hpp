@@ -107,13 +107,13 @@ class Packer {
       const int packed = rows_before(source, min<int>(entry.expert, local_)) + entry.index;
       if (entry.token >= args_.routes.max_tokens || entry.expert >= local_ ||
           entry.slot >= args_.routes.topk || entry.index >= args_.routes.max_tokens) {
-        note_source(piece.row(), 0, source, {});
+        record_return(piece.row(), 0, source, {});
         culprit = source;
         continue;
       }
       const int row = entry.expert * args_.routes.capacity() + packed;
       if (piece.offset() == 0) {
-        note_source(piece.row(), row, source, entry);
+        record_return(piece.row(), row, source, entry);
         copy_scales(slot, scales, entry.expert, packed);
       }
       std::byte* to = args_.x_out + std::int64_t{row} * args_.data_bytes;
@@ -200,7 +200,7 @@ class Packer {
     return {-1, 0};
   }
 
-  SHUTTLE_HD void note_source(int number, int row, int source, const Entry& entry) const {
+  SHUTTLE_HD void record_return(int number, int row, int source, const Entry& entry) const {
     if (!is_leader(block_.warp())) return;
     store_whole(&args_.routes.returns[number], Return::to(source, entry, row));
     if (args_.source_tokens != nullptr) args_.source_tokens[row] = entry.token;

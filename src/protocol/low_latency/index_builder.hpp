@@ -27,29 +27,29 @@ template <Block B>
 class IndexBuilder {
  public:
   /// It touches only the scratch, so it may run before `pdl_wait`.
-  SHUTTLE_HD IndexBuilder(const B& group, const Context& context, const DispatchArgs& args,
+  SHUTTLE_HD IndexBuilder(const B& block, const Context& context, const DispatchArgs& args,
                           IndexBuilderScratch& scratch)
-      : group_(group),
+      : block_(block),
         context_(context),
         args_(args),
         scratch_(scratch),
         ids_{args.ids, args.routes.tokens, args.routes.topk, args.routes.placement},
         words_(min(min(kMaxExperts / ids_.placement.by_experts, IndexBuilderScratch::kMaxWords),
                    ceil_div(ids_.tokens, kWordTokens))) {
-    for (const int rank : strided(group_, context.ranks)) scratch_.listed[rank] = 0;
-    for (const int expert : strided(group_, ids_.placement.experts)) start_chunk(expert, 0);
-    group_.sync();
+    for (const int rank : strided(block_, context.ranks)) scratch_.listed[rank] = 0;
+    for (const int expert : strided(block_, ids_.placement.experts)) start_chunk(expert, 0);
+    block_.sync();
   }
 
   /// Returns whether all rows were listed, and the headers posted. If not, the call has failed.
   [[nodiscard]] SHUTTLE_HD bool run() {
-    if (const int second = group_.size() + group_.thread_rank(); second < ids_.entries())
+    if (const int second = block_.size() + block_.thread_rank(); second < ids_.entries())
       ids_.ids.prefetch(second);
     bool valid = mark_chunk(0);
     const Send send(context_, Operation::kLowLatencyDispatch, args_.pending_slot);
     const Call& call = send.call();
-    send.post_headers(backwards(group_), args_.fields, handle_id(call));
-    for (int first = 0; group_.all(valid && send.allowed());) {
+    send.post_headers(backwards(block_), args_.fields, handle_id(call));
+    for (int first = 0; block_.all(valid && send.allowed());) {
       list_chunk(call, first);
       first += words_ * kWordTokens;
       if (first >= ids_.tokens) {
@@ -57,13 +57,13 @@ class IndexBuilder {
         if (context_.spans_nodes()) put_lists(call);
         return true;
       }
-      group_.sync();  // The bitmap and the counts have been read.
-      for (const int expert : strided(group_, ids_.placement.experts))
+      block_.sync();  // The bitmap and the counts have been read.
+      for (const int expert : strided(block_, ids_.placement.experts))
         start_chunk(expert, count(expert));
-      group_.sync();
+      block_.sync();
       valid = mark_chunk(first);
     }
-    if (is_leader(group_)) ids_.report(call);
+    if (is_leader(block_)) ids_.report(call);
     return false;
   }
 
@@ -97,7 +97,7 @@ class IndexBuilder {
   SHUTTLE_HD bool mark_chunk(int first_token) {
     const int first = first_token * ids_.topk;
     bool valid = true;
-    for (const int i : strided(group_, entries(first_token))) {
+    for (const int i : strided(block_, entries(first_token))) {
       const std::int64_t id = ids_.ids[first + i];
       int expert = ids_.expert(context_.state(), first + i, id);
       const unsigned token = i / args_.by_topk;
@@ -113,7 +113,7 @@ class IndexBuilder {
   /// An atomic picks an entry's position in the list, but its row follows from the bitmap alone,
   /// and so is deterministic.
   SHUTTLE_HD void list_chunk(const Call& call, int first_token) {
-    for (const int i : strided(group_, entries(first_token))) {
+    for (const int i : strided(block_, entries(first_token))) {
       const int expert = scratch_.experts[i];
       if (expert < 0) continue;
       const unsigned token = i / args_.by_topk;
@@ -146,12 +146,12 @@ class IndexBuilder {
       }
       return call.node_headers(owner).counts[context_.rank * (placement.count(owner) + 1) + local];
     };
-    for (const int expert : strided(middle_half(group_), placement.experts)) {
+    for (const int expert : strided(middle_half(block_), placement.experts)) {
       const int owner = placement.owner(expert);
       if (call.reaches(owner)) count_at(owner, expert - placement.first(owner)) = count(expert);
     }
-    group_.sync();  // The lists' lengths are final.
-    for (const int owner : strided(group_, placement.ranks)) {
+    block_.sync();  // The lists' lengths are final.
+    for (const int owner : strided(block_, placement.ranks)) {
       if (!call.reaches(owner)) continue;
       count_at(owner, placement.count(owner)) = scratch_.listed[owner];
       if (context_.spans_nodes()) call.net_header_for(owner).rows = scratch_.listed[owner];
@@ -160,10 +160,10 @@ class IndexBuilder {
 
   /// An empty list is not sent: the NetHeader says that it has no rows.
   SHUTTLE_HD void put_lists(const Call& call) {
-    group_.sync();  // The lists and the headers are complete.
-    if (context_.flagged_packets()) put_net_headers(backwards(group_), call);
-    const auto warp = group_.warp();
-    for (int step = warp_in_block(group_); step < context_.ranks; step += warps_in_block(group_)) {
+    block_.sync();  // The lists and the headers are complete.
+    if (context_.flagged_packets()) put_net_headers(backwards(block_), call);
+    const auto warp = block_.warp();
+    for (int step = warp_in_block(block_); step < context_.ranks; step += warps_in_block(block_)) {
       const int owner = context_.staggered(step);
       if (context_.same_node(owner) || scratch_.listed[owner] == 0) continue;
       const int extent = args_.staging.list_extent(scratch_.listed[owner]);
@@ -175,7 +175,7 @@ class IndexBuilder {
     }
   }
 
-  B group_;
+  B block_;
   const Context& context_;
   const DispatchArgs& args_;
   IndexBuilderScratch& scratch_;

@@ -68,7 +68,7 @@ class Receive {
     if (!is_leader(group)) return false;
     const PackedHeader& mine = call_.packed_header(context.rank);
     if (mine.fields != args_.fields) {
-      raise_out_of_turn(call_);  // The pending slot is that of another call.
+      raise_out_of_order(call_);  // The pending slot is that of another call.
     } else if (mine.handle != handle()) {
       call_.raise({.cause = Cause::kStaleHandle, .culprit = context.rank});
     } else {
@@ -122,7 +122,7 @@ class Receive {
     const bool timely =
         staging_buffer_intact() && !(index_block && status == PendingSlot::kReceived);
     if (call_.abort_received() || failed) return false;
-    if (!timely) raise_out_of_turn(call_);
+    if (!timely) raise_out_of_order(call_);
     return timely;
   }
 

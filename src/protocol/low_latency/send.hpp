@@ -21,7 +21,7 @@ class Send {
         pending_slot_(pending_slot) {}
 
   [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
-  [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_turn(); }
+  [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_order(); }
 
   /// For the index block. Writes the header for every rank, this one included, or fails a call that
   /// is out of order.
@@ -32,12 +32,12 @@ class Send {
       if (call_.reaches(peer))
         call_.packed_header_for(peer) = {fields, call_.sequence(), handle, call_.epoch()};
     }
-    if (is_leader(threads) && !in_turn()) raise_out_of_turn(call_);
+    if (is_leader(threads) && !in_order()) raise_out_of_order(call_);
   }
 
  private:
   /// Whether the pending slot is free, and the call before the last has been received.
-  [[nodiscard]] SHUTTLE_HD bool in_turn() const {
+  [[nodiscard]] SHUTTLE_HD bool in_order() const {
     return (in_flight_ & flight_bits(pending_slot_, call_.epoch() + kStagingBuffers - 2)) == 0;
   }
 

@@ -25,8 +25,8 @@ SHUTTLE_HD bool is_index_block(const B& block) {
   return block.index() == block.count() - 1;
 }
 
-SHUTTLE_HD void raise_out_of_turn(const Call& call) {
-  call.raise({.cause = Cause::kOutOfTurn, .culprit = call.context().rank});
+SHUTTLE_HD void raise_out_of_order(const Call& call) {
+  call.raise({.cause = Cause::kOutOfOrder, .culprit = call.context().rank});
 }
 
 /// A call's two bits in `State::in_flight`: its pending slot's and its staging buffer's.

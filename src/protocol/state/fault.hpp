@@ -18,7 +18,7 @@ enum class Cause : std::uint8_t {
   kCapacity,     // The culprit holds `value` rows and needs `expected`.
   kRefused,      // The culprit's reason is text, kept apart from this record.
   kStaleHandle,  // The culprit's handle is not from a dispatch that it completed.
-  kOutOfTurn,    // Graph replays ran the culprit's sends and receives in a wrong order.
+  kOutOfOrder,   // Graph replays ran the culprit's sends and receives in a wrong order.
   kEnded,        // The culprit's process or communicator ended before it had done its part.
   kAborted,      // The culprit's caller gave up.
   kCorrupt,      // The culprit sent an offset or a count that is out of range.

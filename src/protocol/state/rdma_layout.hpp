@@ -34,7 +34,7 @@ class RdmaLayout {
         // each top-k slot of its tokens, if the load is even, and its lists.
         send_buffer_bytes_(
             min(staging_buffer_bytes_,
-                round_up<std::int64_t>(staging_buffer_bytes_ / ranks_ * kMaxTopK + kAmpleLists,
+                round_up<std::int64_t>(staging_buffer_bytes_ / ranks_ * kMaxTopK + kListsAllowance,
                                        kPacketBytes))) {
     constexpr int kMinChunks = 4;
     const int rdma_rings = nodes_ - 1;
@@ -132,7 +132,7 @@ class RdmaLayout {
   }
 
  private:
-  static constexpr std::int64_t kAmpleLists = std::int64_t{32} << 20;
+  static constexpr std::int64_t kListsAllowance = std::int64_t{32} << 20;
 
   SHUTTLE_HD static int parity(std::uint64_t epoch) { return static_cast<int>(epoch % 2); }
   SHUTTLE_HD static int buffer_index(std::uint64_t epoch) {

@@ -55,8 +55,8 @@ SHUTTLE_COLD bool ranks_diverged(Call call) {
   int voters = 0;
   int here = 0;
   int elsewhere = 0;
-  int stray = 0;             // The first rank that is in a call of the other mode.
-  bool stray_leads = false;  // Whether that is the first voter.
+  int stray = 0;                // The first rank that is in a call of the other mode.
+  bool stray_is_first = false;  // Whether that is the first voter.
   for (const int peer : range(context.ranks)) {
     if (call.ignores(peer)) continue;
     // A refusal may be of a later call. It then came after this call's signal, so that signal is
@@ -75,7 +75,7 @@ SHUTTLE_COLD bool ranks_diverged(Call call) {
       return true;
     } else if (switched && elsewhere++ == 0) {
       stray = peer;
-      stray_leads = voters == 0;
+      stray_is_first = voters == 0;
     }
     ++voters;
   }
@@ -83,7 +83,7 @@ SHUTTLE_COLD bool ranks_diverged(Call call) {
   if (elsewhere == 0 || !decided) return false;
 
   // In a tie the lowest rank is right, as in `majority`.
-  const bool odd = elsewhere > here || (elsewhere == here && stray_leads);
+  const bool odd = elsewhere > here || (elsewhere == here && stray_is_first);
   const std::int64_t theirs = other.field(stray, Field::kOperation);
   const auto mine = static_cast<std::int64_t>(call.operation());
   call.raise({.cause = Cause::kMismatch,
@@ -158,7 +158,7 @@ SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call& call, const Cal
 /// Records how long this thread's missing headers have been awaited, since `start` or else from
 /// now. Returns the start.
 template <ThreadSet C>
-SHUTTLE_COLD std::uint64_t note_waits(C threads, Call call, std::uint64_t start) {
+SHUTTLE_COLD std::uint64_t record_waits(C threads, Call call, std::uint64_t start) {
   const std::uint64_t now = now_ns();
   if (start == 0) return now;
   for (const int peer : strided(threads, call.context().ranks)) {
@@ -218,7 +218,7 @@ SHUTTLE_COLD Fault diagnose(Call call) {
 template <ThreadSet C>
 [[nodiscard]] SHUTTLE_HD bool await_headers(const C& threads, const Call& call, bool keeps_time,
                                             std::int64_t* waits = nullptr) {
-  constexpr std::uint32_t kPollsPerNote = 16;  // A wait that is soon over never reads the clock.
+  constexpr std::uint32_t kPollsPerRecord = 16;  // A wait that is soon over never reads the clock.
   SpinWait spin_wait;
   std::uint64_t start = 0;
   for (std::int64_t polled = now_ticks();;) {
@@ -230,9 +230,9 @@ template <ThreadSet C>
       if (keeps_time && waits != nullptr) waits[peer] += polled - since;
     }
     if (late < 0) return true;
-    if (keeps_time && (spin_wait.polls() + 1) % kPollsPerNote == 0)
-      start = detail::note_waits(threads, call, start);
-    if (spin_wait.survey_due(call) && detail::ranks_diverged(call)) return false;
+    if (keeps_time && (spin_wait.polls() + 1) % kPollsPerRecord == 0)
+      start = detail::record_waits(threads, call, start);
+    if (spin_wait.full_check_due(call) && detail::ranks_diverged(call)) return false;
     if (!spin_wait.keep_waiting(call, late, Phase::kHeader)) return false;
   }
 }

@@ -49,24 +49,24 @@ namespace detail {
 
 // A *full check* looks at every rank. Across nodes that reads other GPUs' or the host's memory,
 // which is slow. It must be rare, or the awaited signal would mostly arrive in the middle of one.
-inline constexpr std::uint64_t kSurveyNanosPerRank = 50'000;
-inline constexpr std::uint64_t kBeatNanos = 8'000'000;
+inline constexpr std::uint64_t kFullCheckNanosPerRank = 50'000;
+inline constexpr std::uint64_t kHostCheckNanos = 8'000'000;
 
 /// What a long wait keeps from one check to the next.
 struct alignas(4) SlowWaitState {
   static constexpr int kOver = -1;
 
-  std::uint16_t beat = 0;    // The interval in which it last made a HostCheck.
-  std::int16_t endings = 0;  // How many ranks the host had reported as ended by then, or `kOver`.
+  std::uint16_t interval = 0;  // The interval in which it last made a HostCheck.
+  std::int16_t endings = 0;    // How many ranks the host had reported as ended by then, or `kOver`.
 };
 
 /// Inlined, so that it adds no frame to the deepest chain of calls, which must fit CUDA's default
 /// stack of 1 KiB. A larger stack would be reserved for every thread that the GPU can hold.
-SHUTTLE_HD bool accept_any_abort(const Call& call, bool distant_too) {
+SHUTTLE_HD bool accept_any_abort(const Call& call, bool remote_too) {
   const Context& context = call.context();
   return (context.peer_signals().any_abort.reached(1) &&
           accept_local_abort(context, call.call_position())) ||
-         (context.spans_nodes() && distant_too &&
+         (context.spans_nodes() && remote_too &&
           accept_remote_abort(context, call.call_position()));
 }
 
@@ -79,7 +79,7 @@ class HostCheck {
   /// Returns what `SlowWaitState::endings` becomes.
   [[nodiscard]] SHUTTLE_HD int run(Awaited awaited, int endings) const {
 #ifndef __CUDA_ARCH__
-    Interruptible::look_up();
+    Interruptible::poll();
 #endif
     if (context_.host_status->aborted.read() != 0) {
       call_.raise({.cause = Cause::kAborted, .culprit = context_.rank});
@@ -158,7 +158,7 @@ class HostCheck {
     Blame blame = blame_for(peer);
     const bool ended = blame.peer_state == PeerState::kEnded;
     // A rank that ended because of another's fault passed that abort on first, so look for it.
-    if (accept_any_abort(call_, /*distant_too=*/true)) return false;
+    if (accept_any_abort(call_, /*remote_too=*/true)) return false;
     if (call_.tolerates_loss()) {
       lose(context_, peer, ended ? Mask::kEnded : Mask::kTimedOut);
       return true;
@@ -181,15 +181,15 @@ class HostCheck {
 };
 
 // It takes the call by value: an address would force every kernel to keep it in memory.
-SHUTTLE_COLD SlowWaitState slow_path(Call call, Awaited awaited, std::uint64_t waited, bool survey,
-                                     SlowWaitState slow_state) {
+SHUTTLE_COLD SlowWaitState slow_path(Call call, Awaited awaited, std::uint64_t waited,
+                                     bool full_check, SlowWaitState slow_state) {
   const Context& context = call.context();
-  if (call.failed() || accept_any_abort(call, survey)) return {0, SlowWaitState::kOver};
+  if (call.failed() || accept_any_abort(call, full_check)) return {0, SlowWaitState::kOver};
   if (waited < min(kLongWaitNanos, context.timeout_ns)) return {};
-  const auto beat =
-      static_cast<std::uint16_t>(1 + waited / (kBeatNanos + kSurveyNanosPerRank * context.ranks));
-  if (beat == slow_state.beat) return slow_state;
-  return {beat,
+  const auto interval = static_cast<std::uint16_t>(
+      1 + waited / (kHostCheckNanos + kFullCheckNanosPerRank * context.ranks));
+  if (interval == slow_state.interval) return slow_state;
+  return {interval,
           static_cast<std::int16_t>(HostCheck(call, waited).run(awaited, slow_state.endings))};
 }
 
@@ -209,7 +209,7 @@ class SpinWait {
     back_off(++polls_);
     if (polls_ % kPollsPerCheck != 0) return true;
     const std::uint64_t now = now_ns();
-    if (polls_ == kPollsPerCheck) start_ = surveyed_ = now;
+    if (polls_ == kPollsPerCheck) start_ = last_full_check_ = now;
     polls_ = min(polls_, kMaxPolls);
 #ifndef __CUDA_ARCH__
     // Where threads outnumber cores, the yields before the first sleep would last for seconds. Each
@@ -217,17 +217,17 @@ class SpinWait {
     if (now > start_ + kMaxYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
 #endif
     const Context& context = call.context();
-    surveying_ =
-        context.spans_nodes() && now > surveyed_ + detail::kSurveyNanosPerRank * context.ranks;
-    if (surveying_) surveyed_ = now;
+    full_check_ = context.spans_nodes() &&
+                  now > last_full_check_ + detail::kFullCheckNanosPerRank * context.ranks;
+    if (full_check_) last_full_check_ = now;
     slow_state_ =
-        detail::slow_path(call, awaited, now > start_ ? now - start_ : 0, surveying_, slow_state_);
+        detail::slow_path(call, awaited, now > start_ ? now - start_ : 0, full_check_, slow_state_);
     return slow_state_.endings != detail::SlowWaitState::kOver;
   }
 
   /// Whether it is time for a full check, to which a caller may add checks of its own.
-  [[nodiscard]] SHUTTLE_HD bool survey_due(const Call& call) const {
-    return (polls_ + 1) % kPollsPerCheck == 0 && (surveying_ || !call.context().spans_nodes());
+  [[nodiscard]] SHUTTLE_HD bool full_check_due(const Call& call) const {
+    return (polls_ + 1) % kPollsPerCheck == 0 && (full_check_ || !call.context().spans_nodes());
   }
   [[nodiscard]] SHUTTLE_HD std::uint32_t polls() const { return polls_; }
 
@@ -246,8 +246,8 @@ class SpinWait {
   std::uint32_t polls_ = 0;
   detail::SlowWaitState slow_state_;
   std::uint64_t start_ = 0;
-  std::uint64_t surveyed_ = 0;
-  bool surveying_ = false;
+  std::uint64_t last_full_check_ = 0;
+  bool full_check_ = false;
 };
 
 /// For one thread. Waits until the rank's puts so far have landed, except those to masked peers.

@@ -61,8 +61,8 @@ SHUTTLE_HD void count_token(const Context& context, const LayoutArgs& args, Layo
 
 /// Moves the rank's totals to an output, and leaves them zero.
 template <ThreadGroup T>
-SHUTTLE_HD void hand_over(const T& group, int count, Counter<std::int32_t>* totals, bool healthy,
-                          std::int32_t* output) {
+SHUTTLE_HD void move_totals(const T& group, int count, Counter<std::int32_t>* totals, bool healthy,
+                            std::int32_t* output) {
   for (const int i : strided(group, count)) {
     const int total = totals[i].swap(0);
     output[i] = healthy ? total : 0;
@@ -100,11 +100,11 @@ SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutA
   if (is_leader(block)) args.ids.report(call);
   if (!counts) return;
   const bool healthy = block.all(!call.failed());
-  detail::hand_over(block, context.ranks, state.tokens_per_rank.data(), healthy,
-                    args.tokens_per_rank);
-  detail::hand_over(block, nodes, state.tokens_per_node.data(), healthy, args.tokens_per_node);
-  detail::hand_over(block, experts, state.tokens_per_expert.data(), healthy,
-                    args.tokens_per_expert);
+  detail::move_totals(block, context.ranks, state.tokens_per_rank.data(), healthy,
+                      args.tokens_per_rank);
+  detail::move_totals(block, nodes, state.tokens_per_node.data(), healthy, args.tokens_per_node);
+  detail::move_totals(block, experts, state.tokens_per_expert.data(), healthy,
+                      args.tokens_per_expert);
   if (healthy) return;
   if (is_leader(block)) hold_stream(context);
   for (const auto i : strided(block, static_cast<std::int64_t>(args.ids.tokens) * context.ranks)) {

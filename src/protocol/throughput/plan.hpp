@@ -103,7 +103,7 @@ SHUTTLE_HD void mark_routes(const B& block, const Context& context, const PlanAr
 }
 
 /// One thread, as a ThreadSet: for loops that are serial but should still overlap their loads.
-struct Alone {
+struct SingleThread {
   [[nodiscard]] SHUTTLE_HD static int thread_rank() { return 0; }
   [[nodiscard]] SHUTTLE_HD static int size() { return 1; }
 };
@@ -120,7 +120,7 @@ SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratc
     const int first = job / targets * run_tiles;
     const auto tile = [&](int i) -> Tile& { return bitmap.tile(first + i, job % targets); };
     pipeline(
-        Alone{}, min(run_tiles, tiles - first), [&](int i) { return tile(i).chosen.word; },
+        SingleThread{}, min(run_tiles, tiles - first), [&](int i) { return tile(i).chosen.word; },
         [&](int i, std::uint32_t chosen) { visit(tile(i), popcount(chosen)); });
   };
 
@@ -220,7 +220,7 @@ SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& route
     if (job < experts) {
       const int expert = first + job;
       pipeline(
-          Alone{}, context.ranks,
+          SingleThread{}, context.ranks,
           [&](int source) {
             return call.header_message(source).counts()[routes.by_rank.targets + expert];
           },
@@ -238,7 +238,7 @@ SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& route
       const int target = job - experts;
       std::int32_t most = 0;
       pipeline(
-          Alone{}, context.ranks,
+          SingleThread{}, context.ranks,
           [&](int source) { return call.header_message(source).counts()[target]; },
           [&](int source, std::int32_t count) {
             total += count;
@@ -311,7 +311,7 @@ SHUTTLE_HD void report_counts(const T& group, const Context& context, const Plan
 
 /// What a failed call leaves in its handle: zero counts, and an id that no later call accepts.
 template <ThreadGroup T>
-SHUTTLE_HD void void_routes(const T& group, int rank, const Routes& routes) {
+SHUTTLE_HD void invalidate_routes(const T& group, int rank, const Routes& routes) {
   const Placement& placement = routes.placement;
   for (const int i : strided(group, placement.ranks * placement.ranks)) routes.source_ends[i] = 0;
   for (const int local : strided(group, placement.count(rank))) routes.counts[local] = 0;
@@ -335,7 +335,7 @@ SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs&
   const int counts = routes.by_rank.targets + routes.placement.experts;
   if (!handshake(block, call, args.header, args.call_record, /*posts_header=*/true, counts) ||
       !detail::counts_in_range(block, call, routes)) {
-    void_routes(block, context.rank, routes);
+    invalidate_routes(block, context.rank, routes);
     if (is_leader(block)) hold_stream(context);
     return;
   }

@@ -37,7 +37,7 @@ struct RdmaRingShape {
   [[nodiscard]] SHUTTLE_HD int chunks_for(int pieces) const {
     return ceil_div(pieces, chunk_slots);
   }
-  [[nodiscard]] SHUTTLE_HD int chunks_on_trust(const RdmaLayout& layout) const {
+  [[nodiscard]] SHUTTLE_HD int chunks_without_credit(const RdmaLayout& layout) const {
     return has_gather_lists ? 0 : layout.chunks();
   }
 };
@@ -79,7 +79,7 @@ class RdmaRing {
   /// Whether the slot has its credit, on the way out; whether it has landed, on the way in.
   [[nodiscard]] SHUTTLE_HD bool ready(int index) const {
     const int chunk = chunk_of(index);
-    if (kSide == Side::kOut && chunk < shape_.chunks_on_trust(layout_)) return true;
+    if (kSide == Side::kOut && chunk < shape_.chunks_without_credit(layout_)) return true;
     const std::uint64_t number = kSide == Side::kOut ? credit_number(chunk) : chunk_number(chunk);
     Signal& signal = context_.network().signals[context_.local_rank()][signal_for(kSide, number)];
     return signal.reached((number >> layout_.chunk_bits()) + 1);
@@ -123,7 +123,7 @@ class RdmaRing {
   SHUTTLE_HD void retire() const {
     const int chunks = shape_.chunks_for(pieces_);
     history().chunks[kIndex] += chunks;
-    history().credits[kIndex] += max(chunks - shape_.chunks_on_trust(layout_), 0);
+    history().credits[kIndex] += max(chunks - shape_.chunks_without_credit(layout_), 0);
   }
 
  private:
@@ -152,7 +152,7 @@ class RdmaRing {
     return history().chunks[kIndex] + chunk;
   }
   [[nodiscard]] SHUTTLE_HD std::uint64_t credit_number(int chunk) const {
-    return history().credits[kIndex] + (chunk - shape_.chunks_on_trust(layout_));
+    return history().credits[kIndex] + (chunk - shape_.chunks_without_credit(layout_));
   }
   [[nodiscard]] SHUTTLE_HD int signal_for(Side side, std::uint64_t number) const {
     return layout_.chunk_signal(side, numbered(number));

@@ -93,17 +93,19 @@ SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, i
 
 /// Fills in `peers`, unless a local peer's header is invalid and the call fails.
 /// `valid(local_rank)` adds the caller's checks, `reach(local_rank)` gives the addresses of its
-/// tensors, and `uses_ring(target, relay)` says whether tokens use a ring between those two local
-/// ranks.
-template <ThreadGroup T, typename Valid, typename Reach, typename Ringed>
-[[nodiscard]] SHUTTLE_HD bool meet_peers(const T& group, const Call& call, const CommonArgs& args,
-                                         Valid valid, Reach reach, Ringed ringed, Peers& peers) {
+/// tensors, and `uses_ring(target, relay)` says whether tokens use a ring between those two
+/// local ranks.
+template <ThreadGroup T, typename Valid, typename Reach, typename UsesRing>
+[[nodiscard]] SHUTTLE_HD bool resolve_peers(const T& group, const Call& call,
+                                            const CommonArgs& args, Valid valid, Reach reach,
+                                            UsesRing uses_ring, Peers& peers) {
   const Context& context = call.context();
   const Routes& routes = args.routes;
-  const auto token_range_of = [&](int source, int host) -> TokenRange {
-    const int target = context.local_peer(host);
-    const int tokens =
-        ringed(host, context.local_rank_of(source)) ? routes.tokens_between(source, target) : 0;
+  const auto token_range_of = [&](int source, int local_rank) -> TokenRange {
+    const int target = context.local_peer(local_rank);
+    const int tokens = uses_ring(local_rank, context.local_rank_of(source))
+                           ? routes.tokens_between(source, target)
+                           : 0;
     return {routes.first_token(source, target), args.pieces_of(tokens)};
   };
   int culprit = -1;

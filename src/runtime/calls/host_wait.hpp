@@ -38,7 +38,7 @@ void await_on_host(Backend backend, Done done, Meanwhile meanwhile = [] {}) {
         std::this_thread::sleep_for(20us);
       }
     } else {
-      protocol::Interruptible::look_up();
+      protocol::Interruptible::poll();
       next_look = now + 20ms;
     }
   }

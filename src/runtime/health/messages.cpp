@@ -146,7 +146,7 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
               concat("token ", fault.token, " of rank ", culprit, " has expert id ", fault.value,
                      " in slot ", fault.slot,
                      ", to which it was not dispatched; pass the ids of the dispatch, or -1")};
-    case Cause::kOutOfTurn:
+    case Cause::kOutOfOrder:
       return {ErrorCode::kInvalidArgument,
               concat("graph replays on rank ", culprit,
                      " put more than two calls in flight, or received one that was not; replay "

@@ -142,7 +142,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& 
     protocol::nap(waited);
     if (waited < nanoseconds(protocol::kLongWaitNanos)) continue;
 
-    protocol::Interruptible::look_up();
+    protocol::Interruptible::poll();
     if (!position) position = read_position(context, executor);
     const auto peer = static_cast<int>(fifo.awaited.read());
     const PeerState peer_state = ask_after(context, peer, waited, *position, last);

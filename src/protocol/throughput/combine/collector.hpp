@@ -70,7 +70,7 @@ class Collector : protected CombineRole<W, M> {
   template <typename EntryAt>
   SHUTTLE_HD void list_parts(int node, int piece, EntryAt entry_at) {
     GatherEntry entry(-1);
-    bool ringed = false;
+    bool uses_ring = false;
     bool reordered = false;
     node_ = node;
     listed_bytes_ = 0;
@@ -90,12 +90,12 @@ class Collector : protected CombineRole<W, M> {
                               : ring_from(node, local_rank).slot(index),
                      static_cast<std::int16_t>(local_rank),
                      static_cast<std::int16_t>(entry.sum_order()), index};
-          ringed |= index >= 0;
+          uses_ring |= index >= 0;
           reordered |= entry.sum_order() != 0;
           if (local_rank != context_.local_rank())
             listed_bytes_ += args_.split.bytes(piece) + args_.meta_bytes();
         });
-    any_ring_ = !warp_.all(!ringed);
+    any_ring_ = !warp_.all(!uses_ring);
     if (!warp_.all(!reordered)) sort_by_sum_order(warp_, scratch_.parts.data(), parts_);
   }
 

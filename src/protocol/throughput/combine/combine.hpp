@@ -20,8 +20,8 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
   const auto offset_at = [&](int local_rank) {
     return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
-  const auto ringed = [&](int host, int relay) {
-    return args.needs_meta() || (host != relay && offset_at(host) == kNotInHeap);
+  const auto uses_ring = [&](int target, int relay) {
+    return args.needs_meta() || (target != relay && offset_at(target) == kNotInHeap);
   };
   const auto reach = [&](int local_rank) -> Tensors {
     if (local_rank == context.local_rank())
@@ -29,7 +29,8 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
     const std::int64_t offset = offset_at(local_rank);
     return {offset == kNotInHeap ? nullptr : context.heap(local_rank) + offset, nullptr};
   };
-  if (!meet_peers(block, call, args, [](int /*local_rank*/) { return true; }, reach, ringed, peers))
+  if (!resolve_peers(
+          block, call, args, [](int /*local_rank*/) { return true; }, reach, uses_ring, peers))
     return;
   mover.acquire();
 

@@ -78,7 +78,7 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
   // A handle that has worked before stays good for the next communicator.
   const Summary& summary = *args.routes.summary;
   const bool spared = summary.dispatched != 0 || !summary.belongs_to(context);
-  if (!block.all(spared)) void_routes(block, context.rank, args.routes);
+  if (!block.all(spared)) invalidate_routes(block, context.rank, args.routes);
   if (is_leader(block)) hold_stream(context);
 }
 

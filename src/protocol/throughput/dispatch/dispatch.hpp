@@ -20,8 +20,8 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
   const auto header_at = [&](int local_rank) -> const CallHeader& {
     return call.header_message(context.local_peer(local_rank)).header;
   };
-  const auto ringed = [&](int host, int /*relay*/) {
-    return header_at(host).x_offset == kNotInHeap;
+  const auto uses_ring = [&](int target, int /*relay*/) {
+    return header_at(target).x_offset == kNotInHeap;
   };
   const auto reach = [&](int local_rank) -> Tensors {
     const CallHeader& theirs = header_at(local_rank);
@@ -34,7 +34,7 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
   const auto valid = [&](int local_rank) {
     return args.fits_in_place(context, local_rank, header_at(local_rank));
   };
-  if (!meet_peers(block, call, args, valid, reach, ringed, peers)) return;
+  if (!resolve_peers(block, call, args, valid, reach, uses_ring, peers)) return;
   mover.acquire();
 
   const auto warp = block.warp();

@@ -60,7 +60,7 @@ class Scatterer : protected DispatchRole<W, M> {
   template <typename PositionAt>
   [[nodiscard]] SHUTTLE_HD int list_destinations(int node, int piece, PositionAt position_at) {
     int position = -1;
-    bool ringed = false;
+    bool uses_ring = false;
     listed_bytes_ = 0;
     destinations_ = compact(
         warp_, context_.local_ranks(),
@@ -72,12 +72,12 @@ class Scatterer : protected DispatchRole<W, M> {
           const Destination destination =
               make_destination(node, piece, context_.staggered_local_rank(step), position);
           scratch_.destinations[i] = destination;
-          ringed |= destination.index >= 0;
+          uses_ring |= destination.index >= 0;
           if (destination.local_rank == context_.local_rank()) return;
           listed_bytes_ += args_.split.bytes(piece) + args_.scale_split.bytes(piece) +
                            (destination.record == nullptr ? 0 : args_.record.bytes());
         });
-    any_ring_ = !warp_.all(!ringed);
+    any_ring_ = !warp_.all(!uses_ring);
     if (!args_.routes.expert_major) return -1;
     const int lacking =
         find_first(warp_, destinations_, [&](int i) { return destination(i).x == nullptr; });
