@@ -39,7 +39,7 @@ struct Options {
   std::optional<Backend> backend{};         // Default: `default_backend()`.
   std::optional<std::size_t> heap_bytes{};  // Default: `SHUTTLE_HEAP_BYTES`, or 1 GiB. May be 0.
   /// At least 4 MiB, and the same on every rank. Default: 32 MiB, or 128 across nodes; with staging
-  /// and no heap, 4 MiB.
+  /// and no heap, 4 MiB or 32 KiB for each rank, whichever is more.
   std::optional<std::size_t> window_bytes{};
   std::size_t staging_bytes = 0;            // For low-latency calls; the same on every rank.
   std::optional<double> timeout_seconds{};  // Default: `SHUTTLE_TIMEOUT`, or 1800; masks: 100.
@@ -265,8 +265,9 @@ class Communicator {
   /// These four need `Options::masks`. They are local, and run in order with the other calls.
   void set_mask(int rank, bool masked, const Launch& launch = {});
   void clear_masks(const Launch& launch = {});
-  /// Clears the masks too. Every rank calls it at the same place in the program, waits for it, and
-  /// meets the others. Their next dispatches then belong together, even if some have made fewer.
+  /// Clears the masks too. Every rank calls it at the same point in the program, waits for it, and
+  /// then enters a barrier with the others. Their next dispatches then belong together, even if
+  /// some have made fewer.
   void rejoin(const Launch& launch = {});
   /// Fills `masked`, [ranks], with 1 for each rank that is masked and 0 for the others.
   void read_masks(std::int32_t* masked, const Launch& launch = {});

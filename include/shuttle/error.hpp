@@ -1,3 +1,4 @@
+// Shuttle's exception and its codes.
 #pragma once
 
 #include <cstdint>

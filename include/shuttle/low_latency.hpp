@@ -62,7 +62,7 @@ struct LowLatencyDispatchOutput {
 };
 
 struct LowLatencyCombineInput {
-  const void* x = nullptr;  // [local, capacity, hidden], in the places that dispatch gave.
+  const void* x = nullptr;  // [local, capacity, hidden], in the rows that dispatch gave.
   std::int64_t hidden = 0;
   Type type = Type::kBFloat16;     // Or kFloat16 or kFloat32.
   std::int64_t row_stride = 0;     // Of `x`, in elements. Default: `hidden`.

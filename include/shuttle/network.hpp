@@ -23,7 +23,7 @@ struct NetworkOptions {
   std::optional<Topology> topology{};  // `SHUTTLE_TOPOLOGY`. Default: a mesh.
   /// `SHUTTLE_NETWORK`. Default: NVSHMEM on InfiniBand or RoCE, and otherwise libfabric.
   std::optional<Network> network{};
-  /// `SHUTTLE_EAGER`. Low-latency rows carry tags in place of signals. Default: off.
+  /// `SHUTTLE_EAGER`. Low-latency packets carry flags in place of signals. Default: off.
   std::optional<bool> eager{};
   /// `SHUTTLE_NIC`. A name, or a comma-separated list of which the ranks of a node take one each.
   /// Default: the NIC nearest the GPU.

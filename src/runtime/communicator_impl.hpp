@@ -165,7 +165,8 @@ class Communicator::Impl {
     finish(/*writes_too=*/!launch.send_only);
   }
 
-  /// On a GPU a fault is not yet known, so that looking now would only make errors come at random.
+  /// On the CPU, ends a call and throws its failure. On a GPU a fault may not be known yet, so a
+  /// check here would only make errors come at random.
   void finish(bool writes_too) {
     if (backend() != Backend::kCpu) return;
     if (writes_too) await_delivery();
@@ -327,7 +328,7 @@ class Communicator::Impl {
   std::vector<MaskArgs> losses_;       // Yet to be recorded.
   const void* planned_ids_ = nullptr;  // Of the last plan, until its dispatch.
   std::uint64_t plan_number_ = 0;
-  const void* awaited_ = nullptr;  // The memory of the handle that the last ticket is for.
+  const void* awaited_ = nullptr;  // The memory of the handle whose counts are awaited.
   mutable std::atomic<bool> reported_ = false;
 };
 

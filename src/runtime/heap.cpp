@@ -1,3 +1,4 @@
+// A best-fit allocator over the heap's region.
 #include "runtime/heap.hpp"
 
 #include <algorithm>

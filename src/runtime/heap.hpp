@@ -1,4 +1,4 @@
-// Hands out blocks of this rank's heap.
+// Hands out blocks of this rank's heap: the memory for tensors that local peers can reach in place.
 #pragma once
 
 #include <cstddef>

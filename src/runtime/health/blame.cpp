@@ -1,3 +1,4 @@
+// Reads the stages' wait reports, asks the awaited ranks' hosts, and writes each wait's blame.
 #include "runtime/health/blame.hpp"
 
 #include <algorithm>
@@ -21,7 +22,8 @@ constexpr auto kLongestUnseen = 250ms;  // How old a wait can be when this threa
 constexpr auto kLastReplays = 1s;       // For those that a rank had queued when it closed.
 constexpr int kMinQuestions = 4;
 constexpr int kMaxQuestionsPerTick = 64;
-constexpr int kMaxHops = 8;  // Ranks that wait for each other would keep an old name going.
+// Without a limit, ranks that wait for each other would pass an old blame round for ever.
+constexpr int kMaxHops = 8;
 
 int severity(const Blame& blame) {
   return blame.peer_state == PeerState::kSilent ? 2 : static_cast<int>(blame.settled());
@@ -140,8 +142,9 @@ void BlameTracker::hear(const Heartbeat::Reply& reply) {
   }
 }
 
-/// Only a change between two answers counts, and only in a call that this rank's wait depends on.
-/// A rank passes each Advance on once, so ranks that wait for each other cannot keep one going.
+/// Restarts the wait's deadline if the peer reports progress. Only a change between two answers
+/// counts, and only in a call that this rank's wait depends on. A rank passes each Advance on once,
+/// so ranks that wait for each other cannot keep one circulating.
 void BlameTracker::hear_of_progress(Peer& peer, const RankStatus& rank_status) {
   const Advance advance = rank_status.advance;
   if (advance.rank >= context_.ranks || advance.rank == context_.rank) return;
@@ -180,7 +183,9 @@ PeerState BlameTracker::peer_state_of(int rank) const {
   return idle ? PeerState::kLate : PeerState::kUnknown;
 }
 
-/// A rank that waits for one that has ended says so itself, so that finding is never passed on.
+/// Follows a wait to its culprit: the awaited peer, its first hop, or the rank that the peer
+/// blames. A rank that waits for one that has ended fails by itself, so that state is never passed
+/// on.
 Blame BlameTracker::trace(const Wait& wait) const {
   const PeerState peer_state = peer_state_of(wait.peer);
   if (const auto first_hop = first_hop_of(wait); first_hop && unreachable(*first_hop)) {
@@ -207,7 +212,9 @@ void BlameTracker::assign_blame() {
   for (Wait& wait : waits_) {
     Peer& peer = peers_[wait.peer];
     if (context_.masks && protocol::is_low_latency(wait.wait_report.operation)) {
-      // Each peer answers for itself alone. One that waits for this rank's call is not held up.
+      // With masks no blame is passed on: each peer is judged alone. A peer that waits in an
+      // earlier call, or past the headers of this one, is held up by another rank. One that waits
+      // for this call's headers is not.
       const PeerState peer_state = peer_state_of(wait.peer);
       if (peer_state == PeerState::kWaiting && peer.rank_status) {
         const RankStatus& theirs = *peer.rank_status;
@@ -218,7 +225,7 @@ void BlameTracker::assign_blame() {
       wait.blame = {wait.peer, held_up ? PeerState::kHeldUp : peer_state, wait.wait_report.phase};
     } else if (wait.blame.peer_state != PeerState::kEnded &&
                severity(own_.suspect) > severity(wait.blame)) {
-      wait.blame = own_.suspect;  // The first wait to expire speaks for all.
+      wait.blame = own_.suspect;  // Whichever wait expires first then names the worst culprit.
     }
     wait.blame.ending = peers_[wait.blame.culprit].ending;
     context_.host_status->blames[wait.peer].write(std::bit_cast<std::uint64_t>(wait.blame));

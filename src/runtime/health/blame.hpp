@@ -1,6 +1,6 @@
 // Finds out who is at fault when the stages wait long. It asks each awaited rank's host, which
 // answers with what it has itself found out, so the name of the culprit travels up a chain of ranks
-// that wait for each other. So does word of a rank that is slow but makes progress.
+// that wait for each other. So does the progress of a rank that is slow but still moves rows.
 #pragma once
 
 #include <atomic>
@@ -29,7 +29,7 @@ class BlameTracker {
 
   BlameTracker(const protocol::Context& context, Heartbeat& heartbeat);
 
-  /// Asks and answers for one tick, and then gives the stages its verdicts.
+  /// Asks and answers for one tick, and then writes the blames that the stages read.
   void tick();
   /// From now on the rank answers that it has ended, or that it has closed and so will make no call
   /// but a graph's. Any thread may call these.
@@ -81,7 +81,7 @@ class BlameTracker {
   void hear_of_progress(Peer& peer, const RankStatus& rank_status);
   void assign_blame();
   void find_own_progress();
-  /// The neighbour that what the awaited peer sends must land on, if that is not this rank.
+  /// The local peer on which the awaited peer's data must land, if that is not this rank.
   [[nodiscard]] std::optional<int> first_hop_of(const Wait& wait) const;
   [[nodiscard]] protocol::PeerState peer_state_of(int peer) const;
   [[nodiscard]] bool unreachable(int peer) const;
@@ -93,7 +93,7 @@ class BlameTracker {
   std::vector<Wait> waits_;
   RankStatus own_;
   Advance advance_;
-  std::uint64_t progress_ = 0;  // As last seen in the mailbox.
+  std::uint64_t progress_ = 0;  // As last seen in the HostStatus.
   std::atomic<bool> ended_ = false;
   std::atomic<bool> closed_ = false;
   int next_to_ask_ = 0;

@@ -1,3 +1,4 @@
+// Writes a rank's flight recorder, waits and fault as JSON, and as the end of an error message.
 #include "runtime/health/dump.hpp"
 
 #include <fcntl.h>
@@ -65,7 +66,7 @@ std::size_t character_bytes(std::string_view text) {
   return std::ranges::all_of(text.substr(1, bytes - 1), continues) ? bytes : 0;
 }
 
-/// It may quote a peer or the environment, and so hold any bytes.
+/// A JSON string. The text may quote a peer or the environment, and so hold any bytes.
 std::string json_text(std::string_view text) {
   std::string json = "\"";
   while (!text.empty()) {

@@ -1,4 +1,4 @@
-// What a rank can tell of its last calls, from the journal's copy in its mailbox.
+// What a rank can tell of its last calls, from the flight recorder's copy in its HostStatus.
 #pragma once
 
 #include <filesystem>

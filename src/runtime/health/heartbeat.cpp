@@ -1,3 +1,4 @@
+// The heartbeat's sockets: finding a route to each host, asking, and answering.
 #include "runtime/health/heartbeat.hpp"
 
 #include <ifaddrs.h>
@@ -93,7 +94,7 @@ Heartbeat::~Heartbeat() {
   socket_ = FileDescriptor();
 }
 
-/// Calls work without a hotline, so a host that forbids one is no error.
+/// Calls work without a heartbeat, so a host that forbids the socket is no error.
 Heartbeat::Contact Heartbeat::open_socket(bool loopback) {
   Contact contact{{random_word(), random_word()}, 0, {}, ::getpid(), namespace_id("pid")};
   socket_ = udp_socket();
@@ -107,8 +108,9 @@ Heartbeat::Contact Heartbeat::open_socket(bool loopback) {
   return contact;
 }
 
-/// Tries each host's addresses in turn. A refusal is believed only from one that has answered: a
-/// firewall refuses too, and so does this host for an address that both have, such as a bridge's.
+/// Tries each host's addresses one after another. ECONNREFUSED is believed only from an address
+/// that has answered: a firewall refuses too, and so does this host for an address that both have,
+/// such as a bridge's.
 void Heartbeat::find_routes() {
   const auto lost = [](const auto& route) { return route.second == 0; };
   const auto end = Clock::now() + 3s;
@@ -159,7 +161,7 @@ void Heartbeat::ask(int peer, bool probe) {
   const in_addr_t address = routes_[hosts_[peer]];
   if (probe && !probes_.contains(peer)) {
     if (probes_.size() == kMaxProbes) probes_.erase(std::next(probes_.begin(), peer % kMaxProbes));
-    FileDescriptor socket = udp_socket();  // Only a connected one hears of refusals.
+    FileDescriptor socket = udp_socket();  // Only a connected one gets ECONNREFUSED.
     SocketAddress to(address, contacts_[peer].port);
     if (::connect(socket.get(), to.generic(), sizeof(to)) == 0) probes_[peer] = std::move(socket);
   }
@@ -174,8 +176,8 @@ std::vector<Heartbeat::Reply> Heartbeat::serve(const Status& status,
   std::vector<Reply> replies;
   const auto end = Clock::now() + duration;
   for (auto left = duration; left > 0ms;) {
-    pollfd line{socket_.get(), POLLIN, 0};
-    if (::poll(&line, 1, static_cast<int>(left.count())) > 0 && !receive(status, replies)) break;
+    pollfd watched{socket_.get(), POLLIN, 0};
+    if (::poll(&watched, 1, static_cast<int>(left.count())) > 0 && !receive(status, replies)) break;
     left = std::chrono::ceil<std::chrono::milliseconds>(end - Clock::now());
   }
   std::erase_if(probes_, [&](const auto& probe) {

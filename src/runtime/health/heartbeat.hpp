@@ -1,6 +1,6 @@
-// Lets a rank's host ask another's how it is doing, beside the data's path and whatever the state
-// of its GPU. Each rank has one UDP socket, on loopback if all share a host. Nothing is sent while
-// no rank waits long.
+// Lets a rank's host ask another's for its status, out of band and whatever the state of its GPU,
+// as NCCL's RAS does. Each rank has one UDP socket, on loopback if all share a host. Nothing is
+// sent while no rank waits long.
 //
 // A socket closes with its process, and the kernel then refuses what is sent to it. That tells a
 // rank that has ended from one that is stopped or cut off, which stays silent. Another socket may

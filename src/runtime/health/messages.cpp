@@ -1,3 +1,4 @@
+// The texts of errors and warnings.
 #include "runtime/health/messages.hpp"
 
 #include <algorithm>

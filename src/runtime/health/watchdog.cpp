@@ -1,3 +1,4 @@
+// The watchdog's loop, and how it reports a failure or ends the process.
 #include "runtime/health/watchdog.hpp"
 
 #include <sysexits.h>
@@ -74,7 +75,7 @@ void Watchdog::watch(const std::stop_token& stop) {
     if (failed) save_failure();
     deliver_error();
   }
-  // If the process is exiting, a stage may still wait for a verdict, or hold its stream.
+  // If the process is exiting, a stage may still wait for a blame, or hold its stream.
   host_status.aborted.write(1);
   host_status.released.write(1);
 }
@@ -110,8 +111,9 @@ void Watchdog::deliver_error() {
   host_status.released.write(1);
 }
 
-/// A wait that the abort ends sends an alarm, which says more, and gets a head start. But the rank
-/// may be idle, or its kernel may find all that it awaits and never look.
+/// After an abort, answers peers that this rank has ended. A stage that is waiting sends an abort
+/// message, which says more, and so gets a head start. But the rank may be idle, or its kernel may
+/// find all that it awaits and never check for the abort.
 void Watchdog::report_ended_if_aborted() {
   constexpr std::chrono::milliseconds kHeadStart{500};
   if (context_.host_status->aborted.read() == 0) return;
@@ -173,7 +175,7 @@ void Watchdog::end_process(const Error& error, const std::string& why) {
   const auto callers_files = start_detached(before_exit_ ? before_exit_ : [] {});
   start_detached([] { std::ignore = std::fflush(nullptr); }).wait_until(end);
   callers_files.wait_until(end);
-  std::this_thread::sleep_for(200ms);  // For the alarm to reach all nodes.
+  std::this_thread::sleep_for(200ms);  // For the abort message to reach all nodes.
   ::_exit(EX_SOFTWARE);
 }
 

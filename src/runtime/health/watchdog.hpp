@@ -1,3 +1,4 @@
+// The host thread that watches a communicator's calls.
 #pragma once
 
 #include <chrono>
@@ -19,7 +20,7 @@ namespace shuttle::runtime {
 /// thread cannot: it may be anywhere, such as in a wait for that very stream.
 class Watchdog {
  public:
-  /// Collective. It must not outlive the context's mailbox.
+  /// Collective. It must not outlive the context's HostStatus.
   Watchdog(const transport::Bootstrap& bootstrap, const protocol::GroupContext& context,
            const Options& options);
 
@@ -27,7 +28,7 @@ class Watchdog {
   /// for, and this one has not been saved.
   [[nodiscard]] std::string dump() const;
   void save_failure();
-  /// For a rank that closes. A graph may keep its hotline open.
+  /// For a rank that closes. A graph may keep its heartbeat running.
   void note_closing();
 
  private:
