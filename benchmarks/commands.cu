@@ -1,3 +1,4 @@
+// The kernel that issues `proxy_rate`'s commands.
 #include <stdexcept>
 
 #include "backend/cuda/device/threads.cuh"

@@ -1,3 +1,4 @@
+// Opens a libfabric endpoint, and keeps a fixed number of writes in flight to each peer.
 #include "plain_writer.hpp"
 
 #include <rdma/fi_cm.h>

@@ -47,7 +47,7 @@ class Discarder final : public transport::Carrier {
   explicit Discarder(Tally& tally) : tally_(tally) {}
 
   bool start(const protocol::Put& put, std::uint64_t id, bool /*more*/) override {
-    if (put.bytes > 0) tally_.add(put);  // The proxy's own greetings have none.
+    if (put.bytes > 0) tally_.add(put);  // The proxy's connect check has none.
     started_.push_back(id);
     return true;
   }

@@ -1,3 +1,4 @@
+// Sets the environment that the tests need, and runs them.
 #include <gtest/gtest.h>
 
 #include <cstdlib>

@@ -1,4 +1,5 @@
-// Where a call's mail lies. Each function gives no words if that call gets no such mail.
+// Where the messages that a call receives lie. Each function gives no words if that call gets no
+// such message.
 #pragma once
 
 #include <span>
@@ -18,7 +19,7 @@ Words words_of(const T& object) {
   return words_at(&object, sizeof(T));
 }
 
-/// Raises the alarm that the reader would hear from `peer`, and returns its Fault.
+/// Posts the abort message that the reader would get from `peer`, and returns its Fault.
 inline Words post_abort(const protocol::Context& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
   protocol::AbortMessage* abort_message = &context.peer_signals().abort_messages[local_rank];

@@ -1,3 +1,4 @@
+// The wrappers that the linker puts in place of the clock, `poll`, `sched_yield` and `nanosleep`.
 #include "fuzz/clock.hpp"
 
 #include <poll.h>

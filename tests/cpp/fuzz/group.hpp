@@ -41,7 +41,7 @@ class Group {
     }
   }
 
-  /// Plays the network: every write that a rank has asked for lands.
+  /// Stands in for the network: every put that a rank has issued lands.
   void deliver() const {
     for (const protocol::GroupContext& source : contexts) {
       protocol::ProxyFifo* fifo = source.network().fifo;

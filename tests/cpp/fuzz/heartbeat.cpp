@@ -1,5 +1,5 @@
-// The hotline hears only datagrams that are whole and have its password, and none of those makes
-// the inquiry name a rank that does not exist.
+// The heartbeat accepts only datagrams that are whole and have its password, and none of those
+// makes the BlameTracker name a rank that does not exist.
 #include "runtime/health/heartbeat.hpp"
 
 #include <sys/socket.h>
@@ -131,13 +131,13 @@ bool fuzz_heartbeat(Input input) {
       has_ended[sample.datagram.from] = true;
     line.heartbeat.wake();
     blame_tracker.tick();
-    require(blame_tracker.waits().size() == 2, "the inquiry lost a wait");
+    require(blame_tracker.waits().size() == 2, "the tracker lost a wait");
     for (const runtime::BlameTracker::Wait& wait : blame_tracker.waits()) {
       require(wait.blame.culprit >= 0 && wait.blame.culprit < kGroupRanks &&
                   wait.blame.peer_state <= protocol::PeerState::kHeldUp &&
                   (wait.blame.peer_state != protocol::PeerState::kEnded ||
                    has_ended[wait.blame.culprit]),
-              "a baseless verdict: " +
+              "a baseless blame: " +
                   runtime::describe_wait(0, wait.peer, wait_report, wait.blame, 0));
     }
   }

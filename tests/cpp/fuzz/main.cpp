@@ -1,6 +1,6 @@
 // Runs a fuzz target on seeded inputs.
 //
-//   seeded_fuzz hotline|mail|startup FIRST_SEED COUNT
+//   seeded_fuzz heartbeat|messages|startup FIRST_SEED COUNT
 //   seeded_fuzz rejections
 #include <string_view>
 

@@ -1,4 +1,4 @@
-// Damaged mail gives a fault or some result, but no access out of range and no endless wait.
+// A damaged message gives a fault or some result, but no access out of range and no endless wait.
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -51,7 +51,7 @@ Damage read_damage(Input& input, int ranks) {
   const auto [stage, message_kind] = kKinds[input.below(kKinds.size())];
   const int reader = input.below(ranks);
   const int peer = (reader + 1 + input.below(ranks - 1)) % ranks;
-  // Most of a header is terms, which are only compared. Its rows and offsets come last.
+  // Most of a header is fields that are only compared. Its rows and offsets come last.
   const int word = message_kind == kHeader && input.flag() ? 28 + input.below(8) : input.byte();
   return {stage, message_kind, peer, word, input.word(), input.flag(), input.below(4), reader};
 }

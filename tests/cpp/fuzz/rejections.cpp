@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kFar = 1 << 20;  // Beyond any tensor here, and a multiple of any alignment.
 
-// Words of mail.
+// Indices of 32-bit words in messages.
 constexpr int kRowsNeeded = offsetof(protocol::CallHeader, rows_needed) / 4;
 constexpr int kXOffset = offsetof(protocol::CallHeader, x_offset) / 4;
 constexpr int kScalesOffset = offsetof(protocol::CallHeader, scales_offset) / 4;
@@ -46,7 +46,8 @@ void check_rejections() {
   const Scenario nodes_by_expert{.ranks = 4, .node_size = 2, .expert_major = true};
   const Scenario eager{.ranks = 4, .node_size = 2, .eager = true};
   const Scenario masked{.ranks = 3, .masks = true};
-  const int first_position = 1 + 3 * nodes.topk;  // Of a waybill: after the token and the choices.
+  // In a ForwardMeta: after the token and its top-k entries.
+  const int first_position = 1 + 3 * nodes.topk;
 
   struct Case {
     const char* what;
@@ -75,21 +76,21 @@ void check_rejections() {
       {"a record's row, in place", by_expert, {kDispatch, kRecord, 1, 0, kFar}},
       {"a record's expert, in a ring", ringed, {kDispatch, kRecord, 1, 0, 2}},
       {"a record's row, in a ring", ringed_by_expert, {kDispatch, kRecord, 1, 0, kFar}},
-      {"a waybill's position", nodes, {kDispatch, kForwardMeta, 2, first_position, kFar}},
-      {"a waybill's row", nodes_by_expert, {kDispatch, kForwardMeta, 2, 2 + 3 * 6, kFar}},
-      {"a note's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
-      {"a note's row, without a heap", ringed_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
-      {"an order's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
+      {"a ForwardMeta's position", nodes, {kDispatch, kForwardMeta, 2, first_position, kFar}},
+      {"a ForwardMeta's row", nodes_by_expert, {kDispatch, kForwardMeta, 2, 2 + 3 * 6, kFar}},
+      {"a SlotMeta's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
+      {"a SlotMeta's row, without a heap", ringed_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
+      {"a gather list's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
       {"an entry's token", node, {kPack, kEntry, 1, 0, 2}},
       {"an entry's token, when eager", eager, {kPack, kEntry, 2, 0, 0xffff}},
       {"an entry's slot", node, {kPack, kEntry, 1, 0, 6 << 16}},
       {"an entry's expert", masked, {kPack, kEntry, 1, 1, 2}},
       {"an entry's index", node, {kPack, kEntry, 1, 1, 100 << 16}},
-      {"a listing's count, too high for the next rank's rows", node, {kPack, kCounts, 1, 0, 4}},
-      {"a listing's negative count", nodes, {kPack, kCounts, 1, 0, -1}},
-      {"a listing's total", node, {kPack, kCounts, 1, 2, kFar}},
-      {"an alarm's culprit", node, {kDispatch, kAbort, 1, kCulprit, 3}},
-      {"an alarm's cause", node, {kDispatch, kAbort, 1, 0, 0xff}},
+      {"a list's count, too high for the next rank's rows", node, {kPack, kCounts, 1, 0, 4}},
+      {"a list's negative count", nodes, {kPack, kCounts, 1, 0, -1}},
+      {"a list's total", node, {kPack, kCounts, 1, 2, kFar}},
+      {"an abort message's culprit", node, {kDispatch, kAbort, 1, kCulprit, 3}},
+      {"an abort message's cause", node, {kDispatch, kAbort, 1, 0, 0xff}},
   };
   bool all = true;
   for (const Case& one : cases) all &= is_rejected(one.what, one.scenario, one.damage);
@@ -103,7 +104,7 @@ void check_rejections() {
                        .word = 1,
                        .value = INT32_MIN,
                        .reader = 2}};
-  require(!play(scenario)[2], "a waybill's owner that is no rank failed the call");
+  require(!play(scenario)[2], "a ForwardMeta's owner that is no rank failed the call");
 }
 
 }  // namespace shuttle::test::fuzz

@@ -1,3 +1,4 @@
+// Makes a scenario's calls on every rank, and damages the messages while their reader runs.
 #include "fuzz/scenario.hpp"
 
 #include <algorithm>

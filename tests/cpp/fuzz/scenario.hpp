@@ -1,4 +1,4 @@
-// A group that makes one call of each kind, and what happens to its mail.
+// A group that makes one call of each kind, and the damage to its messages.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,13 @@ enum class Stage : std::uint8_t { kPlan, kDispatch, kCombine, kPack, kWeigh };  
 
 enum class MessageKind : std::uint8_t {
   kAbort,        // It is raised too. The words are those of its Fault.
-  kHeader,       // Of a letter; in a low-latency call, the brief or the whole cover.
-  kCounts,       // Of a plan's letter, or of a listing.
+  kHeader,       // A CallHeader; in a low-latency call, the PackedHeader or the whole NetHeader.
+  kCounts,       // Of a plan, or of a low-latency dispatch.
   kRecord,       // Beside a dispatched token, in place or in a ring.
-  kForwardMeta,  // Beside one on a link.
+  kForwardMeta,  // Beside one in an RDMA ring.
   kSlotMeta,     // Beside a row in a combine's ring.
   kGatherList,
-  kEntry,       // Of a listing.
+  kEntry,       // Of a low-latency dispatch's list.
   kSlot,        // Of the staging: a row, and its scales or LogFMT's bounds.
   kPacketFlag,  // That ends a slot's or a list's first packet.
 };
@@ -32,7 +32,7 @@ struct Damage {
   int word;  // It wraps around.
   std::int32_t value;
   bool adds = false;  // The value to the word, in place of replacing it.
-  int item = 0;       // Which record, note, entry or slot.
+  int item = 0;       // Which record, SlotMeta, entry or slot.
   int reader = 0;
 };
 

@@ -9,7 +9,7 @@ bool fuzz_heartbeat(Input input);
 bool fuzz_messages(Input input);
 bool fuzz_startup(Input input);
 
-/// Each check on a peer's mail, with damage made for it.
+/// Each check on a peer's messages, with damage made for it.
 void check_rejections();
 
 }  // namespace shuttle::test::fuzz

@@ -1,5 +1,5 @@
-// Threads that run one at a time, each until it backs off. So a run repeats exactly, and mail can
-// be damaged between its writer's turn and its reader's.
+// Threads that run one at a time, each until it backs off. So a run repeats exactly, and a message
+// can be damaged between its writer's turn and its reader's.
 #pragma once
 
 #include <condition_variable>

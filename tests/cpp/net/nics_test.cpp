@@ -1,3 +1,4 @@
+// Finding a host's RDMA NICs, and the one nearest a GPU, in a fake sysfs.
 #include "net/nics.hpp"
 
 #include <gtest/gtest.h>

@@ -1,4 +1,5 @@
-// The way from a stage to a carrier: the queue, the backlog, and the room that a dock has.
+// The way from a stage to a carrier: the proxy's FIFO, its pending writes, and the room that an
+// RDMA buffer has.
 #include <gtest/gtest.h>
 
 #include <memory>

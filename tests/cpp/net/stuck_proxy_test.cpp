@@ -12,7 +12,7 @@
 namespace shuttle::test {
 namespace {
 
-/// The first of two nodes of one rank each. Its queue is full, and nobody empties it.
+/// The first of two nodes of one rank each. Its FIFO is full, and nobody empties it.
 class StuckProxy : public testing::Test {
  protected:
   StuckProxy() {

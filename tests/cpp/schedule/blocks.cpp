@@ -1,3 +1,4 @@
+// Implements the hooks: blocks as fibers, and their copies as actors that land bytes late.
 #include "schedule/blocks.hpp"
 
 #include <algorithm>
@@ -111,7 +112,7 @@ class Block final : public Actor {
 
 struct Hosts {
   std::list<Block> all;
-  std::vector<bool> at_work;  // Neither ended, nor waiting to meet.
+  std::vector<bool> at_work;  // Neither ended, nor waiting at the barrier.
 };
 Hosts* hosts = nullptr;
 

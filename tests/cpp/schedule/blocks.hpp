@@ -10,7 +10,7 @@ namespace shuttle::test::schedule {
 /// Runs `host(rank)` for every rank.
 void run_hosts(Scheduler& scheduler, int ranks, const std::function<void(int)>& host);
 
-/// For hosts: returns once all have come.
+/// A barrier for the hosts.
 void meet();
 
 }  // namespace shuttle::test::schedule

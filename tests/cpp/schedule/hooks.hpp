@@ -23,7 +23,7 @@ void run_blocks(int count, const std::function<void(int)>& stage);
 void store(void* to, const void* from, std::size_t bytes);
 /// The same, but a release does not wait for it.
 void tma_store(void* to, const void* from, std::size_t bytes);
-/// A bulk store that reads its source only as it lands.
+/// A TMA copy, which reads its source only as it lands.
 void tma_copy(void* to, const void* from, std::size_t bytes);
 void flush();
 

@@ -231,7 +231,7 @@ class Host {
                                .type = Type::kFloat32,
                                .weights = floats(input(reference.token_weights()))},
         {.x = x_out.data(), .incomplete = scenario_.masks ? flags : nullptr});
-    // So few rows would never fill the outbox.
+    // So few rows would never fill the send buffer.
     if (random_.percent(30))
       args.send_buffer_slots = std::min(args.send_buffer_slots, random_.between(1, 4));
     send(call, args, x, [=, this]() -> Results {
@@ -280,7 +280,7 @@ class Host {
     while (!sent_.empty()) receive(random_.bits() % sent_.size());
   }
 
-  /// A rejoin with no meeting must not pair different calls either, however far apart the ranks
+  /// A rejoin with no barrier must not pair different calls either, however far apart the ranks
   /// are.
   void unmask() {
     using protocol::MaskArgs;
@@ -307,7 +307,7 @@ class Host {
   int hook_percent_;  // How often a receive is put off.
   Mask mask_;         // As it was after the last receive.
   bool met_ = false;
-  bool reunited_ = false;         // With the stopped rank, so that nobody may be masked again.
+  bool reunited_ = false;         // The stopped rank is back, so nobody may be masked again.
   std::map<int, Routed> routed_;  // By batch.
   runtime::InFlight in_flight_;
   std::vector<Sent> sent_;

@@ -52,8 +52,8 @@ void report_signals() {
   }
 }
 
-/// Whether some rank told its host that it awaited the stopped one, or mail that lands there. The
-/// watchdogs can name nobody else.
+/// Whether some rank told its host that it awaited the stopped one, or a header that lands there.
+/// The watchdogs can name nobody else.
 bool is_suspected(const Group& group, int stopped) {
   for (const auto& context : group.contexts) {
     for (int peer = 0; peer < context.ranks && context.rank != stopped; ++peer) {

@@ -1,4 +1,4 @@
-// A throughput mover that does everything as late as protocol/mover.hpp allows.
+// A throughput mover that does everything as late as protocol/throughput/mover.hpp allows.
 #pragma once
 
 #include <array>

@@ -1,6 +1,6 @@
-// A port that keeps only the promises of protocol/network/net_command.hpp. Writes and their parts
-// land late and in any order, and read their source as they land. A chime comes some time after its
-// own.
+// A port that keeps only the promises of protocol/state/net_command.hpp. Puts and their parts land
+// late and in any order, and read their source as they land. A put's signal is raised some time
+// after its own bytes have landed.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 
 namespace shuttle::test::schedule {
 
-/// The writes from one rank to another.
+/// The puts from one rank to another.
 class Wire final : public Actor {
  public:
   Wire(Scheduler& scheduler, const protocol::Context& source, const protocol::Context& target)
@@ -55,7 +55,7 @@ class Wire final : public Actor {
   }
   void abandon_before(std::uint64_t number) { abandoned_ = number; }
 
-  Actor* proxy = nullptr;  // It hears of every write that has landed.
+  Actor* proxy = nullptr;  // It hears of every put that has landed.
 
  private:
   struct Flight {
@@ -65,7 +65,7 @@ class Wire final : public Actor {
     std::vector<Copy> packets;
   };
 
-  /// How many of the first writes may be on their way.
+  /// How many of the first puts may be on their way.
   [[nodiscard]] std::size_t started() const {
     const auto fenced = [](const Flight& flight) { return flight.put.fenced; };
     return std::find_if(flights_.begin() + 1, flights_.end(), fenced) - flights_.begin();

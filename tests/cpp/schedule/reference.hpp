@@ -28,7 +28,7 @@ inline Words as_floats(Words values) {
   return values;
 }
 
-/// A token, or the row that it has on a `host` or with an `expert`. Padding has no source.
+/// A token, or the row that it has on a `target` rank or with an `expert`. Padding has no source.
 struct Row {
   int source = -1;
   int token = -1;

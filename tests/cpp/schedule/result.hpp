@@ -1,4 +1,4 @@
-// A call's arrays, and the verdict on them.
+// A call's output arrays, and the check of them.
 #pragma once
 
 #include <algorithm>

@@ -37,7 +37,7 @@ struct Call {
     kLowLatencyDispatch,
     kLowLatencyCombine,
     kUnmask,   // Each rank clears its masks when it gets here, whatever is in flight.
-    kReunion,  // All ranks finish their calls and meet before they do that.
+    kReunion,  // All ranks finish their calls and pass a barrier before they do that.
   };
 
   Kind kind;
@@ -95,7 +95,7 @@ class Scenario {
   int window_bytes;
   int heap_percent;  // Of the tensors that could be in the heap.
   int low_latency_tokens;
-  int quitter = -1;  // A rank that leaves out the last calls before the reunion.
+  int quitter = -1;  // A rank that leaves out the last calls before the kBarrierAndUnmask.
   std::vector<Batch> batches;
   std::vector<Call> calls;
 
@@ -172,7 +172,7 @@ class Scenario {
 
   Random random_;
   int first_skipped_ = 0;
-  int reunion_ = 0;  // Its number.
+  int reunion_ = 0;  // The number of the kBarrierAndUnmask.
 };
 
 }  // namespace shuttle::test::schedule

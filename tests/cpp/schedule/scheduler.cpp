@@ -1,3 +1,4 @@
+// The scheduler's strategies, its virtual clock, and the stopping and waking of a rank.
 #include "schedule/scheduler.hpp"
 
 #include <algorithm>
@@ -65,7 +66,7 @@ bool Scheduler::step() {
   return true;
 }
 
-/// Only the place in a page counts, since the rest of an address differs from run to run.
+/// Only the offset in a page counts, since the rest of an address differs from run to run.
 std::uint64_t Scheduler::bit_of(const void* word) {
   const std::uint64_t offset = std::bit_cast<std::uintptr_t>(word) % 4096;
   return std::uint64_t{1} << (offset * 0x9e37'79b9'7f4a'7c15 >> 58U);
@@ -95,7 +96,7 @@ int Scheduler::standing(const Actor& actor) const {
   return strategy_ == Strategy::kSlowCarriers && actor.carries ? 0 : 1;
 }
 
-/// Any of the highest standing.
+/// Any runnable actor of the highest effective priority.
 Actor* Scheduler::choose() {
   const bool any = std::exchange(fair_, false);
   int highest = -1;

@@ -55,7 +55,7 @@ class Scheduler {
   /// the latest when nothing is left to do and `only_awaits(rank)`.
   void run(const std::function<bool()>& ended, const std::function<bool(int)>& only_awaits);
 
-  /// Counts a step of the running actor, and returns whether its turn is over.
+  /// Counts a step of the running actor, and returns whether its time slice is over.
   [[nodiscard]] bool step();
   void note_load(const void* word) { running_->polled |= bit_of(word); }
   /// Wakes those that have polled the word, or, without one, all.

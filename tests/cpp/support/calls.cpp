@@ -1,3 +1,4 @@
+// Stores a throughput case's arguments, makes its calls and compares their results.
 #include "support/calls.hpp"
 
 #include <gtest/gtest.h>

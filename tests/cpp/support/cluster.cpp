@@ -1,3 +1,4 @@
+// The clusters that tests run on, and the variables that describe them.
 #include "support/cluster.hpp"
 
 #include <array>

@@ -1,3 +1,4 @@
+// Allocation and copies, with CUDA or without.
 #include "support/device.hpp"
 
 #include <cstring>

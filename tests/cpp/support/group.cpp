@@ -1,3 +1,4 @@
+// Starts the ranks' threads, and gives them their all-gather, barriers and memory.
 #include "support/group.hpp"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// Stores a low-latency case's arguments, makes its calls and compares their results.
 #include "support/low_latency_calls.hpp"
 
 #include <gtest/gtest.h>

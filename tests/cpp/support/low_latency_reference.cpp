@@ -1,3 +1,4 @@
+// Draws the inputs of low-latency cases, and computes their results.
 #include "support/low_latency_reference.hpp"
 
 #include <algorithm>

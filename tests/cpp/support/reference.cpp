@@ -1,3 +1,4 @@
+// Draws the inputs of throughput cases, and computes their results.
 #include "support/reference.hpp"
 
 #include <algorithm>
@@ -251,7 +252,8 @@ class Gatherer {
     return any;
   }
 
-  /// The rounded sum of a token's distinct expert-major rows on `host`, in the order of its slots.
+  /// The rounded sum of a token's distinct expert-major rows on `target`, in the order of its
+  /// slots.
   [[nodiscard]] Bytes fold(int host, int rank, int token, std::span<float> weights) const {
     Sum sum(combine_.spec.type, combine_.spec.hidden);
     const auto ids = ids_of(routing_, rank, token);

@@ -1,3 +1,4 @@
+// Draws rows and weights, and sums them in FP32.
 #include "support/values.hpp"
 
 #include <cstring>

@@ -1,3 +1,4 @@
+// Reference FP8 quantisation, and LogFMT's error bounds.
 #include "support/wire_formats.hpp"
 
 #include <algorithm>

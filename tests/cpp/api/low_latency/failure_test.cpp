@@ -222,7 +222,8 @@ TEST_P(LowLatencyFailure, TimeoutNamesTheLateRankWhichThenFailsToo) {
   const ExpectedError error{ErrorCode::kTimeout, 1, {"0.3 s for rank 1"}};
   for (const auto expect_call_to_fail : {expect_dispatch_to_fail, expect_combine_to_fail}) {
     run_ranks(reference, [&](Rank& rank) {
-      // The handle comes from a patient communicator, so that a busy machine cannot fail its call.
+      // The handle comes from a communicator with a long timeout, so that a busy machine cannot
+      // fail its call.
       const LowLatencyRound earlier = dispatched(rank, reference);
       rank.connect(impatient);
       auto round = LowLatencyRound::prepare(rank, reference);
@@ -284,7 +285,7 @@ TEST_P(LowLatencyFailure, RefusalDoesNotFailAnEarlierCallThatIsReceivedLater) {
   run_ranks(reference, [&](Rank& rank) {
     const auto round = LowLatencyRound::prepare(rank, reference);
     const Ticket ticket = round.dispatch.send();
-    // Any number of refusals, since they take no staging area.
+    // Any number of refusals, since they take no staging buffer.
     for (int i = 0; i < 5; ++i) rank.communicator().refuse("nothing to do", rank.launch());
     rank.communicator().synchronize();
     rank.barrier();

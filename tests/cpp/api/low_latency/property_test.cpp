@@ -1,5 +1,6 @@
-// Random sequences of low-latency calls, with throughput rounds among them. Ranks meet only in the
-// calls, and each staging area is used many times, so ThreadSanitizer judges the protocol alone.
+// Random sequences of low-latency calls, with throughput rounds among them. Ranks synchronise only
+// in the calls, and each staging buffer is used many times, so ThreadSanitizer checks the protocol
+// alone.
 #include <gtest/gtest.h>
 
 #include <algorithm>

@@ -209,7 +209,7 @@ INSTANTIATE_TEST_SUITE_P(
 
 TEST_P(LowLatencyNodes, EveryWireFormatInRowsOfSeveralPackets) {
   const RoutingSpec routing{.tokens = GetParam().each_rank({2, 0, 1}), .experts = 6, .topk = 3};
-  // Rows of exactly one packet, and of the 4080 bytes that one holds beside a tag.
+  // Rows of exactly one packet, and of the 4080 bytes that one holds beside a flag.
   Cases cases{LowLatencyCase(routing, {.hidden = 2048}, {.hidden = 2040})};
   cases.emplace_back(routing, Dispatch{.hidden = 2040}, Combine{.hidden = 2048});
   for (const Quantization quantization : kQuantizations) {
@@ -222,7 +222,8 @@ TEST_P(LowLatencyNodes, EveryWireFormatInRowsOfSeveralPackets) {
 }
 
 TEST_P(LowLatencyNodes, AHotRankReturnsMoreRowsThanAnAreaHolds) {
-  // An area holds a row for each slot of one rank's tokens, and rank 1 returns those of all.
+  // A staging buffer holds a row for each slot of one rank's tokens, and rank 1 returns those of
+  // all.
   const int ranks = GetParam().ranks();
   check_both_ways({LowLatencyCase({.tokens = GetParam().each_rank({8}),
                                    .experts = 8 * ranks,

@@ -1,5 +1,5 @@
-// Eager delivery, in which a tag in the last 16 bytes of each 4096-byte tile stands for the signal.
-// A tag holds the call's epoch twice, and low-latency calls count their epochs from 1.
+// Eager delivery, in which a flag in the last 16 bytes of each 4096-byte packet stands for the
+// signal. A flag holds the call's epoch twice, and low-latency calls count their epochs from 1.
 #include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>
 
@@ -17,15 +17,16 @@ namespace {
 constexpr int kRanks = 4;
 constexpr int kMaxCallTokens = 3;
 constexpr int kMaxCallTopK = 3;
-constexpr int kMaxCallHidden = 4352;  // Three tiles of bfloat16.
+constexpr int kMaxCallHidden = 4352;  // Three packets of bfloat16.
 
-/// A dispatch, and its combine once or twice. The latter swaps the areas that the two calls use.
+/// A dispatch, and its combine once or twice. The latter swaps the staging buffers that the two
+/// calls use.
 struct Turn {
   LowLatencyCase reference;
   int combines = 1;
 };
 
-/// Is given the epoch of the turn's dispatch.
+/// Is given the epoch of the iteration's dispatch.
 using DrawTurn = std::function<Turn(std::uint64_t epoch)>;
 
 void perform(Rank& rank, const std::vector<Turn>& batch) {
@@ -46,7 +47,7 @@ void perform(Rank& rank, const std::vector<Turn>& batch) {
 
 struct Series {
   int rounds;
-  int rounds_per_batch = 20;  // Ranks meet, compare and free their memory between batches.
+  int rounds_per_batch = 20;  // Between batches, ranks synchronise, compare and free their memory.
   int ranks = kRanks;
 };
 
@@ -88,7 +89,8 @@ int random_hidden(Random& random, int unit) {
   return unit * random.between(1, random.pick({256, 256, 2176, kMaxCallHidden}) / unit);
 }
 
-/// Fills rows with the tags of this call and later ones, above all the next to use the same area.
+/// Fills rows with the flags of this call and later ones, above all the next to use the same
+/// staging buffer.
 void fill_with_tags(Bytes& rows, std::uint64_t epoch, Random& random) {
   std::vector<std::uint64_t> words;
   while (words.size() * sizeof(epoch) < rows.size()) {

@@ -277,7 +277,7 @@ TEST(Traffic, ATokenCrossesOncePerNode) {
 
 // Refusals.
 
-/// Rank 0 hears of rank 3's rows late, and its neighbour of rank 3's refusal at once.
+/// Rank 0 hears of rank 3's rows late, and its local peer of rank 3's refusal at once.
 TEST(NodesRefusal, OfALaterCallFailsNoReceiveBehindASlowProxy) {
   const ScopedCluster cluster({.nodes = 2, .node_size = 2, .lag = 100'000});
   const LowLatencyCase reference({.tokens = {6, 9, 7, 5}, .topk = 3, .ranks_per_node = 2});

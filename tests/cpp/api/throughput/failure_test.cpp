@@ -1,6 +1,7 @@
 // Calls that fail: every rank gets the same error, and no result looks plausible.
 //
-// Of four ranks in two nodes, the one at fault has a neighbour, a peer on its rail and one off it.
+// Of four ranks in two nodes, the one at fault has a local peer, a rail peer, and one that is
+// neither.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -235,7 +236,8 @@ void check_late_rank(Place place, const std::function<void(Round&, const Handle&
   impatient.timeout_seconds = 0.3;
   const ExpectedError error{ErrorCode::kTimeout, 1, {"0.3 s for rank 1 to enter the call"}};
   run_ranks(4, [&](Rank& rank) {
-    // The handle comes from a patient communicator, so that a busy machine cannot fail the plan.
+    // The handle comes from a communicator with a long timeout, so that a busy machine cannot fail
+    // the plan.
     Round earlier = Round::prepare(rank, reference);
     earlier.plan.run();
     rank.connect(impatient);

@@ -25,7 +25,7 @@ class Carriers {
     transport::Carrier::Events events;
   };
 
-  /// Takes each rank's peers. The first half of a dock is random, and the second zeros.
+  /// Takes each rank's peers. The first half of an RDMA buffer is random, and the second zeros.
   Carriers(const transport::libfabric::Library& library, fi_info& info,
            const std::vector<std::vector<int>>& peers, const transport::GpuInterface* gpu = nullptr)
       : ranks_(peers.size()) {
@@ -74,7 +74,7 @@ class Carriers {
                        put.bytes) == 0;
   }
 
-  /// Rank 0 sends rank 1 writes of many sizes, with and without chimes and bytes.
+  /// Rank 0 sends rank 1 puts of many sizes, with and without signals and bytes.
   void expect_exact_writes() {
     std::vector<protocol::Put> writes;
     std::vector<std::uint32_t> signal_ops;

@@ -1,3 +1,4 @@
+// Which libfabric provider and NIC a rank chooses, on hosts that the tests describe.
 #include "net/libfabric/choice.hpp"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// An assertion on the text of a start-up failure.
 #pragma once
 
 #include <gtest/gtest.h>

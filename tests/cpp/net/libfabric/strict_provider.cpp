@@ -1,3 +1,4 @@
+// The strict provider's tables of libfabric calls, and its checks.
 #include "net/libfabric/strict_provider.hpp"
 
 #include <gtest/gtest.h>

@@ -1,6 +1,7 @@
 // A provider in this process that demands what NICs may and tcp does not: every mode, descriptors,
-// virtual addresses, its own keys, memory bound to the endpoint and a receive for each chime. It
-// holds a batch back until its last write. Any breach fails the test. One exists at a time.
+// virtual addresses, its own keys, memory bound to the endpoint and a receive for each signal
+// operation. It holds a batch back until its last write. Any breach fails the test. One exists at a
+// time.
 #pragma once
 
 #include <rdma/fi_domain.h>
