@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <variant>
 
 #include "memory/gpu_interface.hpp"
@@ -16,9 +17,7 @@
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/layout.hpp"
 #include "protocol/throughput/plan.hpp"
-
-struct CUstream_st;
-struct CUevent_st;
+#include "shuttle/communicator.hpp"
 
 namespace shuttle::backend {
 
@@ -26,15 +25,6 @@ using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput
                           protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
                           protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,
                           protocol::low_latency::DispatchArgs, protocol::low_latency::CombineArgs>;
-
-/// A task's place among the caller's work, as in the public `Launch`.
-struct Schedule {
-  CUstream_st* stream;
-  CUevent_st* after;
-  CUevent_st* done;
-  bool wait;
-  int blocks;  // No stage takes more.
-};
 
 /// Its calls throw a Failure.
 class Executor {
@@ -58,8 +48,10 @@ class Executor {
   [[nodiscard]] virtual CUstream_st* stream() const = 0;
   [[nodiscard]] virtual bool capturing(CUstream_st* stream) const = 0;
 
-  virtual void run(const protocol::GroupContext& context, const Task& task,
-                   const Schedule& schedule) = 0;
+  /// No stage takes more than `blocks`, which stands in for `launch.sms`. A caller that has just
+  /// asked whether `launch.stream` is capturing passes the answer, so that CUDA is asked once.
+  virtual void run(const protocol::GroupContext& context, const Task& task, const Launch& launch,
+                   int blocks, std::optional<bool> capturing = std::nullopt) = 0;
   /// Whether all tasks have ended. Throws if the device has failed.
   virtual bool idle() = 0;
   virtual void synchronize() = 0;

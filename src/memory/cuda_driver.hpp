@@ -16,7 +16,12 @@ namespace shuttle::transport {
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetUuid)                \
+  X(cuEventQuery)                   \
+  X(cuEventRecord)                  \
   X(cuFlushGPUDirectRDMAWrites)     \
+  X(cuFuncSetAttribute)             \
+  X(cuKernelGetFunction)            \
+  X(cuLaunchKernelEx)               \
   X(cuLibraryGetGlobal)             \
   X(cuMemGetHandleForAddressRange)  \
   X(cuMemGetAllocationGranularity)  \
@@ -28,7 +33,10 @@ namespace shuttle::transport {
   X(cuMemAddressFree)               \
   X(cuMemMap)                       \
   X(cuMemUnmap)                     \
-  X(cuMemSetAccess)
+  X(cuMemSetAccess)                 \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamQuery)                  \
+  X(cuStreamWaitEvent)
 
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name being declared.

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdio>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -142,7 +143,8 @@ class Communicator::Impl {
     });
   }
 
-  void start(const backend::Task& task, const Launch& launch) {
+  /// `capturing` is of `launch.stream`, if the call has had to ask already.
+  void start(const backend::Task& task, const Launch& launch, std::optional<bool> capturing = {}) {
     expect_sms(launch);
     const bool low_latency = std::visit(
         []<typename Args>(const Args&) {
@@ -153,15 +155,13 @@ class Communicator::Impl {
     const std::uint64_t number = context_.host_status->launches.read() + 1;
     context_.host_status->launches.write(number);
     context_.launch = static_cast<std::uint32_t>(number);
-    executor_->run(
-        context_, task,
-        {launch.stream, launch.after, launch.done, launch.wait, std::min(wanted, max_blocks_)});
+    executor_->run(context_, task, launch, std::min(wanted, max_blocks_), capturing);
   }
 
   /// For a task that involves peers.
-  void run(const backend::Task& task, const Launch& launch) {
+  void run(const backend::Task& task, const Launch& launch, std::optional<bool> capturing = {}) {
     record_losses();
-    start(task, launch);
+    start(task, launch, capturing);
     finish(/*writes_too=*/!launch.send_only);
   }
 
@@ -184,15 +184,17 @@ class Communicator::Impl {
 
   Handle plan(const Routing& routing, void* memory, const Launch& launch) {
     protocol::throughput::PlanArgs args = runtime::plan_task(context_, routing, memory);
+    std::optional<bool> capturing;
     if (!routing.max_rows) {
-      if (executor_->capturing(launch.stream)) {
+      capturing = executor_->capturing(launch.stream);
+      if (*capturing) {
         throw BadArgument(
             "a CUDA graph cannot wait for counts on the host; give the rows of a "
             "worst-case output as max_rows (num_worst_tokens)");
       }
       args.plan_number = ++plan_number_;
     }
-    run(args, launch);
+    run(args, launch, capturing);
     planned_ids_ = args.ids.ids.data;
 
     Handle handle{.memory = memory,
@@ -227,10 +229,11 @@ class Communicator::Impl {
   /// Launches a low-latency call, or its send alone.
   template <typename Args>
   Ticket exchange(Args args, const Launch& launch) {
-    args.pending_slot = in_flight_.next_pending_slot(executor_->capturing(launch.stream));
+    const bool capturing = executor_->capturing(launch.stream);
+    args.pending_slot = in_flight_.next_pending_slot(capturing);
     args.send = true;
     args.receive = !launch.send_only;
-    run(args, launch);
+    run(args, launch, capturing);
     if (args.receive) return in_flight_.add(std::nullopt);
     std::swap(args.send, args.receive);
     return in_flight_.add(args);

@@ -143,8 +143,8 @@ class Executor final : public backend::Executor {
   [[nodiscard]] bool capturing(CUstream_st* /*stream*/) const override { return false; }
 
   void run(const protocol::GroupContext& context, const backend::Task& task,
-           const backend::Schedule& schedule) override {
-    std::visit([&](const auto& args) { run_stages(context, args, schedule.blocks); }, task);
+           const Launch& /*launch*/, int blocks, std::optional<bool> /*capturing*/) override {
+    std::visit([&](const auto& args) { run_stages(context, args, blocks); }, task);
   }
 
   bool idle() override { return true; }

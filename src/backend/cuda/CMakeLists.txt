@@ -4,7 +4,8 @@ if(SHUTTLE_CUDA)
     gpu_interface.cpp
     graph_lease.cpp
     kernel_table.cpp
-    nvtx.cpp)
+    nvtx.cpp
+    stream_order.cpp)
   add_subdirectory(kernels)
   add_subdirectory(device)
 else()

@@ -9,8 +9,9 @@
 
 #include "backend/cuda/graph_lease.hpp"
 #include "backend/cuda/kernel_table.hpp"
+#include "backend/cuda/owned.hpp"
+#include "backend/cuda/stream_order.hpp"
 #include "common/failure.hpp"
-#include "common/process.hpp"
 #include "memory/cuda_memory.hpp"
 #include "protocol/low_latency/membership.hpp"
 #include "protocol/low_latency/mover.hpp"
@@ -23,29 +24,6 @@ using Context = protocol::GroupContext;  // A kernel takes as much of it as it d
 using transport::Device;
 using transport::require;
 
-/// Owns a CUDA object, which `release` gives back.
-template <typename T>
-std::shared_ptr<T> own(const Device& device, T* object, auto release) {
-  return {object, [device, release, maker = transport::Process()](T* owned) {
-            if (!maker.is_current()) return;
-            const Device::Cleanup cleanup(device);
-            release(owned);
-          }};
-}
-
-std::shared_ptr<CUstream_st> make_stream(const Device& device, CUstream_st* given) {
-  if (given != nullptr) return {given, [](CUstream_st* /*callers*/) {}};
-  int highest = 0;
-  require(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "query stream priorities");
-  return own(device, create_stream(highest), cudaStreamDestroy);
-}
-
-std::shared_ptr<CUevent_st> make_event(const Device& device) {
-  cudaEvent_t event = nullptr;
-  require(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return own(device, event, cudaEventDestroy);
-}
-
 std::shared_ptr<protocol::HostStatus> make_host_status(const Device& device) {
   void* memory = nullptr;  // With unified addressing, the device uses the host's address.
   require(cudaHostAlloc(&memory, sizeof(protocol::HostStatus), cudaHostAllocMapped),
@@ -56,14 +34,15 @@ std::shared_ptr<protocol::HostStatus> make_host_status(const Device& device) {
 class Executor final : public backend::Executor {
  public:
   Executor(CUstream_st* stream, bool force_vectors)
-      : stream_(make_stream(device_, stream)),
-        memory_(device_, stream_.get()),
+      : order_(device_, stream),
+        memory_(device_, order_.stream()),
         path_(choose_path(device_, force_vectors)) {}
 
   transport::MemorySystem& memory() override { return memory_; }
   protocol::HostStatus& host_status() override { return *host_status_; }
 
   std::shared_ptr<transport::GpuInterface> span_nodes() override {
+    const Device::Scope scope(device_);
     const auto gpu = std::make_shared<GpuInterface>(device_, stream());
     kernels_ = KernelTable(path_, gpu.get());
     return gpu;
@@ -96,53 +75,45 @@ class Executor final : public backend::Executor {
     return sms_ / ranks_on_device;
   }
 
-  [[nodiscard]] CUstream_st* stream() const override { return stream_.get(); }
+  [[nodiscard]] CUstream_st* stream() const override { return order_.stream(); }
 
   [[nodiscard]] bool capturing(CUstream_st* stream) const override {
     const Device::Scope scope(device_);
-    return is_capturing(stream);
+    return order_.is_capturing(stream);
   }
 
-  void run(const Context& context, const backend::Task& task,
-           const backend::Schedule& schedule) override {
+  void run(const Context& context, const backend::Task& task, const Launch& launch, int blocks,
+           std::optional<bool> capturing) override {
     const Device::Scope scope(device_);
     const auto launch_with = [&](const Context& given) {
-      std::visit([&](const auto& args) { launch_stages(given, args, schedule.blocks); }, task);
+      std::visit([&](const auto& args) { launch_stages(given, args, blocks); }, task);
     };
-    current_ = choose_stream(schedule);
-    if (captured_) {
+    const auto [chosen, captured] = order_.begin(launch, capturing);
+    current_ = chosen;
+    if (captured) {
+      lease_to_graph(chosen, resources_);
       Context in_graph = context;
       in_graph.captured = true;
       launch_with(in_graph);
     } else {
       launch_with(context);
     }
-    if (schedule.done != nullptr) {
-      require(cudaEventRecord(schedule.done, current_), "record the given event");
-    }
-    if (current_ != stream()) {
-      require(cudaEventRecord(borrowed_.get(), current_), "order two streams");
-      borrowed_from_ = current_;
-    } else if (schedule.wait) {
-      chain(stream(), schedule.stream);
-    }
+    order_.end(launch, chosen);
   }
 
   bool idle() override {
     const Device::Scope scope(device_);
-    return ended(cudaEventQuery(borrowed_.get())) && ended(cudaStreamQuery(stream()));
+    return order_.idle();
   }
 
   void synchronize() override {
     const Device::Scope scope(device_);
-    require(cudaEventSynchronize(borrowed_.get()), kFinishCalls);
-    require(cudaStreamSynchronize(stream()), kFinishCalls);
+    order_.synchronize();
   }
 
   void drain() noexcept override {
     const Device::Cleanup cleanup(device_);
-    cudaEventSynchronize(borrowed_.get());
-    cudaStreamSynchronize(stream());
+    order_.drain();
     release_ended_leases();
   }
 
@@ -157,63 +128,18 @@ class Executor final : public backend::Executor {
   /// copy of its own.
   void copy_flight_recorder(const protocol::Context& context) override {
     const Device::Cleanup relaxed(device_);  // Some thread may be capturing.
-    const auto side = make_stream(device_, nullptr);
+    const auto side = make_stream(device_);
     require(cudaMemcpyAsync(&host_status_->flight_recorder, &context.state().flight_recorder,
                             sizeof(protocol::FlightRecorder), cudaMemcpyDeviceToHost, side.get()),
             "read GPU memory");
     const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
-    while (!ended(cudaStreamQuery(side.get())) && std::chrono::steady_clock::now() < end) {
+    while (!is_idle(side.get()) && std::chrono::steady_clock::now() < end) {
       std::this_thread::yield();
     }
   }
 
  private:
   static constexpr int kDefaultSms = 16;
-  static constexpr const char* kFinishCalls = "finish the calls on the GPU";
-
-  static bool ended(cudaError_t query) {
-    if (query == cudaErrorNotReady) return false;
-    require(query, kFinishCalls);
-    return true;
-  }
-
-  /// The stream to launch on, made to wait for all that the task must follow.
-  ///
-  /// A task that both follows the caller's stream and is waited for by it overlaps with nothing. If
-  /// the communication stream is idle, running it on the caller's stream keeps the same order and
-  /// saves two hops between streams, which cost as much as a small call's kernels.
-  cudaStream_t choose_stream(const backend::Schedule& schedule) {
-    const bool in_line = schedule.after == nullptr && schedule.wait &&
-                         !is_capturing(schedule.stream) && ended(cudaStreamQuery(stream()));
-    cudaStream_t chosen = in_line ? schedule.stream : stream();
-    if (schedule.after != nullptr) {
-      require(cudaStreamWaitEvent(chosen, schedule.after), "wait for the given event");
-    } else {
-      chain(schedule.stream, chosen);
-    }
-    captured_ = !in_line && is_capturing(chosen);
-    if (captured_) {
-      // Whoever replays the graph orders it with the other calls.
-      lease_to_graph(chosen, resources_);
-    } else if (borrowed_from_ && (borrowed_from_ != chosen || chosen == cudaStreamPerThread)) {
-      require(cudaStreamWaitEvent(chosen, borrowed_.get()), "order two streams");
-      borrowed_from_.reset();
-    }
-    return chosen;
-  }
-
-  static bool is_capturing(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    require(cudaStreamIsCapturing(stream, &status), "query a stream");
-    return status != cudaStreamCaptureStatusNone;
-  }
-
-  /// Makes `follower` wait for the work now queued on `leader`.
-  void chain(cudaStream_t leader, cudaStream_t follower) const {
-    if (leader == follower) return;
-    require(cudaEventRecord(link_.get(), leader), "order two streams");
-    require(cudaStreamWaitEvent(follower, link_.get()), "order two streams");
-  }
 
   /// Launches one block for each `grain` of `work`, at least one and at most `most`.
   template <typename Args>
@@ -221,13 +147,23 @@ class Executor final : public backend::Executor {
               std::int64_t grain, int most) const {
     const auto blocks = std::clamp<std::int64_t>(protocol::ceil_div(work, grain), 1, most);
     std::array<void*, 2> parameters{const_cast<Context*>(&context), const_cast<Args*>(&args)};
-    cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-    pdl.val.programmaticStreamSerializationAllowed = 1;
-    // Only code for sm_90 and later has the instruction that waits.
-    const unsigned attributes = kernel.uses_pdl && path_ == CopyPath::kTma ? 1 : 0;
-    const cudaLaunchConfig_t config{
-        dim3(blocks), dim3(kernel.threads), kernel.shared_bytes, current_, &pdl, attributes};
-    require(cudaLaunchKernelExC(&config, kernel.entry, parameters.data()), "launch a kernel");
+    CUlaunchAttribute pdl{};
+    pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    pdl.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = static_cast<unsigned>(kernel.threads),
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
+                                .hStream = current_,
+                                .attrs = &pdl,
+                                // Only code for sm_90 and later has the instruction that waits.
+                                .numAttrs = kernel.uses_pdl && path_ == CopyPath::kTma ? 1U : 0U};
+    require(
+        transport::driver().cuLaunchKernelEx(&config, kernel.function, parameters.data(), nullptr),
+        "launch a kernel");
   }
 
   void launch_stages(const Context& context, const protocol::throughput::LayoutArgs& args,
@@ -315,15 +251,10 @@ class Executor final : public backend::Executor {
 
   Device device_;
   int sms_ = device_.attribute(cudaDevAttrMultiProcessorCount);
-  std::shared_ptr<CUstream_st> stream_;
-  std::shared_ptr<CUevent_st> link_ = make_event(device_);
+  StreamOrder order_;
   std::shared_ptr<protocol::HostStatus> host_status_ = make_host_status(device_);
   transport::CudaMemory memory_;
-  cudaStream_t current_ = nullptr;  // Of the task being launched, as is the next.
-  bool captured_ = false;
-  // The end of the last task that ran on a caller's stream, and that stream until another waits.
-  std::shared_ptr<CUevent_st> borrowed_ = make_event(device_);
-  std::optional<cudaStream_t> borrowed_from_;
+  CUstream current_ = nullptr;       // Of the task being launched.
   std::shared_ptr<void> resources_;  // All that a kernel can touch.
 
   CopyPath path_;
@@ -337,13 +268,6 @@ bool available() {
   if (cudaGetDeviceCount(&devices) == cudaSuccess) return devices > 0;
   cudaGetLastError();
   return false;
-}
-
-CUstream_st* create_stream(int priority) {
-  cudaStream_t stream = nullptr;
-  require(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority),
-          "create a stream");
-  return stream;
 }
 
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* stream, bool force_vectors) {

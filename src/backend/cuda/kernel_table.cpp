@@ -17,15 +17,24 @@ Kernel prepare(Kernel kernel, CopyPath path, GpuInterface* across_nodes) {
     kernel.threads = attributes.maxThreadsPerBlock;
     if (kernel.shared_bytes > 0) kernel.shared_bytes = max_shared_bytes(path);
   }
-  require(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(kernel.shared_bytes)),
-          "give a kernel its shared memory", kRemedy);
+  const transport::Driver& driver = transport::driver();
+  if (across_nodes != nullptr) {
+    auto* const loaded = static_cast<CUkernel>(const_cast<void*>(kernel.entry));
+    require(driver.cuKernelGetFunction(&kernel.function, loaded), "load a kernel", kRemedy);
+  } else {
+    require(cudaGetFuncBySymbol(&kernel.function, kernel.entry), "load a kernel", kRemedy);
+  }
+  require(
+      driver.cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                static_cast<int>(kernel.shared_bytes)),
+      "give a kernel its shared memory", kRemedy);
   if (kernel.uses_pdl) {
     // Two kernels share an SM only if they split its memory alike between cache and scratch.
     constexpr int kScratchPercent = 42;
-    require(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 kScratchPercent),
-            "give a kernel its shared memory", kRemedy);
+    require(
+        driver.cuFuncSetAttribute(
+            kernel.function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, kScratchPercent),
+        "give a kernel its shared memory", kRemedy);
   }
   return kernel;
 }

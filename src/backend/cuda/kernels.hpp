@@ -4,14 +4,17 @@
 #include <cstddef>
 #include <cstdint>
 
+struct CUfunc_st;
+
 namespace shuttle::cuda_backend {
 
 struct Kernel {
   const void* entry;
   const char* name;  // Its twin for several nodes is found by this.
   int threads;
-  std::size_t shared_bytes;  // Dynamic.
-  bool uses_pdl = false;     // It waits by itself for the kernel before it.
+  std::size_t shared_bytes;       // Dynamic.
+  bool uses_pdl = false;          // It waits by itself for the kernel before it.
+  CUfunc_st* function = nullptr;  // Once it is loaded.
 };
 
 /// The first two members of the Kernel for an `extern "C"` entry.

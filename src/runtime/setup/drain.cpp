@@ -105,8 +105,7 @@ void await_local_peers_rows(const protocol::Context& context, backend::Executor&
 }  // namespace
 
 void check_connections(const protocol::GroupContext& context, backend::Executor& executor) {
-  executor.run(context, protocol::ConnectCheckArgs{},
-               {executor.stream(), nullptr, nullptr, true, 1});
+  executor.run(context, protocol::ConnectCheckArgs{}, {.stream = executor.stream()}, 1);
   Waits waits(transport::connect_timeout(nanoseconds(context.timeout_ns)));
   for (int peer = 0; peer < context.ranks; ++peer) {
     if (!context.writes_to(peer)) continue;

@@ -90,7 +90,7 @@ class Caller {
       if (!words.empty()) wounds_.push_back({&one, &words[one.word % words.size()]});
     }
     damage();
-    group_.executors[context_.rank]->run(context_, args, {nullptr, nullptr, nullptr, true, 1});
+    group_.executors[context_.rank]->run(context_, args, {}, 1);
     repair();
     wounds_.clear();
   }

@@ -82,8 +82,7 @@ class Host {
   static void overwrite(Array array) { std::ranges::fill(array, as_float(-7)); }
 
   void launch(const backend::Task& task) {
-    group_.executors[rank_]->run(context_, task,
-                                 {nullptr, nullptr, nullptr, true, random_.pick({1, 2, 2, 3, 4})});
+    group_.executors[rank_]->run(context_, task, {}, random_.pick({1, 2, 2, 3, 4}));
   }
 
   void check(const Call& call, const Results& results) {
