@@ -79,7 +79,7 @@ void churn(Communicator& communicator, const Device& device, int seed) {
   SCOPED_TRACE("seed " + std::to_string(seed));
   Random random(seed);
   std::array<std::pair<std::shared_ptr<void>, Bytes>, 8> live;
-  for (int turn = 0; turn < 200; ++turn) {
+  for (int iteration = 0; iteration < 200; ++iteration) {
     auto& [block, marks] = live[random.bits() % live.size()];
     if (block) {
       ASSERT_TRUE(device.download(block.get(), marks.size()) == marks);

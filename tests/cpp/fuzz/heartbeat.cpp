@@ -30,9 +30,9 @@ struct Datagram {
 };
 
 /// Rank 0 of a group whose other ranks seem to have the same socket, and so never answer.
-class Line {
+class LoneRank {
  public:
-  Line() : heartbeat(transport::Bootstrap(0, kGroupRanks, all_gather_)) {}
+  LoneRank() : heartbeat(transport::Bootstrap(0, kGroupRanks, all_gather_)) {}
 
   void send(const Datagram& datagram, std::size_t bytes) const {
     std::array<std::byte, 2 * sizeof(Datagram)> padded{};
@@ -70,9 +70,9 @@ struct Sample {
   bool is_reply;
 };
 
-Sample read_sample(Input& input, const Line& line) {
+Sample read_sample(Input& input, const LoneRank& lone) {
   const auto usually = [&](int value) { return input.below(8) == 7 ? input.word() : value; };
-  Datagram datagram{line.contact.password,
+  Datagram datagram{lone.contact.password,
                     static_cast<std::uint32_t>(usually(Datagram::kAnswer)),
                     static_cast<std::int16_t>(usually(1 + input.below(2))),
                     static_cast<std::int16_t>(usually(0)),
@@ -82,15 +82,15 @@ Sample read_sample(Input& input, const Line& line) {
   const std::size_t bytes =
       input.below(8) == 7 ? input.below(2 * sizeof(Datagram)) : sizeof(Datagram);
   return {datagram, bytes,
-          bytes == sizeof(Datagram) && datagram.password == line.contact.password &&
+          bytes == sizeof(Datagram) && datagram.password == lone.contact.password &&
               datagram.to == 0 && datagram.from >= 0 && datagram.from < kGroupRanks &&
               datagram.kind != Datagram::kQuestion && datagram.kind != Datagram::kWake};
 }
 
-void expect_reply(Line& line, const Sample& sample) {
-  line.send(sample.datagram, sample.bytes);
+void expect_reply(LoneRank& lone, const Sample& sample) {
+  lone.send(sample.datagram, sample.bytes);
 
-  const auto replies = line.heartbeat.serve({}, runtime::BlameTracker::kTick);
+  const auto replies = lone.heartbeat.serve({}, runtime::BlameTracker::kTick);
   // A question from rank 0 is answered to rank 0.
   if (sample.datagram.kind == Datagram::kQuestion && sample.datagram.from == 0) return;
   require(replies.size() == (sample.is_reply ? 1 : 0), "a datagram was misjudged");
@@ -105,22 +105,22 @@ void expect_reply(Line& line, const Sample& sample) {
 
 bool fuzz_heartbeat(Input input) {
   set_pace(Pace::kStill);
-  Line line;
-  const Sample first = read_sample(input, line);
-  expect_reply(line, first);
+  LoneRank lone;
+  const Sample first = read_sample(input, lone);
+  expect_reply(lone, first);
 
   const auto host_status = std::make_unique<protocol::HostStatus>();
   protocol::Context context{{0, kGroupRanks}};
   context.host_status = host_status.get();
   context.masks = input.flag();
-  runtime::BlameTracker blame_tracker(context, line.heartbeat);
+  runtime::BlameTracker blame_tracker(context, lone.heartbeat);
   std::array<bool, kGroupRanks> has_ended{};
   for (std::uint32_t tick = 1; tick <= 6; ++tick) {
     const protocol::WaitReport wait_report{tick, 1, protocol::Operation::kLowLatencyDispatch, {}};
     for (const int peer : {1, 2})
       host_status->wait_reports[peer].write(std::bit_cast<std::uint64_t>(wait_report));
-    const Sample sample = read_sample(input, line);
-    line.send(sample.datagram, sample.bytes);
+    const Sample sample = read_sample(input, lone);
+    lone.send(sample.datagram, sample.bytes);
     const auto said = std::bit_cast<protocol::Blame>(
         std::array{sample.datagram.status[2], sample.datagram.status[3]});
     if (sample.is_reply && said.peer_state == protocol::PeerState::kEnded &&
@@ -129,16 +129,16 @@ bool fuzz_heartbeat(Input input) {
     }
     if (sample.is_reply && sample.datagram.kind == Datagram::kClose)
       has_ended[sample.datagram.from] = true;
-    line.heartbeat.wake();
+    lone.heartbeat.wake();
     blame_tracker.tick();
     require(blame_tracker.waits().size() == 2, "the tracker lost a wait");
     for (const runtime::BlameTracker::Wait& wait : blame_tracker.waits()) {
-      require(wait.blame.culprit >= 0 && wait.blame.culprit < kGroupRanks &&
-                  wait.blame.peer_state <= protocol::PeerState::kHeldUp &&
-                  (wait.blame.peer_state != protocol::PeerState::kEnded ||
-                   has_ended[wait.blame.culprit]),
-              "a baseless blame: " +
-                  runtime::describe_wait(0, wait.peer, wait_report, wait.blame, 0));
+      require(
+          wait.blame.culprit >= 0 && wait.blame.culprit < kGroupRanks &&
+              wait.blame.peer_state <= protocol::PeerState::kHeldUp &&
+              (wait.blame.peer_state != protocol::PeerState::kEnded ||
+               has_ended[wait.blame.culprit]),
+          "a baseless blame: " + runtime::describe_wait(0, wait.peer, wait_report, wait.blame, 0));
     }
   }
   return !first.is_reply;

@@ -29,25 +29,26 @@ Scenario read_scenario(Input& input) {
 Damage read_damage(Input& input, int ranks) {
   using enum Stage;
   using enum MessageKind;
-  constexpr auto kKinds = std::to_array<std::pair<Stage, MessageKind>>({{kPlan, kHeader},
-                                                                        {kPlan, kCounts},
-                                                                        {kPlan, kCounts},
-                                                                        {kDispatch, kHeader},
-                                                                        {kDispatch, kAbort},
-                                                                        {kDispatch, kRecord},
-                                                                        {kDispatch, kForwardMeta},
-                                                                        {kCombine, kHeader},
-                                                                        {kCombine, kSlotMeta},
-                                                                        {kCombine, kGatherList},
-                                                                        {kPack, kHeader},
-                                                                        {kPack, kAbort},
-                                                                        {kPack, kCounts},
-                                                                        {kPack, kEntry},
-                                                                        {kPack, kSlot},
-                                                                        {kPack, kPacketFlag},
-                                                                        {kWeigh, kHeader},
-                                                                        {kWeigh, kSlot},
-                                                                        {kWeigh, kPacketFlag}});
+  constexpr auto kKinds =
+      std::to_array<std::pair<Stage, MessageKind>>({{kPlan, kHeader},
+                                                    {kPlan, kCounts},
+                                                    {kPlan, kCounts},
+                                                    {kDispatch, kHeader},
+                                                    {kDispatch, kAbort},
+                                                    {kDispatch, kRecord},
+                                                    {kDispatch, kForwardMeta},
+                                                    {kCombine, kHeader},
+                                                    {kCombine, kSlotMeta},
+                                                    {kCombine, kGatherList},
+                                                    {kLowLatencyDispatch, kHeader},
+                                                    {kLowLatencyDispatch, kAbort},
+                                                    {kLowLatencyDispatch, kCounts},
+                                                    {kLowLatencyDispatch, kEntry},
+                                                    {kLowLatencyDispatch, kSlot},
+                                                    {kLowLatencyDispatch, kPacketFlag},
+                                                    {kLowLatencyCombine, kHeader},
+                                                    {kLowLatencyCombine, kSlot},
+                                                    {kLowLatencyCombine, kPacketFlag}});
   const auto [stage, message_kind] = kKinds[input.below(kKinds.size())];
   const int reader = input.below(ranks);
   const int peer = (reader + 1 + input.below(ranks - 1)) % ranks;

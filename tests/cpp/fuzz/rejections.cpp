@@ -40,8 +40,8 @@ void check_rejections() {
   // The peer is not the last rank, nor the reader's only one, so no guess would name it.
   const Scenario node{.ranks = 3, .tokens = 2, .extras = true};
   const Scenario by_expert{.ranks = 3, .expert_major = true};
-  const Scenario ringed{.ranks = 3, .in_heap = 0};
-  const Scenario ringed_by_expert{.ranks = 3, .expert_major = true, .in_heap = 0};
+  const Scenario in_rings{.ranks = 3, .in_heap = 0};
+  const Scenario in_rings_by_expert{.ranks = 3, .expert_major = true, .in_heap = 0};
   const Scenario nodes{.ranks = 4, .node_size = 2};
   const Scenario nodes_by_expert{.ranks = 4, .node_size = 2, .expert_major = true};
   const Scenario eager{.ranks = 4, .node_size = 2, .eager = true};
@@ -74,21 +74,23 @@ void check_rejections() {
       {"a record's expert, in place", node, {kDispatch, kRecord, 1, 0, 2}},
       {"a record's negative expert", node, {kDispatch, kRecord, 1, 0, -2}},
       {"a record's row, in place", by_expert, {kDispatch, kRecord, 1, 0, kFar}},
-      {"a record's expert, in a ring", ringed, {kDispatch, kRecord, 1, 0, 2}},
-      {"a record's row, in a ring", ringed_by_expert, {kDispatch, kRecord, 1, 0, kFar}},
+      {"a record's expert, in a ring", in_rings, {kDispatch, kRecord, 1, 0, 2}},
+      {"a record's row, in a ring", in_rings_by_expert, {kDispatch, kRecord, 1, 0, kFar}},
       {"a ForwardMeta's position", nodes, {kDispatch, kForwardMeta, 2, first_position, kFar}},
       {"a ForwardMeta's row", nodes_by_expert, {kDispatch, kForwardMeta, 2, 2 + 3 * 6, kFar}},
       {"a SlotMeta's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
-      {"a SlotMeta's row, without a heap", ringed_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
+      {"a SlotMeta's row, without a heap", in_rings_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
       {"a gather list's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
-      {"an entry's token", node, {kPack, kEntry, 1, 0, 2}},
-      {"an entry's token, when eager", eager, {kPack, kEntry, 2, 0, 0xffff}},
-      {"an entry's slot", node, {kPack, kEntry, 1, 0, 6 << 16}},
-      {"an entry's expert", masked, {kPack, kEntry, 1, 1, 2}},
-      {"an entry's index", node, {kPack, kEntry, 1, 1, 100 << 16}},
-      {"a list's count, too high for the next rank's rows", node, {kPack, kCounts, 1, 0, 4}},
-      {"a list's negative count", nodes, {kPack, kCounts, 1, 0, -1}},
-      {"a list's total", node, {kPack, kCounts, 1, 2, kFar}},
+      {"an entry's token", node, {kLowLatencyDispatch, kEntry, 1, 0, 2}},
+      {"an entry's token, when eager", eager, {kLowLatencyDispatch, kEntry, 2, 0, 0xffff}},
+      {"an entry's slot", node, {kLowLatencyDispatch, kEntry, 1, 0, 6 << 16}},
+      {"an entry's expert", masked, {kLowLatencyDispatch, kEntry, 1, 1, 2}},
+      {"an entry's index", node, {kLowLatencyDispatch, kEntry, 1, 1, 100 << 16}},
+      {"a list's count, too high for the next rank's rows",
+       node,
+       {kLowLatencyDispatch, kCounts, 1, 0, 4}},
+      {"a list's negative count", nodes, {kLowLatencyDispatch, kCounts, 1, 0, -1}},
+      {"a list's total", node, {kLowLatencyDispatch, kCounts, 1, 2, kFar}},
       {"an abort message's culprit", node, {kDispatch, kAbort, 1, kCulprit, 3}},
       {"an abort message's cause", node, {kDispatch, kAbort, 1, 0, 0xff}},
   };

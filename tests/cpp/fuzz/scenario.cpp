@@ -47,7 +47,7 @@ class Caller {
   static constexpr int kLocal = Scenario::kLocalExperts;
   using Element = std::uint16_t;
 
-  struct Wound {
+  struct DamagedWord {
     const Damage* damage;
     std::int32_t* word;
     std::int32_t before = 0;
@@ -67,17 +67,17 @@ class Caller {
   }
 
   void damage() {
-    for (Wound& wound : wounds_) {
-      wound.before = *wound.word;
-      const std::uint32_t base = wound.damage->adds ? wound.before : 0;
-      *wound.word = wound.after = static_cast<std::int32_t>(base + wound.damage->value);
+    for (DamagedWord& damaged : damaged_words_) {
+      damaged.before = *damaged.word;
+      const std::uint32_t base = damaged.damage->adds ? damaged.before : 0;
+      *damaged.word = damaged.after = static_cast<std::int32_t>(base + damaged.damage->value);
     }
   }
 
   /// Others may read the same word, and its writer may take it for its own.
   void repair() {
-    for (const Wound& wound : std::views::reverse(wounds_)) {
-      if (*wound.word == wound.after) *wound.word = wound.before;
+    for (const DamagedWord& damaged : std::views::reverse(damaged_words_)) {
+      if (*damaged.word == damaged.after) *damaged.word = damaged.before;
     }
   }
 
@@ -87,12 +87,12 @@ class Caller {
     for (const Damage& one : scenario_.damages) {
       if (one.stage != stage || one.reader != context_.rank || failed()) continue;
       const Words words = find_message(call, args, one);
-      if (!words.empty()) wounds_.push_back({&one, &words[one.word % words.size()]});
+      if (!words.empty()) damaged_words_.push_back({&one, &words[one.word % words.size()]});
     }
     damage();
     group_.executors[context_.rank]->run(context_, args, {}, 1);
     repair();
-    wounds_.clear();
+    damaged_words_.clear();
   }
 
   [[nodiscard]] bool failed() const { return context_.host_status->failed.reached(1); }
@@ -168,7 +168,7 @@ class Caller {
     const int rows = kLocal * capacity;
     const bool fp8 = scenario_.extras;
     const Words counts(array<std::int32_t>(kLocal), kLocal);
-    exchange(Stage::kPack, Operation::kLowLatencyDispatch, handle,
+    exchange(Stage::kLowLatencyDispatch, Operation::kLowLatencyDispatch, handle,
              LowLatencyDispatchInput{array<Element>(tokens_ * kHidden), kHidden, Type::kBFloat16,
                                      ids_, fp8 ? Quantization::kPlain : Quantization::kNone},
              LowLatencyDispatchOutput{array<std::byte>(rows * kHidden * (fp8 ? 1 : 2)),
@@ -176,7 +176,7 @@ class Caller {
                                       array<std::int32_t>(rows),
                                       array<std::int64_t>(kLocal * scenario_.ranks)});
     for (const int count : counts) require(count >= 0 && count <= capacity, "an impossible count");
-    exchange(Stage::kWeigh, Operation::kLowLatencyCombine, handle,
+    exchange(Stage::kLowLatencyCombine, Operation::kLowLatencyCombine, handle,
              LowLatencyCombineInput{.x = array<Element>(rows * kHidden),
                                     .hidden = kHidden,
                                     .weights = array<float>(tokens_ * topk_),
@@ -193,7 +193,7 @@ class Caller {
   ExpertIds ids_;
   std::size_t heap_left_ = Group::kHeapBytes;  // From the top, where the gap begins.
   std::vector<std::shared_ptr<void>> memory_;
-  std::vector<Wound> wounds_;
+  std::vector<DamagedWord> damaged_words_;
 };
 
 }  // namespace

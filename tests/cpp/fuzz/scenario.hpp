@@ -9,7 +9,13 @@
 
 namespace shuttle::test::fuzz {
 
-enum class Stage : std::uint8_t { kPlan, kDispatch, kCombine, kPack, kWeigh };  // In this order.
+enum class Stage : std::uint8_t {
+  kPlan,
+  kDispatch,
+  kCombine,
+  kLowLatencyDispatch,
+  kLowLatencyCombine
+};  // In this order.
 
 enum class MessageKind : std::uint8_t {
   kAbort,        // It is raised too. The words are those of its Fault.

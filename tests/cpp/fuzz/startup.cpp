@@ -14,7 +14,7 @@
 namespace shuttle::test::fuzz {
 namespace {
 
-struct Blot {
+struct RecordDamage {
   int round;
   int writer;
   std::optional<int> reader;  // All, if there is none.
@@ -24,11 +24,12 @@ struct Blot {
 };
 
 /// What the all-gather throws where a real one would time out.
-struct Deserted : std::exception {};
+struct RankLeft : std::exception {};
 
 class Gathering {
  public:
-  Gathering(int ranks, const Blot& blot) : ranks_(ranks), blot_(blot), records_(ranks) {}
+  Gathering(int ranks, const RecordDamage& damage)
+      : ranks_(ranks), damage_(damage), records_(ranks) {}
 
   void gather(int rank, std::span<const std::byte> mine, std::span<std::byte> all) {
     std::unique_lock lock(mutex_);
@@ -38,28 +39,28 @@ class Gathering {
     const auto complete = [&] {
       return std::ranges::all_of(records_, [&](const auto& sent) { return sent.size() > round; });
     };
-    changed_.wait(lock, [&] { return complete() || deserted_; });
-    if (!complete()) throw Deserted();
+    changed_.wait(lock, [&] { return complete() || rank_left_; });
+    if (!complete()) throw RankLeft();
     for (int writer = 0; writer < ranks_; ++writer) {
       std::memcpy(&all[writer * mine.size()], records_[writer][round].data(), mine.size());
     }
-    if (static_cast<int>(round) != blot_.round || blot_.reader.value_or(rank) != rank) return;
-    std::memcpy(&all[blot_.writer * mine.size() + blot_.offset], &blot_.value, blot_.bytes);
+    if (static_cast<int>(round) != damage_.round || damage_.reader.value_or(rank) != rank) return;
+    std::memcpy(&all[damage_.writer * mine.size() + damage_.offset], &damage_.value, damage_.bytes);
   }
 
   void leave() {
     const std::scoped_lock lock(mutex_);
-    deserted_ = true;
+    rank_left_ = true;
     changed_.notify_all();
   }
 
  private:
   int ranks_;
-  Blot blot_;
+  RecordDamage damage_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::vector<std::vector<std::byte>>> records_;  // By rank and round.
-  bool deserted_ = false;
+  bool rank_left_ = false;
 };
 
 template <typename Body>
@@ -109,17 +110,17 @@ bool fuzz_startup(Input input) {
   if (nodes) options.network.ranks_per_node = 1;
 
   // The last of these rounds is past the end. Few records have more than 128 bytes.
-  Blot blot{.round = input.below(nodes ? 18 : 8),
-            .writer = input.below(ranks),
-            .reader = {},
-            .offset = 0,
-            .bytes = input.flag() ? 4 : 1,
-            .value = input.word()};
-  blot.offset =
-      input.below(128 / blot.bytes) * blot.bytes + (input.below(8) == 0 ? 128 * input.below(4) : 0);
-  if (input.flag()) blot.reader = input.below(ranks);
+  RecordDamage damage{.round = input.below(nodes ? 18 : 8),
+                      .writer = input.below(ranks),
+                      .reader = {},
+                      .offset = 0,
+                      .bytes = input.flag() ? 4 : 1,
+                      .value = input.word()};
+  damage.offset = input.below(128 / damage.bytes) * damage.bytes +
+                  (input.below(8) == 0 ? 128 * input.below(4) : 0);
+  if (input.flag()) damage.reader = input.below(ranks);
 
-  Gathering gathering(ranks, blot);
+  Gathering gathering(ranks, damage);
   std::vector<std::optional<Communicator>> group(ranks);
   on_ranks(ranks, [&](int rank) {
     try {
@@ -127,8 +128,8 @@ bool fuzz_startup(Input input) {
           rank, ranks, [&](auto mine, auto all) { gathering.gather(rank, mine, all); }, options);
     } catch (const Error& error) {
       expect_clear(error, ranks);
-    } catch (const Deserted&) {
-      require(blot.reader.has_value(), "ranks that read the same records made different rounds");
+    } catch (const RankLeft&) {
+      require(damage.reader.has_value(), "ranks that read the same records made different rounds");
     }
     gathering.leave();
   });
@@ -139,7 +140,7 @@ bool fuzz_startup(Input input) {
       pass_rows_round(*group[rank]);
     } catch (const Error& error) {
       // Ranks that read different records may differ on the group's identity.
-      require(blot.reader && error.code() == ErrorCode::kMismatch, error.what());
+      require(damage.reader && error.code() == ErrorCode::kMismatch, error.what());
     }
   });
   return false;

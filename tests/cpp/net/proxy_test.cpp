@@ -73,7 +73,7 @@ TEST(PendingWrites, JoinsWritesThatContinueEachOtherAndWaitsForNoStuckPeer) {
   EXPECT_FALSE(pending.oldest());
 }
 
-TEST(PendingWrites, HoldsAFencedWriteAndAllBehindItEvenForAnExcusedPeer) {
+TEST(PendingWrites, HoldsAFencedWriteAndAllBehindItEvenForAnAbandonedPeer) {
   transport::PendingWrites pending(2);
   pending.add({1, 32, 0, 128, SignalOp::of(7)}, 0);
   pending.add({1, 32, 32, 160, SignalOp::of(7), true}, 1);
@@ -97,8 +97,8 @@ TEST(PendingWrites, StartsEachWriteOnceAndInOrderHoweverFewTheCarrierTakes) {
     transport::PendingWrites pending(2);
     Recorder carrier;
     decltype(carrier.writes) added;
-    for (int turn = 0; turn < 40; ++turn) {
-      for (int i = 0; turn < 8 && i < 5; ++i) {
+    for (int iteration = 0; iteration < 40; ++iteration) {
+      for (int i = 0; iteration < 8 && i < 5; ++i) {
         const Put put{1, 16, 32 * std::ssize(added), 0, SignalOp::of(7)};
         pending.add(put, added.size());
         added.push_back(fields(put));
@@ -112,7 +112,7 @@ TEST(PendingWrites, StartsEachWriteOnceAndInOrderHoweverFewTheCarrierTakes) {
   }
 }
 
-TEST(RdmaBuffer, HasAnOutboxForEveryRowOfAnEvenCombine) {
+TEST(RdmaBuffer, HasASendBufferForEveryRowOfAnEvenCombine) {
   constexpr int kTokens = 512;
   constexpr int kHidden = 7168;
   for (const int ranks : {16, 64, kMaxRanks}) {

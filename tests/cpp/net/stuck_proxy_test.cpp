@@ -40,7 +40,7 @@ class StuckProxy : public testing::Test {
   protocol::GroupContext context_;
 };
 
-TEST_F(StuckProxy, FailsTheSendAtItsDeadlineAndLeavesTheCallInTheJournal) {
+TEST_F(StuckProxy, FailsTheSendAtItsDeadlineAndLeavesTheCallInTheFlightRecorder) {
   constexpr auto kOperation = protocol::Operation::kLowLatencyCombine;
   protocol::low_latency::CommonArgs args{};
   args.call_record = {3, 512, 8, 2, Type::kBFloat16, kOperation};

@@ -144,7 +144,7 @@ void run_hosts(Scheduler& chosen, int ranks, const std::function<void(int)>& hos
   hosts = nullptr;
 }
 
-void meet() {
+void barrier() {
   running->ready = false;
   hosts->at_work[running->rank] = false;
   if (std::ranges::count(hosts->at_work, true) == 0) {
@@ -176,10 +176,10 @@ void back_off(std::uint64_t polls) {
   constexpr std::uint64_t kManyPolls = 12;
   if (polls > kManyPolls) scheduler->be_fair_once();  // Blocks can keep each other awake.
   Block& block = *running;
-  block.asleep = !block.stirred;
+  block.asleep = !block.polled_word_changed;
   if (scheduler->step() || block.asleep) block.suspend();
   block.polled = 0;
-  block.stirred = false;
+  block.polled_word_changed = false;
 }
 
 void store(void* to, const void* from, std::size_t bytes) {

@@ -11,6 +11,6 @@ namespace shuttle::test::schedule {
 void run_hosts(Scheduler& scheduler, int ranks, const std::function<void(int)>& host);
 
 /// A barrier for the hosts.
-void meet();
+void barrier();
 
 }  // namespace shuttle::test::schedule

@@ -41,7 +41,7 @@ class Host {
       if (call.kind == Call::kLowLatencyDispatch) low_latency_dispatch(call, reference);
       if (call.kind == Call::kLowLatencyCombine) low_latency_combine(call, reference);
       if (call.kind == Call::kUnmask) unmask();
-      if (call.kind == Call::kReunion) reunite();
+      if (call.kind == Call::kBarrierAndUnmask) barrier_and_unmask();
     }
     receive_all();
   }
@@ -88,18 +88,19 @@ class Host {
   void check(const Call& call, const Results& results) {
     const protocol::HostStatus& host_status = *context_.host_status;
     const bool has_fault = host_status.failed.word != 0;
-    const bool excused = (scheduler_.has_stopped_a_rank() || (scenario_.quitter >= 0 && !met_)) &&
-                         scheduler_.now_ns() >= kTimeoutNanos && !reunited_;
-    if (!excused && std::ranges::max(mask_) != 0) {
+    const bool may_fail =
+        (scheduler_.has_stopped_a_rank() || (scenario_.quitter >= 0 && !passed_barrier_)) &&
+        scheduler_.now_ns() >= kTimeoutNanos && !restored_;
+    if (!may_fail && std::ranges::max(mask_) != 0) {
       fail(concat("rank ", rank_, ", ", call.name(), ": a needless mask"));
     }
     if (has_fault &&
-        (!excused || scenario_.masks || host_status.fault.cause != protocol::Cause::kTimeout)) {
+        (!may_fail || scenario_.masks || host_status.fault.cause != protocol::Cause::kTimeout)) {
       fail(concat("rank ", rank_, ", ", call.name(), ": a needless fault, of cause ",
                   static_cast<int>(host_status.fault.cause), " with culprit ",
                   host_status.fault.culprit));
     }
-    judge(rank_, call, results, has_fault);
+    check_results(rank_, call, results, has_fault);
   }
 
   ExpertIds store_ids(const Batch& batch) {
@@ -286,14 +287,14 @@ class Host {
     launch(MaskArgs{scenario_.seed % 2 == 0 ? MaskArgs::kClear : MaskArgs::kRejoin});
   }
 
-  void reunite() {
+  void barrier_and_unmask() {
     receive_all();
-    meet();
-    met_ = true;
-    reunited_ = scheduler_.has_woken_a_rank();
+    barrier();
+    passed_barrier_ = true;
+    restored_ = scheduler_.has_woken_a_rank();
     if (scenario_.quitter < 0) return unmask();
     launch(protocol::MaskArgs{protocol::MaskArgs::kRejoin});
-    meet();  // The quitter must hear how far the others have come.
+    barrier();  // The quitter must hear how far the others have come.
   }
 
   const Scenario& scenario_;
@@ -305,8 +306,8 @@ class Host {
   Arena heap_;
   int hook_percent_;  // How often a receive is put off.
   Mask mask_;         // As it was after the last receive.
-  bool met_ = false;
-  bool reunited_ = false;         // The stopped rank is back, so nobody may be masked again.
+  bool passed_barrier_ = false;
+  bool restored_ = false;         // The stopped rank is back, so nobody may be masked again.
   std::map<int, Routed> routed_;  // By batch.
   runtime::InFlight in_flight_;
   std::vector<Sent> sent_;

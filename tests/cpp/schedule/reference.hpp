@@ -32,7 +32,7 @@ inline Words as_floats(Words values) {
 struct Row {
   int source = -1;
   int token = -1;
-  int host = -1;
+  int target = -1;
   int expert = -1;
 };
 
@@ -137,7 +137,7 @@ class Reference {
       int total = 0;
       for (int k = 0; k < batch_.topk; ++k) {
         const Row row = answer(token, k);
-        if (row.host < 0 || mask[row.host] != 0) continue;
+        if (row.target < 0 || mask[row.target] != 0) continue;
         const int factor = call_.low_latency() ? weight(token, k) : repeats(token, k) ? 0 : 1;
         total += factor * value(row, column);
       }
@@ -148,7 +148,7 @@ class Reference {
     return table(tokens(), 1, [&](const Row& token, int /*column*/) {
       int lost = 0;
       for (int k = 0; k < batch_.topk; ++k) {
-        lost |= id(token, k) < 0 ? 0 : mask[answer(token, k).host];
+        lost |= id(token, k) < 0 ? 0 : mask[answer(token, k).target];
       }
       return lost;
     });
@@ -186,7 +186,7 @@ class Reference {
   }
   [[nodiscard]] bool takes(const Row& row, int k) const {
     const Row its = answer(row, k);
-    return its.host == row.host && its.expert == row.expert;
+    return its.target == row.target && its.expert == row.expert;
   }
   /// Whether an earlier slot has the same row.
   [[nodiscard]] bool repeats(const Row& token, int k) const {
@@ -215,7 +215,8 @@ class Reference {
   /// From 1 to 65536.
   [[nodiscard]] int value(const Row& row, int column) const {
     std::uint64_t key = call_.number;
-    for (const int part : {row.source, row.token, row.host, row.expert}) key = key * 64 + part + 1;
+    for (const int part : {row.source, row.token, row.target, row.expert})
+      key = key * 64 + part + 1;
     return 1 + static_cast<int>((Random(key).bits() + 977U * column) % 65536);
   }
   [[nodiscard]] int weight(const Row& row, int k) const { return 1 + value(row, k) % 31; }

@@ -48,7 +48,8 @@ struct Result {
 };
 
 /// All of a call's results must be exact or, if its rank has a fault, all marked as failed.
-inline void judge(int rank, const Call& call, const std::vector<Result>& results, bool has_fault) {
+inline void check_results(int rank, const Call& call, const std::vector<Result>& results,
+                          bool has_fault) {
   const auto reject = [&](const std::string& why) {
     fail(concat("rank ", rank, ", ", call.name(), ": ", why));
   };

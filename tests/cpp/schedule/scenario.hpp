@@ -36,8 +36,8 @@ struct Call {
     kCombine,
     kLowLatencyDispatch,
     kLowLatencyCombine,
-    kUnmask,   // Each rank clears its masks when it gets here, whatever is in flight.
-    kReunion,  // All ranks finish their calls and pass a barrier before they do that.
+    kUnmask,            // Each rank clears its masks when it gets here, whatever is in flight.
+    kBarrierAndUnmask,  // All ranks finish their calls and pass a barrier before they do that.
   };
 
   Kind kind;
@@ -83,7 +83,7 @@ class Scenario {
   }
 
   [[nodiscard]] bool skips(int rank, const Call& call) const {
-    return rank == quitter && call.number >= first_skipped_ && call.number < reunion_;
+    return rank == quitter && call.number >= first_skipped_ && call.number < barrier_call_;
   }
 
   std::uint64_t seed;
@@ -156,10 +156,10 @@ class Scenario {
   void add_masked_calls() {
     add_decoding(random_.between(6, 10));
     if (random_.percent(30)) {
-      reunion_ = static_cast<int>(calls.size());
+      barrier_call_ = static_cast<int>(calls.size());
       if (random_.percent(50)) quitter = random_.between(0, ranks - 1);
-      first_skipped_ = random_.between(0, reunion_ - 1);
-      add_call(Call::kReunion, 0);
+      first_skipped_ = random_.between(0, barrier_call_ - 1);
+      add_call(Call::kBarrierAndUnmask, 0);
       add_decoding(random_.between(2, 5));
       return;
     }
@@ -172,7 +172,7 @@ class Scenario {
 
   Random random_;
   int first_skipped_ = 0;
-  int reunion_ = 0;  // The number of the kBarrierAndUnmask.
+  int barrier_call_ = 0;  // The number of the kBarrierAndUnmask.
 };
 
 }  // namespace shuttle::test::schedule

@@ -22,8 +22,8 @@ Scheduler::Scheduler(std::uint64_t seed, int ranks, const Stop& stop)
     : random_(seed),
       strategy_(random_.pick({Strategy::kUniform, Strategy::kPriorities, Strategy::kPriorities,
                               Strategy::kSlowRank, Strategy::kSlowCarriers})),
-      longest_turn_(strategy_ == Strategy::kPriorities ? random_.pick({16, 64, 256, 1024})
-                                                       : random_.pick({4, 16, 64})),
+      longest_slice_(strategy_ == Strategy::kPriorities ? random_.pick({16, 64, 256, 1024})
+                                                        : random_.pick({4, 16, 64})),
       slow_rank_(random_.between(0, ranks - 1)),
       steps_of_(ranks),
       stop_(stop) {}
@@ -40,7 +40,7 @@ void Scheduler::run(const std::function<bool()>& ended,
   while (true) {
     running_ = choose();
     if (running_ != nullptr) {
-      if (turn_ <= 0) turn_ = random_.between(1, longest_turn_);
+      if (slice_ <= 0) slice_ = random_.between(1, longest_slice_);
       preempted_ = false;
       running_->act();
     } else if (stopped_ >= 0 && (now_ns_ >= stop_.wake_ns || only_awaits(stopped_))) {
@@ -61,7 +61,7 @@ bool Scheduler::step() {
     stopped_ = rank;
     return true;
   }
-  if (--turn_ > 0) return preempted_;
+  if (--slice_ > 0) return preempted_;
   running_->priority = random_.between(0, kPriorities);
   return true;
 }
@@ -76,10 +76,10 @@ void Scheduler::note_change(const void* word) {
   const std::uint64_t bits = word == nullptr ? UINT64_MAX : bit_of(word);
   for (Actor* actor : actors_) {
     if ((actor->polled & bits) == 0 || actor == running_) continue;
-    actor->stirred = true;
+    actor->polled_word_changed = true;
     if (!actor->asleep) continue;
     actor->asleep = false;
-    preempted_ |= running_ != nullptr && standing(*actor) > standing(*running_);
+    preempted_ |= running_ != nullptr && effective_priority(*actor) > effective_priority(*running_);
   }
 }
 
@@ -90,7 +90,7 @@ bool Scheduler::may_run(const Actor& actor) const {
   return stalled_writes(actor) != Stop::Writes::kAll;
 }
 
-int Scheduler::standing(const Actor& actor) const {
+int Scheduler::effective_priority(const Actor& actor) const {
   if (strategy_ == Strategy::kPriorities) return actor.priority;
   if (strategy_ == Strategy::kSlowRank) return actor.rank == slow_rank_ ? 0 : 1;
   return strategy_ == Strategy::kSlowCarriers && actor.carries ? 0 : 1;
@@ -103,7 +103,7 @@ Actor* Scheduler::choose() {
   candidates_.clear();
   for (Actor* actor : actors_) {
     if (!may_run(*actor)) continue;
-    const int its = any ? 0 : standing(*actor);
+    const int its = any ? 0 : effective_priority(*actor);
     if (its > highest) candidates_.clear();
     if (its >= highest) candidates_.push_back(actor);
     highest = std::max(highest, its);

@@ -30,7 +30,7 @@ class Actor {
 
   // The words that it has polled, as a Bloom filter, and whether one has changed since.
   std::uint64_t polled = 0;
-  bool stirred = false;
+  bool polled_word_changed = false;
 };
 
 struct Stop {
@@ -85,19 +85,19 @@ class Scheduler {
 
   static std::uint64_t bit_of(const void* word);
   [[nodiscard]] bool may_run(const Actor& actor) const;
-  [[nodiscard]] int standing(const Actor& actor) const;
+  [[nodiscard]] int effective_priority(const Actor& actor) const;
   Actor* choose();
   void pass_time();
   void wake();
 
   Random random_;
   Strategy strategy_;
-  int longest_turn_;  // In steps.
+  int longest_slice_;  // In steps.
   int slow_rank_;
   std::vector<Actor*> actors_;
   std::vector<Actor*> candidates_;
   Actor* running_ = nullptr;
-  int turn_ = 0;            // The steps that it has left.
+  int slice_ = 0;           // The steps that it has left.
   bool preempted_ = false;  // Whether it has woken an actor of a higher priority.
 
   bool fair_ = false;

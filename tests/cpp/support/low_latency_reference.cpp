@@ -116,9 +116,9 @@ Bytes spread_rows(const LowLatencyRouting& routing, const LowLatencyCombineCase&
   const int64_t row_bytes = int64_t{combine.spec.hidden} * size_of(combine.spec.type);
   const int64_t stride = row_bytes + int64_t{combine.spec.padding} * size_of(combine.spec.type);
   Bytes x((routing.rows_held(rank) - 1) * stride + row_bytes, std::byte{0xff});
-  const std::vector<int>& places = routing.places[rank];
-  for (int64_t i = 0; i < std::ssize(places); ++i) {
-    std::memcpy(&x[places[i] * stride], &combine.ranks[rank].rows[i * row_bytes], row_bytes);
+  const std::vector<int>& row_indices = routing.row_indices[rank];
+  for (int64_t i = 0; i < std::ssize(row_indices); ++i) {
+    std::memcpy(&x[row_indices[i] * stride], &combine.ranks[rank].rows[i * row_bytes], row_bytes);
   }
   return x;
 }
@@ -158,7 +158,7 @@ LowLatencyRouting::LowLatencyRouting(const RoutingSpec& routing, int spare_token
     : RoutingCase(by_expert(routing)),
       max_tokens(std::max(std::ranges::max(spec.tokens) + spare_tokens, 1)) {
   for (const RankRouting& rank : ranks) {
-    std::vector<int>& mine = places.emplace_back();
+    std::vector<int>& mine = row_indices.emplace_back();
     for (int expert = 0; expert < std::ssize(rank.counts); ++expert) {
       for (int row = 0; row < rank.counts[expert]; ++row) mine.push_back(expert * capacity() + row);
     }
@@ -188,14 +188,14 @@ void LowLatencyDispatchCase::solve(const LowLatencyRouting& routing) {
     mine.scales_out.assign(routing.rows_held(rank) * words * kWord, kBlank);
     mine.sources_out.assign(routing.rows_held(rank) * kWord, kBlank);
     mine.runs_out = runs_of(routing, rank);
-    for (std::size_t i = 0; i < routing.places[rank].size(); ++i) {
+    for (std::size_t i = 0; i < routing.row_indices[rank].size(); ++i) {
       const Row& row = routing.ranks[rank].rows[i];
-      const int64_t place = routing.places[rank][i];
+      const int64_t row_index = routing.row_indices[rank][i];
       const QuantizedRow sent = as_sent(spec, ranks[row.source].x, row.token);
-      std::memcpy(&mine.x_out[place * row_bytes], sent.values.data(), row_bytes);
-      std::memcpy(&mine.sources_out[place * kWord], &row.token, kWord);
+      std::memcpy(&mine.x_out[row_index * row_bytes], sent.values.data(), row_bytes);
+      std::memcpy(&mine.sources_out[row_index * kWord], &row.token, kWord);
       for (int64_t word = 0; word < words; ++word) {
-        const int64_t at = (place / capacity * words + word) * capacity + place % capacity;
+        const int64_t at = (row_index / capacity * words + word) * capacity + row_index % capacity;
         std::memcpy(&mine.scales_out[at * kWord], &sent.scales[word], kWord);
       }
     }
@@ -215,11 +215,11 @@ LowLatencyCombineCase::LowLatencyCombineCase(const LowLatencyRouting& routing,
 }
 
 void LowLatencyCombineCase::solve(const LowLatencyRouting& routing) {
-  std::map<std::tuple<int, int, int64_t>, std::pair<int, int>> hosts_and_rows;
-  for (int host = 0; host < routing.spec.ranks(); ++host) {
+  std::map<std::tuple<int, int, int64_t>, std::pair<int, int>> targets_and_rows;
+  for (int target = 0; target < routing.spec.ranks(); ++target) {
     int number = 0;
-    for (const Row& row : routing.ranks[host].rows) {
-      hosts_and_rows[{row.source, row.token, row.expert}] = {host, number++};
+    for (const Row& row : routing.ranks[target].rows) {
+      targets_and_rows[{row.source, row.token, row.expert}] = {target, number++};
     }
   }
   const int topk = routing.spec.topk;
@@ -233,8 +233,8 @@ void LowLatencyCombineCase::solve(const LowLatencyRouting& routing) {
       std::vector<Term> terms;
       for (int i = token * topk; i < (token + 1) * topk; ++i) {
         if (mine.ids[i] < 0) continue;
-        const auto [host, row] = hosts_and_rows.at({rank, token, mine.ids[i]});
-        terms.push_back({&ranks[host].rows, row, mine.weights[i]});
+        const auto [target, row] = targets_and_rows.at({rank, token, mine.ids[i]});
+        terms.push_back({&ranks[target].rows, row, mine.weights[i]});
       }
       Sum sum(spec.type, spec.hidden);
       for (const Term& term : terms) sum.add(*term.rows, term.row, term.weight);

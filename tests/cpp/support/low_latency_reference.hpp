@@ -22,7 +22,8 @@ struct LowLatencyRouting : RoutingCase {
   }
 
   int max_tokens;
-  std::vector<std::vector<int>> places;  // For each rank, where in that array each of its rows is.
+  std::vector<std::vector<int>>
+      row_indices;  // For each rank, where in that array each of its rows is.
 };
 
 struct LowLatencyDispatchSpec {
@@ -69,7 +70,7 @@ struct RankLowLatencyCombine {
   std::vector<float> weights;
   std::vector<std::int64_t> ids;
 
-  Bytes x{};  // `rows` in their places, with NaN between them. It ends with its last row.
+  Bytes x{};  // `rows` at their indices, with NaN between them. It ends with its last row.
   Bytes x_out{};
   /// LogFMT: the bounds of each element. They are equal where nothing may be lost.
   std::vector<float> least{};

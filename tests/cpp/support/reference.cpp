@@ -186,20 +186,20 @@ RankCombine draw_combine(const RoutingCase& routing, const CombineSpec& spec, in
 }
 
 /// Works out what comes back to each token.
-class Gatherer {
+class Reducer {
  public:
-  Gatherer(const RoutingCase& routing, const CombineCase& combine)
+  Reducer(const RoutingCase& routing, const CombineCase& combine)
       : routing_(routing), combine_(combine), row_numbers_(routing.ranks.size()) {
-    for (int host = 0; host < routing.spec.ranks(); ++host) {
+    for (int target = 0; target < routing.spec.ranks(); ++target) {
       int number = 0;
-      for (const Row& row : routing.ranks[host].rows) {
-        row_numbers_[host][{row.source, row.token, row.expert}] = number++;
+      for (const Row& row : routing.ranks[target].rows) {
+        row_numbers_[target][{row.source, row.token, row.expert}] = number++;
       }
     }
   }
 
   /// Returns the token's row, and adds to its `weights`.
-  [[nodiscard]] Bytes gather(int rank, int token, std::span<float> weights) const {
+  [[nodiscard]] Bytes reduce(int rank, int token, std::span<float> weights) const {
     Sum sum(combine_.spec.type, combine_.spec.hidden);
     if (combine_.spec.first_bias) sum.add(combine_.ranks[rank].first_bias, token);
     if (combine_.spec.second_bias) sum.add(combine_.ranks[rank].second_bias, token);
@@ -224,8 +224,8 @@ class Gatherer {
                                           int size) const {
     std::map<int, int> last_slots;
     for (int slot = 0; slot < routing_.spec.topk && combine_.spec.by_slot; ++slot) {
-      const int host = owner(routing_.spec, ids_of(routing_, rank, token)[slot]);
-      if (host >= 0) last_slots[host / size] = slot;
+      const int target = owner(routing_.spec, ids_of(routing_, rank, token)[slot]);
+      if (target >= 0) last_slots[target / size] = slot;
     }
     std::vector<int> groups(count);
     std::iota(groups.begin(), groups.end(), first);
@@ -237,16 +237,16 @@ class Gatherer {
   bool add_node(int node, int rank, int token, Sum& sum, std::span<float> weights) const {
     const RoutingSpec& spec = routing_.spec;
     bool any = false;
-    for (const int host : in_order(rank, token, node * spec.node_size(), spec.node_size(), 1)) {
-      if (row_of(routing_.ranks[rank].token_in_rank, token, spec.ranks())[host] == 0) continue;
+    for (const int target : in_order(rank, token, node * spec.node_size(), spec.node_size(), 1)) {
+      if (row_of(routing_.ranks[rank].token_in_rank, token, spec.ranks())[target] == 0) continue;
       any = true;
       if (spec.expert_major()) {
-        sum.add(fold(host, rank, token, weights), 0);
+        sum.add(fold(target, rank, token, weights), 0);
         continue;
       }
-      const int row = row_numbers_[host].at({rank, token, -1});
-      sum.add(combine_.ranks[host].x, row);
-      const auto theirs = row_of(combine_.ranks[host].weights, row, spec.topk);
+      const int row = row_numbers_[target].at({rank, token, -1});
+      sum.add(combine_.ranks[target].x, row);
+      const auto theirs = row_of(combine_.ranks[target].weights, row, spec.topk);
       for (std::size_t slot = 0; slot < weights.size(); ++slot) weights[slot] += theirs[slot];
     }
     return any;
@@ -254,14 +254,15 @@ class Gatherer {
 
   /// The rounded sum of a token's distinct expert-major rows on `target`, in the order of its
   /// slots.
-  [[nodiscard]] Bytes fold(int host, int rank, int token, std::span<float> weights) const {
+  [[nodiscard]] Bytes fold(int target, int rank, int token, std::span<float> weights) const {
     Sum sum(combine_.spec.type, combine_.spec.hidden);
     const auto ids = ids_of(routing_, rank, token);
     for (int slot = 0; slot < routing_.spec.topk; ++slot) {
-      if (owner(routing_.spec, ids[slot]) != host) continue;
-      const int row = row_numbers_[host].at({rank, token, static_cast<int>(ids[slot])});
-      weights[slot] = combine_.ranks[host].weights[row];
-      if (std::ranges::count(ids.first(slot), ids[slot]) == 0) sum.add(combine_.ranks[host].x, row);
+      if (owner(routing_.spec, ids[slot]) != target) continue;
+      const int row = row_numbers_[target].at({rank, token, static_cast<int>(ids[slot])});
+      weights[slot] = combine_.ranks[target].weights[row];
+      if (std::ranges::count(ids.first(slot), ids[slot]) == 0)
+        sum.add(combine_.ranks[target].x, row);
     }
     return sum.rounded();
   }
@@ -306,12 +307,12 @@ CombineCase::CombineCase(const RoutingCase& routing, const CombineSpec& combine)
   for (int rank = 0; rank < routing.spec.ranks(); ++rank) {
     ranks.push_back(draw_combine(routing, spec, rank, random));
   }
-  const Gatherer gatherer(routing, *this);
+  const Reducer reducer(routing, *this);
   for (int rank = 0; rank < routing.spec.ranks(); ++rank) {
     RankCombine& mine = ranks[rank];
     for (int token = 0; token < routing.spec.tokens[rank]; ++token) {
       std::vector<float> weights(routing.spec.topk);
-      const Bytes row = gatherer.gather(rank, token, weights);
+      const Bytes row = reducer.reduce(rank, token, weights);
       mine.x_out.insert(mine.x_out.end(), row.begin(), row.end());
       if (spec.weights)
         mine.weights_out.insert(mine.weights_out.end(), weights.begin(), weights.end());

@@ -64,7 +64,7 @@ TEST(Fp8, OfEveryBFloat16UnderSeveralScales) {
   check_quantized(codes);
 }
 
-TEST(Fp8, OfEveryBFloat16AmongItsNeighbours) {
+TEST(Fp8, OfEveryBFloat16AmongAdjacentValues) {
   Codes codes;
   for (int code = 0; code < kCodes; ++code) codes.push_back(code);
   check_quantized(codes);
@@ -95,13 +95,13 @@ void expect_sum(Type type, const std::vector<float>& weights, const std::vector<
       {.tokens = {1, 0}, .experts = 500, .topk = topk, .none_percent = 0, .hot_percent = 0},
       {.hidden = 8}, {.hidden = kHidden, .type = type});
   const std::vector<std::int64_t>& ids = reference.routing.ranks[0].ids;
-  for (int host = 0; host < 2; ++host) {
+  for (int target = 0; target < 2; ++target) {
     std::vector<float> rows;
-    for (const Row& row : reference.routing.ranks[host].rows) {
+    for (const Row& row : reference.routing.ranks[target].rows) {
       ASSERT_EQ(std::ranges::count(ids, row.expert), 1);
       rows.insert(rows.end(), kHidden, values[std::ranges::find(ids, row.expert) - ids.begin()]);
     }
-    reference.combine.ranks[host].rows = encode_all(format, rows);
+    reference.combine.ranks[target].rows = encode_all(format, rows);
   }
   reference.combine.ranks[0].weights = weights;
   reference.combine.solve(reference.routing);

@@ -221,7 +221,7 @@ TEST_P(LowLatencyNodes, EveryWireFormatInRowsOfSeveralPackets) {
   check_both_ways(cases);
 }
 
-TEST_P(LowLatencyNodes, AHotRankReturnsMoreRowsThanAnAreaHolds) {
+TEST_P(LowLatencyNodes, AHotRankReturnsMoreRowsThanAStagingBufferHolds) {
   // A staging buffer holds a row for each slot of one rank's tokens, and rank 1 returns those of
   // all.
   const int ranks = GetParam().ranks();

@@ -21,15 +21,15 @@ constexpr int kMaxCallHidden = 4352;  // Three packets of bfloat16.
 
 /// A dispatch, and its combine once or twice. The latter swaps the staging buffers that the two
 /// calls use.
-struct Turn {
+struct Iteration {
   LowLatencyCase reference;
   int combines = 1;
 };
 
 /// Is given the epoch of the iteration's dispatch.
-using DrawTurn = std::function<Turn(std::uint64_t epoch)>;
+using DrawIteration = std::function<Iteration(std::uint64_t epoch)>;
 
-void perform(Rank& rank, const std::vector<Turn>& batch) {
+void perform(Rank& rank, const std::vector<Iteration>& batch) {
   std::vector<LowLatencyRound> rounds;
   rounds.reserve(batch.size());
   for (const auto& [reference, combines] : batch) {
@@ -52,10 +52,11 @@ struct Series {
 };
 
 /// Runs rounds on one communicator and compares every byte.
-void check_rounds(const Series& series, const DrawTurn& draw, Options options = test_options()) {
+void check_rounds(const Series& series, const DrawIteration& draw,
+                  Options options = test_options()) {
   options.staging_bytes =
       staging_bytes({series.ranks, kMaxCallTokens, kMaxCallHidden, kMaxCallTopK});
-  std::vector<Turn> batch;
+  std::vector<Iteration> batch;
   std::uint64_t epoch = 1;
   const auto body = [&](Rank& rank) {
     rank.set_sms(1);
@@ -91,7 +92,7 @@ int random_hidden(Random& random, int unit) {
 
 /// Fills rows with the flags of this call and later ones, above all the next to use the same
 /// staging buffer.
-void fill_with_tags(Bytes& rows, std::uint64_t epoch, Random& random) {
+void fill_with_flags(Bytes& rows, std::uint64_t epoch, Random& random) {
   std::vector<std::uint64_t> words;
   while (words.size() * sizeof(epoch) < rows.size()) {
     words.insert(words.end(), 2, epoch + random.pick({4, 4, 8, random.between(0, 16)}));
@@ -121,22 +122,22 @@ TEST_P(Eager, AThousandRoundsOfChangingShapesAreExact) {
         .hidden = random_hidden(random, 8), .logfmt = random.percent(10), .seed = random.bits()};
     // Rows then arrive that the receive does not want.
     if (random.percent(50)) combine.id_type = Type::kInt32;
-    return Turn{LowLatencyCase(routing, dispatch, combine), random.pick({1, 1, 2})};
+    return Iteration{LowLatencyCase(routing, dispatch, combine), random.pick({1, 1, 2})};
   });
 }
 
-TEST_P(Eager, PayloadsThatLookLikeTagsCompleteNoLaterCall) {
+TEST_P(Eager, PayloadsThatLookLikeFlagsCompleteNoLaterCall) {
   Random random(2);
   check_rounds({kSanitized ? 40 : 160}, [&](std::uint64_t epoch) {
     const RoutingSpec routing = random_routing(random);
     const int hidden = random_hidden(random, 8);
     LowLatencyCase reference(routing, {.hidden = hidden},
                              {.hidden = random_hidden(random, 16) / 2, .type = Type::kFloat32});
-    for (auto& rank : reference.dispatch.ranks) fill_with_tags(rank.x, epoch, random);
-    for (auto& rank : reference.combine.ranks) fill_with_tags(rank.rows, epoch + 1, random);
+    for (auto& rank : reference.dispatch.ranks) fill_with_flags(rank.x, epoch, random);
+    for (auto& rank : reference.combine.ranks) fill_with_flags(rank.rows, epoch + 1, random);
     reference.dispatch.solve(reference.routing);
     reference.combine.solve(reference.routing);
-    return Turn{std::move(reference), random.pick({1, 1, 2})};
+    return Iteration{std::move(reference), random.pick({1, 1, 2})};
   });
 }
 
@@ -151,7 +152,7 @@ TEST_P(Eager, RowsThatNoIdWantsDisturbNoLaterCall) {
       if (random.percent(50)) std::ranges::fill(rank.ids, -1);
     }
     reference.combine.solve(reference.routing);
-    return Turn{std::move(reference), 2};
+    return Iteration{std::move(reference), 2};
   });
 }
 
@@ -166,7 +167,7 @@ void check_one_token(Link link, int attempt) {
   if (link == Link::kLyingWire) options.timeout_seconds = 0.2 + 4e-6 * jitter;
   Random random(attempt);
   const auto draw = [&](std::uint64_t /*epoch*/) {
-    return Turn{LowLatencyCase(
+    return Iteration{LowLatencyCase(
         {.tokens = {1, 0}, .experts = 2, .topk = 1, .none_percent = 0, .only_to = 1},
         {.hidden = 2040, .seed = random.bits()}, {.hidden = 2040, .seed = random.bits()})};
   };

@@ -150,7 +150,7 @@ TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
   EXPECT_TRUE(refused({"eager", "InfiniBand or RoCE"}));
 }
 
-TEST_F(Choice, EagerDeliveryNeedsATileToBeOnePacket) {
+TEST_F(Choice, EagerDeliveryNeedsAnMtuOfAWholePacket) {
   preferences.in_order = true;
   add_verbs(/*gpu_memory=*/true, /*mtu=*/1024);
   EXPECT_TRUE(refused({"MTU of mlx5_1 is 1024", "raise it to 4096"}));
