@@ -144,7 +144,8 @@ void print_table(std::initializer_list<const char*> columns, Row row) {
 void print_tables() {
   using Case = const Model&;
   print_table(
-      {"Signals", "Window", "Dock", "Dock with staging, mesh", "Dock with staging, rails"},
+      {"Signals", "Window", "RDMA buffer", "RDMA buffer with staging, mesh",
+       "RDMA buffer with staging, rails"},
       [](Case plain, Case mesh, Case rails) {
         for (const double bytes : {plain.signal_bytes(), plain.window_bytes(), plain.rdma_bytes(),
                                    mesh.rdma_bytes(), rails.rdma_bytes()}) {
