@@ -8,8 +8,8 @@
 #include <iostream>
 
 #include "net/proxy/proxy.hpp"
-#include "runtime/calls/low_latency.hpp"
-#include "runtime/calls/throughput.hpp"
+#include "runtime/calls/low_latency_args.hpp"
+#include "runtime/calls/throughput_args.hpp"
 #include "runtime/setup/footprint.hpp"
 #include "runtime/setup/settings.hpp"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/calls/low_latency.hpp"
+#include "runtime/calls/low_latency_args.hpp"
 #include "runtime/communicator_impl.hpp"
 #include "runtime/setup/settings.hpp"
 

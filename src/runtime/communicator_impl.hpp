@@ -14,7 +14,7 @@
 #include "runtime/calls/call_lock.hpp"
 #include "runtime/calls/host_wait.hpp"
 #include "runtime/calls/in_flight.hpp"
-#include "runtime/calls/throughput.hpp"
+#include "runtime/calls/throughput_args.hpp"
 #include "runtime/health/dump.hpp"
 #include "runtime/health/messages.hpp"
 #include "runtime/health/watchdog.hpp"

@@ -1,1 +1,1 @@
-shuttle_compile_together(shuttle calls low_latency.cpp throughput.cpp)
+shuttle_compile_together(shuttle calls low_latency_args.cpp throughput_args.cpp)

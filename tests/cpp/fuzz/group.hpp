@@ -11,7 +11,7 @@
 #include "backend/cpu/executor.hpp"
 #include "fuzz/input.hpp"
 #include "fuzz/scenario.hpp"
-#include "runtime/calls/low_latency.hpp"
+#include "runtime/calls/low_latency_args.hpp"
 #include "runtime/heap.hpp"
 #include "runtime/setup/footprint.hpp"
 

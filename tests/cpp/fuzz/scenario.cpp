@@ -9,7 +9,7 @@
 #include "fuzz/clock.hpp"
 #include "fuzz/group.hpp"
 #include "fuzz/turns.hpp"
-#include "runtime/calls/throughput.hpp"
+#include "runtime/calls/throughput_args.hpp"
 #include "runtime/health/messages.hpp"
 
 namespace shuttle::test::fuzz {

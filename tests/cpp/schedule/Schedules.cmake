@@ -48,8 +48,8 @@ shuttle_compile_together(scheduled_library scheduled_runtime
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/footprint.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/network_settings.cpp)
 shuttle_compile_together(scheduled_library scheduled_calls
-  ${PROJECT_SOURCE_DIR}/src/runtime/calls/low_latency.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/calls/throughput.cpp)
+  ${PROJECT_SOURCE_DIR}/src/runtime/calls/low_latency_args.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/calls/throughput_args.cpp)
 set_target_properties(scheduled_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted already.
 target_include_directories(scheduled_library PUBLIC
   . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

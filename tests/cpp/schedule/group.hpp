@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backend/cpu/executor.hpp"
-#include "runtime/calls/low_latency.hpp"
+#include "runtime/calls/low_latency_args.hpp"
 #include "runtime/heap.hpp"
 #include "runtime/setup/footprint.hpp"
 #include "schedule/network.hpp"

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "runtime/calls/in_flight.hpp"
-#include "runtime/calls/throughput.hpp"
+#include "runtime/calls/throughput_args.hpp"
 #include "schedule/blocks.hpp"
 #include "schedule/group.hpp"
 #include "schedule/result.hpp"

@@ -1,4 +1,4 @@
-#include "runtime/calls/throughput.hpp"
+#include "runtime/calls/throughput_args.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "runtime/calls/low_latency.hpp"
+#include "runtime/calls/low_latency_args.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-// As throughput.hpp, for the low-latency calls. The ticket and the halves to run are left to the
+// As throughput_args.hpp, for the low-latency calls. The ticket and the halves to run are left to the
 // caller.
 #pragma once
 
