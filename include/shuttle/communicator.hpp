@@ -164,6 +164,11 @@ struct DispatchOutput {
   // Optional: copies of the handle's, which the caller may change.
   std::int32_t* counts = nullptr;
   std::int32_t* source_ends = nullptr;
+  std::int32_t* total_counts = nullptr;  // Optional, [local_experts]; the counts are added to it.
+  /// For a handle that still awaits its counts, and whose `rows` the caller has set to a guess. If
+  /// the plan finds more, the call does nothing: dispatch again after `await_counts`. Otherwise the
+  /// rows that are left over hold zeros in every output. Ranks need not agree on this.
+  bool tentative = false;
 };
 
 struct CombineInput {

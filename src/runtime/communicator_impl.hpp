@@ -217,6 +217,9 @@ class Communicator::Impl {
   /// Ids that no plan has just seen are checked first. A fault found while rows move would come too
   /// late: peers could write over the outputs after they had been poisoned.
   void dispatch(const protocol::throughput::DispatchArgs& args, const Launch& launch) {
+    runtime::expect(!args.tentative || args.routes.summary == awaited_,
+                    "the output is tentative but the handle awaits no counts; plan with "
+                    "defer_counts, and dispatch before await_counts");
     const void* planned = std::exchange(planned_ids_, nullptr);
     if (args.ids.data != nullptr && args.ids.data != planned) {
       const protocol::CheckedIds ids{args.ids, args.routes.tokens, args.record.topk,

@@ -137,10 +137,12 @@ void add_records(protocol::throughput::DispatchArgs& args, const Handle& handle,
     args.weights_out = reinterpret_cast<std::uint32_t*>(output.weights);
   }
   args.sources_out = output.source_tokens;
-  expect(output.counts == nullptr || handle.experts > 0,
+  expect((output.counts == nullptr && output.total_counts == nullptr) || handle.experts > 0,
          "the handle has no number of experts; pass it as plan returned it");
   args.counts_out = output.counts;
   args.source_ends_out = output.source_ends;
+  args.total_counts = output.total_counts;
+  args.tentative = output.tentative;
   args.header[Field::kTopK] = args.record.topk;
 }
 

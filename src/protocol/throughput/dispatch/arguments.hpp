@@ -85,6 +85,14 @@ struct DispatchArgs : CommonArgs {
   std::int32_t* sources_out;
   std::int32_t* counts_out;
   std::int32_t* source_ends_out;
+  std::int32_t* total_counts;
+  bool tentative;  // The outputs were allocated before the host knew how many rows would come.
+
+  /// Whether that guess was too low. Every stage then returns before it has written anything, a
+  /// header included, so that peers see only the dispatch that the host makes next.
+  [[nodiscard]] SHUTTLE_HD bool guessed_too_low() const {
+    return tentative && routes.summary->rows_in > header.rows_held;
+  }
 
   // A slot holds a piece of the row, the same piece of the scales, and the record. In an RDMA ring
   // it has a ForwardMeta in place of the record.

@@ -19,6 +19,20 @@ SHUTTLE_HD void mark_unused(const C& threads, const DispatchArgs& args, std::int
   fill(threads, args.sources_out, 4, first, last, kPoison);
 }
 
+/// The rows that a guess left over stay in the results' storages, and would be saved with them.
+SHUTTLE_HD void clear_guessed_rows(const Grid& grid, const DispatchArgs& args) {
+  const auto clear = [&](void* array, std::int64_t row_bytes) {
+    fill(grid, array, row_bytes, args.routes.summary->rows_in, args.header.rows_held, kZeros);
+  };
+  const std::int64_t topk = args.record.topk;
+  clear(args.x_out, args.split.row_bytes);
+  clear(args.scales_out, args.scale_split.row_bytes);
+  clear(args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4));
+  clear(args.weights_out, args.routes.expert_major ? 4 : topk * 4);
+  clear(args.sources_out, 4);
+  if (args.routes.expert_major) clear(args.token_rows.rows, topk * 4);
+}
+
 /// Moves what the senders left in the window to the results.
 SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const DispatchArgs& args) {
   const Context& context = call.context();
@@ -51,16 +65,18 @@ SHUTTLE_HD void copy_counts(const C& threads, int rank, const DispatchArgs& args
 
 template <Block B>
 SHUTTLE_HD void run_deliver(const B& block, const Context& context, const DispatchArgs& args) {
+  if (args.guessed_too_low()) return;
   const Call call(context, Operation::kDispatch);
+  const Grid grid(block);
   const std::int64_t rows_held = args.header.rows_held;
 
   // The first stage has ended, so all of this rank's writes are complete.
   if (block.index() == 0) post_done(block, call);
+  if (args.tentative) clear_guessed_rows(grid, args);  // No peer writes there, so it need not wait.
   if (await_done(block, call)) {
-    const Grid grid(block);
     const Summary& summary = *args.routes.summary;
     if (args.receives_in_place(context)) unpack_window(grid, call, args);
-    mark_unused(grid, args, summary.rows_in, rows_held, kZeros);
+    if (!args.tentative) mark_unused(grid, args, summary.rows_in, rows_held, kZeros);
     copy_counts(grid, context.rank, args, /*healthy=*/true);
   }
 
@@ -68,6 +84,8 @@ SHUTTLE_HD void run_deliver(const B& block, const Context& context, const Dispat
   if (!ends_last(block, context.state())) return;
   if (block.all(!call.failed())) {
     retire(block, call, args);
+    const int local = args.total_counts == nullptr ? 0 : args.routes.placement.count(context.rank);
+    for (const int i : strided(block, local)) args.total_counts[i] += args.routes.counts[i];
     if (is_leader(block)) args.routes.summary->dispatched = 1;
     return;
   }

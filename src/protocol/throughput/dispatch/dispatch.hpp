@@ -11,6 +11,7 @@ namespace shuttle::protocol::throughput {
 template <Block B, Mover M>
 SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
                              const DispatchArgs& args, Peers& peers, DispatchScratch& scratch) {
+  if (args.guessed_too_low()) return;
   const Call call(context, Operation::kDispatch);
   CallHeader header = args.full_header(context);
   if (!args.receives_in_place(context)) header.x_offset = kNotInHeap;

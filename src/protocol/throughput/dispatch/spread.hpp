@@ -99,6 +99,7 @@ SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args
 template <Block B, Mover M>
 SHUTTLE_HD void run_spread(const B& block, M& mover, const Context& context,
                            const DispatchArgs& args, SpreadScratch& list) {
+  if (args.guessed_too_low()) return;
   if (context.state().failed.read() != 0) return;  // Nothing changes it during this stage.
   if (args.routes.alignment > 1) detail::clear_padding(block, context.rank, args);
   mover.acquire();
