@@ -2,8 +2,7 @@
 
 import torch
 
-from shuttle_ep._engine import uses_cuda
-from shuttle_ep._numbers import round_up
+from shuttle_ep._interop import round_up, uses_cuda
 
 
 class Config:
@@ -53,12 +52,6 @@ class EventHandle:
         if uses_cuda():
             self._event = torch.cuda.Event()
             self._event.record()
-
-    @classmethod
-    def _of(cls, event: torch.cuda.Event | None) -> "EventHandle":
-        handle = cls.__new__(cls)
-        handle._event = event
-        return handle
 
     def current_stream_wait(self) -> None:
         """Makes the current stream wait for the event. The host goes on."""

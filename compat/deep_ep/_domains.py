@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from shuttle_ep import _native
-from shuttle_ep._group import as_group
+from shuttle_ep._interop import as_group, find_ranks_per_node
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
     """The number of nodes, and of ranks in each, as a `Buffer` finds them. Collective."""
     members = as_group(group)
-    per_node = _native.find_ranks_per_node(members.rank, members.size, members.gather_bytes)
+    per_node = find_ranks_per_node(members.rank, members.size, members.gather_bytes)
     return members.size // per_node, per_node
 
 

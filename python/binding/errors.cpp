@@ -13,21 +13,17 @@
 #include <utility>
 
 #include "gil.hpp"
-#include "runtime/health/messages.hpp"
-
-namespace nb = nanobind;
+#include "python.hpp"
+#include "runtime/calls/checks.hpp"
 
 namespace shuttle::binding {
 namespace {
 
-nb::object error_type() { return nb::module_::import_("shuttle_ep._error").attr("Error"); }
-nb::module_ async_errors() { return nb::module_::import_("shuttle_ep._async_errors"); }
-
-nb::object to_python(const Error& error) {
-  // The text may quote the environment or a peer, which need not be UTF-8.
-  const nb::object text = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-  return error_type()(text, runtime::name_of(error.code()), error.culprit());
+nb::object exception_type(const char* name) {
+  return nb::module_::import_("shuttle_ep._error").attr(name);
 }
+nb::object error_type() { return exception_type("Error"); }
+nb::module_ async_errors() { return nb::module_::import_("shuttle_ep._async_errors"); }
 
 bool is_autograd_worker() {
   static thread_local const bool kIsWorker = [] {
@@ -44,8 +40,23 @@ unsigned long& acted_for() {
   return thread;
 }
 
-/// A thread that waited in a call, or for a backward pass, has had the failure made pending
-/// meanwhile. It is getting it from the call now, and a second one would strike in its handler.
+}  // namespace
+
+nb::object to_python(const Error& error) {
+  return error_type()(decoded(error.what()), runtime::name_of(error.code()), error.culprit());
+}
+
+bool is_shuttle_error(nb::handle exception) { return nb::isinstance(exception, error_type()); }
+
+bool is_bad_argument(nb::handle exception) {
+  return nb::isinstance(exception, exception_type("BadArgumentError"));
+}
+
+void raise_object(nb::handle exception) {
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nb::python_error();
+}
+
 void withdraw_pending_error() {
   const nb::object type = error_type();
   for (PyThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
@@ -56,8 +67,6 @@ void withdraw_pending_error() {
   }
 }
 
-}  // namespace
-
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -65,6 +74,11 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     if (PyErr_Occurred() != nullptr) return;
     withdraw_pending_error();
     PyErr_SetObject(error_type().ptr(), to_python(error).ptr());
+  } catch (const Failure& error) {  // Of a function that needs no communicator.
+    const Error reported(ErrorCode::kSystem, -1, concat("shuttle: ", error.what()));
+    PyErr_SetObject(error_type().ptr(), to_python(reported).ptr());
+  } catch (const runtime::BadArgument& error) {
+    PyErr_SetObject(exception_type("BadArgumentError").ptr(), decoded(error.what()).ptr());
   }
 }
 

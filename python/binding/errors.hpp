@@ -17,6 +17,15 @@ namespace shuttle::binding {
 /// For `nanobind::register_exception_translator`.
 void translate(const std::exception_ptr& thrown, void* payload);
 
+nanobind::object to_python(const Error& error);
+bool is_shuttle_error(nanobind::handle exception);
+bool is_bad_argument(nanobind::handle exception);
+[[noreturn]] void raise_object(nanobind::handle exception);
+
+/// A thread that waited in a call, or for a backward pass, has had the failure made pending
+/// meanwhile. It is getting it from the call now, and a second one would strike in its handler.
+void withdraw_pending_error();
+
 /// For `sys.unraisablehook`: makes an error from `Callers::deliver` pending again.
 void raise_again_if_ignored(const nanobind::callable& otherwise, nanobind::handle ignored);
 

@@ -1,10 +1,12 @@
 // Guards for the GIL that survive the end of the interpreter.
 //
 // Before 3.14, Python ends a daemon thread that asks for the GIL at that time by unwinding its
-// stack. Out of a destructor that would abort the process, so such a thread is parked instead.
+// stack. Out of a destructor that would abort the process, and past one it would free Python's
+// objects without the GIL. So such a thread is parked instead.
 #pragma once
 
 #include <Python.h>
+#include <cxxabi.h>
 #include <unistd.h>
 
 namespace shuttle::binding {
@@ -13,9 +15,14 @@ template <typename Acquire>
 auto acquire_or_park(Acquire acquire) {
   try {
     return acquire();
-  } catch (...) {
+  } catch (const abi::__forced_unwind&) {
     while (true) ::pause();
   }
+}
+
+/// Calls a function that is written in Python, and so may hand the GIL over and ask for it again.
+auto run_python(const auto& function, const auto&... arguments) {
+  return acquire_or_park([&] { return function(arguments...); });
 }
 
 class WithoutGil {

@@ -29,7 +29,8 @@ struct Segments {
 
 }  // namespace
 
-void offer_heap(std::shared_ptr<Communicator> source) { offered = std::move(source); }
+HeapOffer::HeapOffer(std::shared_ptr<Communicator> source) { offered = std::move(source); }
+HeapOffer::~HeapOffer() { offered = nullptr; }
 
 bool pool_holds_closed_heaps() {
   Segments& segments = Segments::get();

@@ -8,8 +8,14 @@
 
 namespace shuttle::binding {
 
-/// Lets this thread's next request for a segment come from `source`'s heap. Null withdraws that.
-void offer_heap(std::shared_ptr<Communicator> source);
+/// While one lives, this thread's next request for a segment is served from `source`'s heap.
+class HeapOffer {
+ public:
+  explicit HeapOffer(std::shared_ptr<Communicator> source);
+  HeapOffer(const HeapOffer&) = delete;
+  HeapOffer& operator=(const HeapOffer&) = delete;
+  ~HeapOffer();
+};
 
 /// Whether PyTorch still holds the heap of a communicator that is gone.
 bool pool_holds_closed_heaps();

@@ -1,8 +1,7 @@
 """Expert-parallel dispatch and combine for PyTorch."""
 
-from shuttle_ep._communicator import Communicator
+from shuttle_ep._communicator import Communicator, staging_bytes
 from shuttle_ep._error import Error
-from shuttle_ep._low_latency import staging_bytes
 from shuttle_ep._results import (
     Combined,
     Dispatched,

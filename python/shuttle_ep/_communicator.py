@@ -1,4 +1,4 @@
-"""The public class."""
+"""The public class, and the size of its staging. Each method passes its arguments on to C++."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -6,12 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shuttle_ep import _low_latency, _masks, _operations
-from shuttle_ep._engine import Engine
-from shuttle_ep._error import BadArgumentError
-from shuttle_ep._group import as_group, local_experts
-from shuttle_ep._network import Network, NetworkOptions, Topology
-from shuttle_ep._operations import Routing
+from shuttle_ep import _native
+from shuttle_ep._group import as_group
+from shuttle_ep._native import COMBINE, DISPATCH, Launch
 from shuttle_ep._results import (
     Combined,
     Dispatched,
@@ -21,7 +18,36 @@ from shuttle_ep._results import (
     LowLatencyDispatched,
     LowLatencyHandle,
 )
+from shuttle_ep._startup import Engine
 from shuttle_ep._training import functions
+
+Topology = Literal["mesh", "rails"]
+Network = Literal["libfabric", "nvshmem"]
+
+
+def staging_bytes(
+    ranks: int,
+    max_tokens: int,
+    hidden: int,
+    topk: int = _native.MAX_TOPK,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    ranks_per_node: int | None = None,
+    topology: Topology | None = None,
+    eager: bool | None = None,
+    masks: bool = False,
+    num_experts: int | None = None,
+) -> int:
+    """The `staging_bytes` for low-latency calls up to this shape, with or without FP8.
+
+    Rails and eager delivery take more. The keywords are the communicator's, and come from the same
+    variables if they are not given. Rails count on nodes of 8 unless they are given a size.
+    Masks take up to `ranks` times as much, or less if `num_experts` gives a rank fewer than `topk`.
+    """
+    network = {"ranks_per_node": ranks_per_node, "topology": topology, "eager": eager}
+    return _native.staging_bytes(
+        ranks, max_tokens, hidden, topk, dtype, masks, num_experts, **network
+    )
 
 
 class Communicator:
@@ -86,17 +112,20 @@ class Communicator:
         exit_on_graph_fault: bool | None = None,
         async_errors: bool | None = None,
     ) -> None:
-        options = NetworkOptions(
-            ranks_per_node, topology, network, eager, nic, service_level, host_staging
-        )
         self._engine = Engine(
             as_group(group, timeout),
-            heap_bytes,
-            staging_bytes,
-            timeout,
-            backend,
-            allow_mnnvl,
-            options,
+            heap_bytes=heap_bytes,
+            staging_bytes=staging_bytes,
+            timeout=timeout,
+            backend=backend,
+            allow_mnnvl=allow_mnnvl,
+            ranks_per_node=ranks_per_node,
+            topology=topology,
+            network=network,
+            eager=eager,
+            nic=nic,
+            service_level=service_level,
+            host_staging=host_staging,
             masks=masks,
             exit_on_graph_fault=exit_on_graph_fault,
             async_errors=async_errors,
@@ -141,7 +170,8 @@ class Communicator:
 
     def local_experts(self, num_experts: int) -> range:
         """The experts that this rank holds."""
-        return local_experts(self.rank, self.ranks, num_experts)
+        rank, ranks = self.rank, self.ranks  # In Python, so that `torch.compile` can trace it.
+        return range(-(-rank * num_experts // ranks), -(-(rank + 1) * num_experts // ranks))
 
     def layout(
         self,
@@ -153,10 +183,7 @@ class Communicator:
         sms: int | None = None,
     ) -> Layout:
         """Counts where this rank's tokens go. It is local, and `dispatch` does not need it."""
-        engine, schedule = self._engine, (after, wait, False, sms)
-        return engine.run(
-            "layout", schedule, _operations.layout, expert_ids, num_experts, engine.nodes
-        )
+        return self._engine.layout(expert_ids, num_experts, Launch(after=after, wait=wait, sms=sms))
 
     def dispatch(
         self,
@@ -193,42 +220,27 @@ class Communicator:
             handle: Send `x` the way that an earlier dispatch went, with no host wait. It takes
                 the place of all arguments about routing.
         """
-        problem = None
+        engine = self._engine
         if handle is not None:
             routed = (expert_ids, weights, num_experts, max_rows)
             if any(value is not None for value in routed) or expert_major or alignment != 1:
                 problem = "a handle fixes the routing; pass only x and scales with it"
-        elif expert_ids is None or num_experts is None:
-            problem = "there is no routing; pass expert_ids and num_experts, or a handle"
-        elif alignment != 1 and not expert_major:
-            problem = "rank-major rows have no alignment; pass expert_major=True with it"
-        records = functions.is_recording(x, weights, scales)
-        if records and problem is None:
-            problem = _without_backward(after, wait, scales)
-        if problem is not None:
-            raise self._engine.failure("dispatch", BadArgumentError(problem))
-        if records and handle is not None:
-            return functions.dispatch_again(self, x, handle, sms)
-        if records:
-            assert expert_ids is not None and num_experts is not None
-            return functions.dispatch(
-                self,
-                x,
-                expert_ids,
-                weights,
-                num_experts=num_experts,
-                expert_major=expert_major,
-                alignment=alignment,
-                max_rows=max_rows,
-                sms=sms,
-            )
-
-        run, schedule = self._engine.run, (after, wait, False, sms)
+                raise engine.refusal(DISPATCH, problem)
+        routing: dict[str, Any] = {
+            "expert_major": expert_major,
+            "alignment": alignment,
+            "max_rows": max_rows,
+        }
+        if functions.is_recording(x, weights, scales):
+            self._expect_a_backward_pass(DISPATCH, after, wait, scales)
+            if handle is not None:
+                return functions.dispatch_again(self, x, handle, sms)
+            routing.update(expert_ids=expert_ids, num_experts=num_experts)
+            return functions.dispatch(self, x, weights=weights, sms=sms, **routing)
+        launch = Launch(after=after, wait=wait, sms=sms)
         if handle is not None:
-            return run("dispatch", schedule, _operations.dispatch_again, x, scales, handle)
-        assert num_experts is not None
-        routing = Routing(num_experts, expert_ids, alignment if expert_major else None, max_rows)
-        return run("dispatch", schedule, _operations.dispatch, x, scales, weights, routing)
+            return engine.dispatch_again(x, scales, handle, launch)
+        return engine.dispatch(x, scales, expert_ids, weights, num_experts, launch, **routing)
 
     def combine(
         self,
@@ -260,11 +272,10 @@ class Communicator:
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
         if functions.is_recording(x, weights, *biases):
-            if (problem := _without_backward(after, wait)) is not None:
-                raise self._engine.failure("combine", BadArgumentError(problem))
+            self._expect_a_backward_pass(COMBINE, after, wait)
             return functions.combine_all(self, x, handle, None, weights, biases, sms)
-        schedule = (after, wait, False, sms)
-        return self._engine.run("combine", schedule, _operations.combine, x, handle, weights, bias)
+        launch = Launch(after=after, wait=wait, sms=sms)
+        return self._engine.combine(x, handle, weights, bias, launch)
 
     def low_latency_dispatch(
         self,
@@ -290,16 +301,9 @@ class Communicator:
             hook: Only send, which waits for no peer. The result's `receive()` does the rest, and
                 no SM is held in between. Two calls can be in flight.
         """
-        return self._engine.run(
-            "low-latency dispatch",
-            (after, wait, False, sms),
-            _low_latency.dispatch,
-            x,
-            expert_ids,
-            num_experts,
-            max_tokens,
-            fp8,
-            self._engine.receive if hook else None,
+        launch = Launch(after=after, wait=wait, sms=sms)
+        return self._engine.low_latency_dispatch(
+            x, expert_ids, num_experts, max_tokens, fp8, hook, launch
         )
 
     def low_latency_combine(
@@ -330,19 +334,9 @@ class Communicator:
             logfmt: Send bfloat16 values below 1 in ten bits, which loses up to 2.2%.
             hook: As in dispatch. `weights` and `expert_ids` are read by `receive()`.
         """
-        return self._engine.run(
-            "low-latency combine",
-            (after, wait, False, sms),
-            _low_latency.combine,
-            x,
-            handle,
-            weights,
-            expert_ids,
-            out,
-            logfmt,
-            self._engine.receive if hook else None,
-            None,
-            self._engine.masks,
+        engine, launch = self._engine, Launch(after=after, wait=wait, sms=sms)
+        return engine.low_latency_combine(
+            x, handle, weights, expert_ids, out, logfmt, hook, launch, marks_incomplete=engine.masks
         )
 
     def set_mask(self, rank: int, masked: bool = True) -> None:
@@ -350,11 +344,11 @@ class Communicator:
 
         Like the next three, it needs `masks`, is local, and runs in order on the current stream.
         """
-        self._engine.run_alone("masks", _masks.set_mask, rank, masked)
+        self._engine.set_mask(rank, masked)
 
     def clear_masks(self) -> None:
         """Takes every rank back in."""
-        self._engine.run_alone("masks", _masks.clear)
+        self._engine.clear_masks()
 
     def rejoin(self) -> None:
         """Takes every rank back in, even one that has made fewer calls.
@@ -362,11 +356,11 @@ class Communicator:
         Every rank calls it at the same place in the program, waits for its stream, and meets the
         others at a barrier. Their next dispatches then belong together.
         """
-        self._engine.run_alone("masks", _masks.rejoin)
+        self._engine.rejoin()
 
     def masks(self) -> Tensor:
         """int32 [ranks]: 1 for each rank that is masked."""
-        return self._engine.run_alone("masks", _masks.read, None)
+        return self._engine.read_masks()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A tensor for the experts' output: in the heap if it fits, and else an ordinary one."""
@@ -374,7 +368,7 @@ class Communicator:
 
     def in_heap(self, tensor: Tensor) -> bool:
         """Whether peers can reach a contiguous tensor in place."""
-        return self._engine.native.in_heap(tensor.data_ptr(), tensor.nbytes)
+        return self._engine.in_heap(tensor.data_ptr(), tensor.nbytes)
 
     def synchronize(self) -> None:
         """Waits for this rank's calls and their writes to other nodes, and raises any failure."""
@@ -382,7 +376,7 @@ class Communicator:
 
     def dump(self) -> str:
         """This rank's last calls, waits, masks and failure, as JSON. Any thread may call it."""
-        return self._engine.native.dump().decode(errors="replace")
+        return self._engine.dump().decode(errors="replace")
 
     def abort(self) -> None:
         """Fails this rank, and ends its waits for peers. Any thread may call it, at any time."""
@@ -392,13 +386,14 @@ class Communicator:
         """Waits for this rank's calls and releases the communicator. Results stay valid."""
         self._engine.close()
 
-
-def _without_backward(after: Any, wait: bool, scales: Tensor | None = None) -> str | None:
-    """The problem with a call whose inputs require gradients, if it has one."""
-    if scales is None and after is None and wait:
-        return None
-    option = "scales" if scales is not None else "after" if wait else "wait=False"
-    return (
-        f"an input requires gradients, and a call with {option} has no backward pass; leave that"
-        " out, detach the inputs, or use torch.no_grad()"
-    )
+    def _expect_a_backward_pass(
+        self, activity: _native.Activity, after: Any, wait: bool, scales: Tensor | None = None
+    ) -> None:
+        if scales is None and after is None and wait:
+            return
+        option = "scales" if scales is not None else "after" if wait else "wait=False"
+        raise self._engine.refusal(
+            activity,
+            f"an input requires gradients, and a call with {option} has no backward pass; leave"
+            " that out, detach the inputs, or use torch.no_grad()",
+        )

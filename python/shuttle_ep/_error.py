@@ -20,5 +20,10 @@ class Error(RuntimeError):
         self.culprit = culprit
 
 
+def invalid_argument(rank: int, activity: str, problem: str) -> Error:
+    """For a mistake in something local, of which peers need not be told."""
+    return Error(f"shuttle: rank {rank}: {activity}: {problem}", "invalid_argument", rank)
+
+
 class BadArgumentError(Exception):
-    """A check failed with "problem; remedy". The engine tells the peers and raises an Error."""
+    """A check failed with "problem; remedy". `Engine.refusal` makes it an Error."""

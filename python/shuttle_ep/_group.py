@@ -65,11 +65,6 @@ def as_group(group: Any, timeout: float | None = None) -> Group:
     return Group(rank, size, all_gather)
 
 
-def local_experts(rank: int, ranks: int, experts: int) -> range:
-    """Expert e lives on rank e * ranks // experts."""
-    return range(-(-rank * experts // ranks), -(-(rank + 1) * experts // ranks))
-
-
 def _process_group(group: Any) -> Any:
     """It need not be registered with `torch.distributed`, nor need there be a default group."""
     if not dist.is_available() or (group is None and not dist.is_initialized()):

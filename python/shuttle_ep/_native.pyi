@@ -1,14 +1,21 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-_Launch: TypeAlias = tuple[int, int, bool, int]
-_Handle: TypeAlias = tuple[Tensor, Tensor | None, int, int, int, int, int]
-_LowLatencyHandle: TypeAlias = tuple[Tensor, tuple[int, int, int, int]]
-_Network: TypeAlias = tuple[
-    int | None, int | None, int | None, bool | None, str | None, int | None, bool | None
-]
+from shuttle_ep._results import (
+    Combined,
+    Dispatched,
+    Layout,
+    LowLatencyCombined,
+    LowLatencyDispatched,
+    LowLatencyHandle,
+    Routes,
+)
+
+_Launch: TypeAlias = Launch | OpenCall | None
+_Bias: TypeAlias = Tensor | Sequence[Tensor | None] | None
 
 MAX_TOKENS: int
 MAX_LOW_LATENCY_TOKENS: int
@@ -17,32 +24,30 @@ MAX_EXPERTS: int
 MAX_TOPK: int
 MAX_RANKS: int
 MAX_ALIGNMENT: int
-ROWS_WORD: int  # Of a handle's memory, as int32: how many rows are not spare.
+SMALL_BYTES: int  # A GPU's heap holds no tensor of this size or less.
+ROUTE_STEP: int  # A handle's memory has room for a multiple of this many tokens.
+ROWS_WORD: int  # Of that memory, as int32: how many rows are not spare.
 
-def is_ready(tensor: Tensor, device: int, shape: tuple[int, ...], /) -> bool: ...
-def add_parts(
-    rows: Tensor, bias0: Tensor | None, bias1: Tensor | None, sums: Tensor, stream: int | None, /
-) -> None: ...
-def describe_tensors_by(
-    describe: Callable[[Tensor], tuple[int, int, int, tuple[int, ...], tuple[int, ...]]], /
-) -> None: ...
 def find_ranks_per_node(rank: int, ranks: int, all_gather: Callable[[bytes], bytes], /) -> int: ...
 def cuda_is_default() -> bool: ...
 def default_timeout() -> float: ...
-def default_heap_bytes() -> int: ...
 def create_stream(priority: int, /) -> int: ...
 def raise_again_if_ignored(otherwise: Callable[[Any], object], ignored: Any, /) -> None: ...
 def pool_holds_closed_heaps() -> bool: ...
+def checked_number(name: str, value: Any, min: int, max: int) -> int: ...
+def output_specs() -> dict[str, tuple[list[str], torch.dtype | None]]: ...
+def worst_case_rows(
+    ranks: int, max_tokens: int, experts: int, topk: int, expert_major: bool, alignment: int, /
+) -> int: ...
 def staging_bytes(
     ranks: int,
     max_tokens: int,
     hidden: int,
     topk: int,
-    wide: bool,
-    network: _Network,
+    dtype: torch.dtype,
     masks: bool,
-    experts: int,
-    /,
+    experts: int | None,
+    **network: Any,
 ) -> int: ...
 
 # For `shuttle-ep doctor`, whose classes name the members of these tuples.
@@ -55,138 +60,149 @@ def rehearse(
     rank: int, ranks: int, all_gather: Callable[[bytes], bytes], cuda: bool, /
 ) -> tuple[int, bool, str, str, list[tuple[int, int] | None]]: ...
 
-class Communicator:
+class Activity:
+    def __init__(self, name: str, like: Activity | None = None) -> None: ...
+    @property
+    def name(self) -> str: ...
+
+LAYOUT: Activity
+DISPATCH: Activity
+COMBINE: Activity
+LOW_LATENCY_DISPATCH: Activity
+LOW_LATENCY_COMBINE: Activity
+
+class Options:
+    def __init__(self, **options: Any) -> None: ...
+    heap_bytes: int
+    @property
+    def masks(self) -> bool: ...
+
+class Launch:
+    def __init__(
+        self,
+        *,
+        after: torch.cuda.Event | None = None,
+        wait: bool = True,
+        allocate_on_comm_stream: bool = False,
+        sms: int | None = None,
+    ) -> None: ...
+
+class Hook:
+    def __call__(self) -> None: ...
+
+class OpenCall:
+    def __enter__(self) -> OpenCall: ...
+    def __exit__(self, *error: object) -> None: ...
+    def take(
+        self, name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+    ) -> Tensor: ...
+    def take_expert_rows(self, x: Tensor, handle: Routes) -> Tensor: ...
+    def take_biases(self, bias: _Bias, tokens: int, x: Tensor) -> list[Tensor | None]: ...
+    def empty(
+        self, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, int] | None = None
+    ) -> Tensor: ...
+    def add_parts(self, parts: Tensor, bias: _Bias, tokens: int, /) -> Tensor: ...
+    def keep(self, *tensors: Tensor | None) -> None: ...
+    def done(self) -> torch.cuda.Event | None: ...
+
+class Engine:
     def __init__(
         self,
         rank: int,
         ranks: int,
         all_gather: Callable[[bytes], bytes],
-        cuda: bool,
-        stream: int,
-        heap_bytes: int | None,
-        staging_bytes: int,
-        timeout: float | None,
-        allow_mnnvl: bool,
-        network: _Network,
-        masks: bool,
-        exit_on_graph_fault: bool | None,
-        async_errors: bool | None,
-        /,
+        options: Options,
+        device: torch.device,
+        stream: torch.cuda.Stream | None,
     ) -> None: ...
-    def close(self) -> None: ...
-    def ranks_per_node(self) -> int: ...
-    def heap_bytes(self) -> int: ...
-    def segment_bytes(self) -> int: ...
-    def in_heap(self, address: int, size: int, /) -> bool: ...
-    def offer_heap(self, offered: bool, /) -> None: ...
-    def allocate_on_host(self, size: int, /) -> Any: ...
-    def handle_bytes(self, tokens: int, experts: int, topk: int, alignment: int, /) -> int: ...
-    def inherited(self) -> bool: ...
-    def check(self) -> None: ...
+    guesses_rows: bool
+    def release(self) -> None: ...
+    def abort(self, known: bool = False) -> None: ...
     def failure_known(self) -> bool: ...
-    def layout(
-        self,
-        ids: Tensor,
-        experts: int,
-        per_rank: Tensor,
-        per_expert: Tensor,
-        in_rank: Tensor,
-        per_node: Tensor | None,
-        launch: _Launch,
-        /,
-    ) -> None: ...
-    def plan(
-        self,
-        memory: Tensor,
-        x: Tensor,
-        scales: Tensor | None,
-        ids: Tensor | None,
-        weights: Tensor | None,
-        experts: int,
-        alignment: int,
-        max_rows: int | None,
-        in_rank: Tensor | None,
-        per_expert: Tensor | None,
-        backward: bool,
-        launch: _Launch,
-        /,
-    ) -> int: ...
-    def await_counts(self, memory: Tensor, local_experts: int, /) -> tuple[int, list[int]]: ...
-    def dispatch(
-        self,
-        handle: _Handle,
-        x: Tensor,
-        scales: Tensor | None,
-        ids: Tensor | None,
-        weights: Tensor | None,
-        x_out: Tensor,
-        scales_out: Tensor | None,
-        ids_out: Tensor | None,
-        weights_out: Tensor | None,
-        sources_out: Tensor | None,
-        counts_out: Tensor | None,
-        source_ends_out: Tensor | None,
-        backward: bool,
-        launch: _Launch,
-        /,
-    ) -> None: ...
-    def combine(
-        self,
-        handle: _Handle,
-        x: Tensor,
-        weights: Tensor | None,
-        bias0: Tensor | None,
-        bias1: Tensor | None,
-        order_by: Tensor | None,
-        x_out: Tensor,
-        weights_out: Tensor | None,
-        backward: bool,
-        launch: _Launch,
-        /,
-    ) -> None: ...
-    def low_latency_handle_bytes(
-        self, tokens: int, max_tokens: int, experts: int, topk: int, /
-    ) -> int: ...
-    def low_latency_dispatch(
-        self,
-        handle: _LowLatencyHandle,
-        x: Tensor,
-        ids: Tensor,
-        quantization: int,
-        x_out: Tensor,
-        scales_out: Tensor | None,
-        counts: Tensor,
-        sources: Tensor,
-        runs: Tensor,
-        total_counts: Tensor | None,
-        waits: Tensor | None,
-        launch: _Launch,
-        send_only: bool,
-        /,
-    ) -> int: ...
-    def low_latency_combine(
-        self,
-        handle: _LowLatencyHandle,
-        x: Tensor,
-        logfmt: bool,
-        weights: Tensor,
-        ids: Tensor | None,
-        x_out: Tensor,
-        waits: Tensor | None,
-        incomplete: Tensor | None,
-        launch: _Launch,
-        send_only: bool,
-        /,
-    ) -> int: ...
-    def receive(self, ticket: int, wanted: bool, launch: _Launch, /) -> None: ...
-    def refuse(self, reason: str, call: int, launch: _Launch, /) -> None: ...
-    def set_mask(self, rank: int, masked: bool, launch: _Launch, /) -> None: ...
-    def clear_masks(self, launch: _Launch, /) -> None: ...
-    def rejoin(self, launch: _Launch, /) -> None: ...
-    def read_masks(self, out: Tensor, launch: _Launch, /) -> None: ...
+    def refusal(self, activity: Activity, problem: str | Exception, /) -> Exception: ...
     def dump(self) -> bytes: ...
-    def abort(self, known: bool, /) -> None: ...
     def wait_for_calls(self) -> None: ...
     def synchronize(self) -> None: ...
     def bytes_between_ranks(self) -> int: ...
     def bytes_between_nodes(self) -> int: ...
+    def inherited(self) -> bool: ...
+    def node_size(self) -> int: ...
+    def heap_bytes(self) -> int: ...
+    def reserved_bytes(self) -> int: ...
+    def route_words(self, tokens: int, experts: int, topk: int, expert_major: bool, /) -> int: ...
+    def adopt_pool(self, pool: tuple[int, int], owner: tuple[int, ...], size: int, /) -> bool: ...
+    def use_host_heap(self) -> None: ...
+    def allocate_in_heap(self, elements: int, dtype: torch.dtype, /) -> Tensor | None: ...
+    def in_heap(self, address: int, size: int, /) -> bool: ...
+    def open(self, activity: Activity, launch: Launch | None = None) -> OpenCall: ...
+    def layout(self, ids: Tensor, experts: int, launch: _Launch = None) -> Layout: ...
+    def dispatch(
+        self,
+        x: Any,
+        scales: Tensor | None,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        experts: int | None,
+        launch: _Launch = None,
+        *,
+        expert_major: bool = False,
+        alignment: int = 1,
+        max_rows: int | None = None,
+        token_in_rank: Tensor | None = None,
+        tokens_per_expert: Tensor | None = None,
+        total_counts: Tensor | None = None,
+        counts: bool = True,
+        source_ends: bool = False,
+        backward: bool = False,
+    ) -> Dispatched: ...
+    def dispatch_again(
+        self,
+        x: Any,
+        scales: Tensor | None,
+        routes: Routes,
+        launch: _Launch = None,
+        *,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        backward: bool = False,
+    ) -> Dispatched: ...
+    def combine(
+        self,
+        x: Tensor,
+        routes: Routes,
+        weights: Tensor | None,
+        bias: _Bias,
+        launch: _Launch = None,
+        *,
+        order_by: Tensor | None = None,
+        backward: bool = False,
+    ) -> Combined: ...
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        experts: int,
+        max_tokens: int,
+        fp8: str | None = None,
+        hook: bool = False,
+        launch: _Launch = None,
+        total_counts: Tensor | None = None,
+        waits: Tensor | None = None,
+    ) -> LowLatencyDispatched: ...
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        routes: LowLatencyHandle,
+        weights: Tensor,
+        ids: Tensor | None,
+        out: Tensor | None,
+        logfmt: bool,
+        hook: bool,
+        launch: _Launch = None,
+        waits: Tensor | None = None,
+        marks_incomplete: bool = False,
+    ) -> LowLatencyCombined: ...
+    def set_mask(self, rank: int, masked: bool) -> None: ...
+    def clear_masks(self) -> None: ...
+    def rejoin(self) -> None: ...
+    def read_masks(self, out: Tensor | None = None) -> Tensor: ...

@@ -1,4 +1,7 @@
-"""What the calls return. The classes may gain fields, so read them by name."""
+"""What the calls return. The classes may gain fields, so read them by name.
+
+The native module fills in each field itself, without `__init__`; see binding/results.cpp.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +11,22 @@ from torch import Tensor
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Handle:
+class Routes:
+    """The part of a `Handle` that later calls read."""
+
+    _memory: Tensor
+    tokens: int
+    rows: int
+    _experts: int = 0
+    _topk: int = 0
+    _alignment: int = 0  # 0 stands for rank-major order.
+    _token_rows: Tensor | None = None
+    _has_spare_rows: bool = False
+    _padding: int = 0  # At least the rows of padding that follow the last token's.
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Handle(Routes):
     """A dispatch's routing, for `combine` and for dispatching again. Only `dispatch` makes one.
 
     It can be used any number of times and in any order, also with a later communicator of the same
@@ -18,28 +36,14 @@ class Handle:
         tokens: The tokens that this rank sent.
         rows: The rows of dispatch's output and of combine's input.
         source_tokens: int32 [rows], each row's index on the rank that sent it; -1 in unused rows.
+        counts: int32 [local experts]: each one's rows (expert-major) or ids (rank-major), unpadded.
         host_counts: `counts` as a list, or None if `max_rows` spared the host the wait.
     """
 
-    _memory: Tensor
-    tokens: int
-    rows: int
     source_tokens: Tensor
-    host_counts: list[int] | None = None
-    _experts: int = 0
-    _topk: int = 0
-    _alignment: int = 0  # 0 stands for rank-major order.
-    _token_rows: Tensor | None = None
-    _source_ends: int = 0  # Where they start in _memory.
-    _counts: Tensor | None = None  # This and the next are copies. Kernels read only _memory.
-    _ends: Tensor | None = None
-    _has_spare_rows: bool = False
-
-    @property
-    def counts(self) -> Tensor:
-        """int32 [local experts]: each one's rows (expert-major) or ids (rank-major), unpadded."""
-        assert self._counts is not None
-        return self._counts
+    counts: Tensor
+    host_counts: list[int] | None
+    _source_ends: Tensor | None = None  # [s][d]: the tokens that d receives from ranks 0 to s.
 
 
 class _Result:
@@ -89,8 +93,11 @@ class LowLatencyHandle:
     """A low-latency dispatch's routing. It can be combined any number of times."""
 
     _memory: Tensor
-    _shape: tuple[int, int, int, int]  # Tokens, the most tokens, experts and top-k.
-    _rows: tuple[int, int]  # The first two dimensions of dispatch's output.
+    _tokens: int
+    _max_tokens: int
+    _experts: int
+    _topk: int
+    _local_experts: int
 
 
 class _LowLatencyResult(_Result):

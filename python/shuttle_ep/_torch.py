@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private functions, in one place.
+"""Every use of PyTorch's private functions, in one place. The native module finds them here.
 
 Nearly all stand for public ones that take several times as long. A small dispatch makes about
 twenty such calls, and its kernels last seventy microseconds. PyTorch's compiler calls most too.
@@ -12,89 +12,54 @@ import torch
 import torch._higher_order_ops.effects
 from torch import Tensor
 
+ANY = -1  # A dimension of any size.
+ID_TYPES = (torch.int32, torch.int64)
+SUM_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+WEIGHT_TYPES = (torch.float32,)
+# In the order of the native module's DType.
+DTYPES = (*SUM_TYPES, torch.float8_e4m3fn, torch.float8_e5m2, *ID_TYPES, torch.bool)
+
 _C: Any = torch._C
 # `torch.empty_strided` on the current device, but never filled, even in deterministic mode.
-cuda_strided = _C._dynamo.guards._empty_strided_cuda
-_reinterpret = _C._dynamo.guards._reinterpret_tensor
-# Every call on a GPU starts with these two, which a PyTorch built without CUDA lacks.
-current_device: Any = getattr(_C, "_cuda_getDevice", None)
-current_stream_address: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
-
-StreamKey = tuple[int, int, int]
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
+empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
+reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, but it gives no view.
+has_thread_object = _C._is_key_in_tls
 
 
-def cpu_vector(dtype: torch.dtype, size: int) -> Tensor:
-    return torch.empty(size, dtype=dtype, device="cpu")
+def _cuda(name: str) -> Any:
+    """None in a PyTorch that was built without CUDA."""
+    return getattr(_C, f"_cuda_{name}", None)
 
 
-def cpu_matrix(dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    return torch.empty(rows, columns, dtype=dtype, device="cpu")
+current_device = _cuda("getDevice")
+exchange_device = _cuda("exchangeDevice")
+restore_device = _cuda("maybeExchangeDevice")
+current_stream_address = _cuda("getCurrentRawStream")
+current_stream_key = _cuda("getCurrentStream")  # A stream's id, device and kind of device.
+set_stream = _cuda("setStream")
+is_capturing = _cuda("isCurrentStreamCapturing")
+begin_pool = _cuda("beginAllocateCurrentThreadToPool")
+end_pool = _cuda("endAllocateToPool")
+release_pool = _cuda("releasePool")
 
 
-def cpu_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-def cuda_vector(dtype: torch.dtype, size: int) -> Tensor:
-    tensor: Tensor = cuda_strided((size,), (1,), dtype)
-    return tensor
-
-
-def cuda_matrix(dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    tensor: Tensor = cuda_strided((rows, columns), (columns, 1), dtype)
-    return tensor
-
-
-def square_view(vector: Tensor, offset: int, side: int) -> Tensor:
-    """`as_strided`, for a matrix inside a vector."""
-    view: Tensor = _reinterpret(vector, (side, side), (side, 1), offset)
-    return view
-
-
-def is_capturing() -> bool:
-    capturing: bool = _C._cuda_isCurrentStreamCapturing()
-    return capturing
-
-
-def is_making_a_graph(device: int) -> bool:
-    """Also in the run before `torch.compile` captures, whose results must be in its pool."""
-    if is_capturing():
-        return True
-    if not _C._is_key_in_tls("tree_manager_containers"):
-        return False
+def is_warming_up_a_graph(device: int) -> bool:
+    """For a thread in which `torch.compile` has made CUDA graphs."""
     container = _C._get_obj_in_tls("tree_manager_containers").get(device)
     manager = None if container is None else container.tree_manager
     return manager is not None and manager.stream.cuda_stream == current_stream_address(device)
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is of a subclass that keeps its values elsewhere than at its own address."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def tensor_over(block: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A CPU tensor in bytes that DLPack describes. It is no view, so autograd lets it be edited."""
+    storage = torch.from_dlpack(block).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
 
 def device_for_objects(group: Any) -> torch.device:
     """Where a process group's own `all_gather_object` would put its bytes."""
     return torch.device(torch.distributed.distributed_c10d._get_object_coll_device(group))
-
-
-def stream_key(stream: torch.cuda.Stream) -> StreamKey:
-    return stream.stream_id, stream.device_index, stream.device_type
-
-
-def pooled_matrix(
-    pool: torch.cuda.MemPool, stream: StreamKey, dtype: torch.dtype, rows: int, columns: int
-) -> Tensor:
-    """`cuda_matrix` under `torch.cuda.use_mem_pool` and `torch.cuda.stream`."""
-    device, pool_id = stream[1], pool.id
-    previous = _C._cuda_getCurrentStream(device)
-    try:
-        _C._cuda_beginAllocateCurrentThreadToPool(device, pool_id)
-        _C._cuda_setStream(*stream)
-        return cuda_matrix(dtype, rows, columns)
-    finally:
-        _C._cuda_endAllocateToPool(device, pool_id)
-        _C._cuda_releasePool(device, pool_id)
-        _C._cuda_setStream(*previous)
 
 
 def keep_in_order(operator: torch.library.CustomOpDef) -> None:
@@ -132,7 +97,7 @@ def _keep_in_order_under_inductor(operator: Any) -> None:
     inductor.lowerings.setdefault(operator, lower)
 
 
-def release_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:
+def abandon_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:
     """Lets PyTorch free a pool that is this process's `own`, without ever running its destructor.
 
     That would abort the process if any thread were capturing a graph or using a pool just then,
@@ -140,4 +105,4 @@ def release_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:
     """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
     if own:
-        _C._cuda_releasePool(device, pool.id)
+        release_pool(device, pool.id)

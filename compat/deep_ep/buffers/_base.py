@@ -8,9 +8,8 @@ from torch import Tensor
 from deep_ep._C import EventHandle
 from deep_ep.buffers._runtime import Runtime
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import Dispatched, Error, LowLatencyDispatched
-from shuttle_ep._engine import Engine
-from shuttle_ep._error import BadArgumentError
+from shuttle_ep import Error
+from shuttle_ep._interop import Activity, Engine
 
 Payload = Tensor | tuple[Tensor, Tensor]
 
@@ -39,13 +38,9 @@ class BufferBase:
     def _drop_scratch(self) -> None:
         """Frees what the buffer has allocated beside its engine."""
 
-    def _refusal(self, activity: str, problem: str) -> Exception:
-        """The error for a call that cannot be made. Peers are told."""
-        return self._engine.failure(activity, BadArgumentError(problem))
-
-    def _assertion(self, activity: str, problem: str) -> Exception:
-        """The same, where DeepEP's check is in Python and so raises AssertionError."""
-        error = self._refusal(activity, problem)
+    def _assertion(self, activity: Activity, problem: str) -> Exception:
+        """Refuses a call where DeepEP's check is in Python, and so raises AssertionError."""
+        error = self._engine.refusal(activity, problem)
         return AssertionError(str(error)) if isinstance(error, Error) else error
 
 
@@ -54,18 +49,12 @@ def unless_set(variable: str, asked: int) -> int | None:
     return None if os.environ.get(variable, "").strip() else asked
 
 
-def split_payload(x: Payload) -> tuple[Tensor, Tensor | None]:
-    """The data and the scales. Anything but a pair goes on as data, to be checked as such."""
-    if isinstance(x, (tuple, list)) and len(x) == 2:
-        return x[0], x[1]
-    return x, None
-
-
-def payload_of(got: Dispatched | LowLatencyDispatched) -> Payload:
-    return got.x if got.scales is None else (got.x, got.scales)
-
-
-def event_of(done: torch.cuda.Event | None, async_finish: bool, *operands: object) -> EventOverlap:
-    if not async_finish:
-        return EventOverlap()
-    return EventOverlap(EventHandle._of(done), operands or None)
+def event_of(done: torch.cuda.Event | None, asynchronous: bool, *operands: object) -> EventOverlap:
+    """What a call returns. Neither class's constructor is needed, and a call is quicker without."""
+    overlap = EventOverlap.__new__(EventOverlap)
+    if asynchronous:
+        overlap.event = EventHandle.__new__(EventHandle)
+        overlap.event._event, overlap.extra_tensors = done, operands or None
+    elif done is not None:  # It ran on the communication stream all the same.
+        done.wait()
+    return overlap

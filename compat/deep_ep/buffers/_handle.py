@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deep_ep.buffers._plan import Plan
-from shuttle_ep import _torch
+from shuttle_ep._interop import is_capturing
 
 _Value = TypeVar("_Value")
 
@@ -98,15 +98,19 @@ class EPHandle:
         self._tables = {}
 
     @classmethod
-    def _of(cls, plan: Plan, sms: int) -> "EPHandle":
-        handle, shape = cls.__new__(cls), plan.shape
+    def _of(
+        cls, plan: Plan, sms: int, ready: torch.cuda.Event | None, callers_ids: Tensor | None
+    ) -> "EPHandle":
+        handle = cls.__new__(cls)
         handle.do_expand = plan.expanded
-        handle.num_experts = shape.experts
-        handle.expert_alignment = shape.alignment
-        handle.num_max_tokens_per_rank = shape.max_tokens
+        handle.num_experts = plan.routes._experts
+        handle.expert_alignment = plan.alignment
+        handle.num_max_tokens_per_rank = plan.max_tokens
         handle.num_sms = sms
-        handle._plan, handle._tables = plan, {}
-        if plan.ids.is_cuda and _torch.is_capturing():
+        handle._plan, handle._tables, handle._ready = plan, {}, ready
+        if callers_ids is not None:
+            vars(handle)["topk_idx"] = callers_ids
+        if plan.ids.is_cuda and is_capturing():
             handle._captured = True
             # Each replay writes these two, so a caller can keep them as it does any result.
             handle._tables["topk_idx"] = plan.ids
@@ -123,9 +127,11 @@ class EPHandle:
         self._wait()
         return vars(self) | {"_ready": None, "_captured": False}
 
-    def _assigned(self, name: str) -> Any:
-        """What the caller has put in the place of the plan's own value; else None."""
-        return vars(self).get(name)
+    def _shape(self) -> tuple[int, int, int]:
+        """What a call inherits: the number of experts, their alignment and the most tokens."""
+        if (plan := self._plan) is None:
+            return self.num_experts, self.expert_alignment, self.num_max_tokens_per_rank
+        return plan.routes._experts, plan.alignment, plan.max_tokens
 
     def _derived(self, name: str, derive: Callable[[Plan], _Value]) -> _Value:
         plan = self._plan
@@ -139,7 +145,7 @@ class EPHandle:
             value = derive(plan)
         on_gpu = plan.ids.is_cuda
         # A replay changes the plan under a kept table, and a capture computes none.
-        if not (self._captured or (on_gpu and _torch.is_capturing())):
+        if not (self._captured or (on_gpu and is_capturing())):
             self._tables[name] = value
             if on_gpu and isinstance(value, Tensor):
                 self._ready = torch.cuda.current_stream(value.device).record_event()
@@ -147,5 +153,5 @@ class EPHandle:
 
     def _wait(self) -> None:
         # No wait can cross the edge of a capture, and the caller must have joined the call by then.
-        if self._ready is not None and self._captured == _torch.is_capturing():
+        if self._ready is not None and self._captured == is_capturing():
             self._ready.wait()

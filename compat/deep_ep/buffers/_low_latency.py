@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 import shuttle_ep
-from deep_ep.buffers._base import BufferBase, Payload, event_of, payload_of
+from deep_ep.buffers._base import BufferBase, Payload, event_of
 from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import LowLatencyHandle, _low_latency, _masks, _native
+from shuttle_ep import LowLatencyHandle
+from shuttle_ep._interop import LOW_LATENCY_COMBINE as _COMBINE
+from shuttle_ep._interop import LOW_LATENCY_DISPATCH as _DISPATCH
+from shuttle_ep._interop import MAX_TOPK, Activity, Launch
 
 HandleTuple = tuple[Tensor, Tensor, int, int, int]
 Hook = Callable[[], None] | None
 
-_DISPATCH = "low-latency dispatch"
-_COMBINE = "low-latency combine"
+_ASYNCHRONOUS = Launch(wait=False)
 
 # DeepEP's five members leave no place for Shuttle's own handle, so it is an attribute of two: of
 # the first tensor and of the first number. Callers copy the tensors, or supply the numbers.
@@ -80,7 +82,7 @@ class LowLatencyCalls(BufferBase):
         if not isinstance(hinted, int) or not isinstance(local_experts, int) or hinted <= 0:
             return hinted
         rows = ranks * min(max(local_experts, -(-_USUAL_EXPERTS // ranks)), 16)
-        hinted_rows = max(ranks, _native.MAX_TOPK)
+        hinted_rows = max(ranks, MAX_TOPK)
         # A 64th more covers LogFMT's bounds, which a hint for many ranks leaves out.
         scaled = max(hinted * rows // hinted_rows, hinted) * 65 // 64
         return scaled + _ROOM_FOR_COUNTS
@@ -94,19 +96,18 @@ class LowLatencyCalls(BufferBase):
             return
         x = torch.empty(0, 8, dtype=torch.bfloat16, device=engine.device)
         ids = torch.empty(0, 1, dtype=torch.int64, device=engine.device)
-        schedule = (None, True, False, None)
-        engine.run(_DISPATCH, schedule, _low_latency.dispatch, x, ids, engine.ranks, 1, None, None)
+        engine.low_latency_dispatch(x, ids, engine.ranks, 1)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        self._engine.run_alone("masks", _masks.set_mask, rank_to_mask, mask)
+        self._engine.set_mask(rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        self._engine.run_alone("masks", _masks.read, mask_status)
+        self._engine.read_masks(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Zeroing the RDMA buffer first is how DeepEP's callers say that all start afresh."""
         afresh, self._rdma_scratch.zeroed = self._rdma_scratch.zeroed, False
-        self._engine.run_alone("masks", _masks.rejoin if afresh else _masks.clear)
+        (self._engine.rejoin if afresh else self._engine.clear_masks)()
 
     def low_latency_dispatch(
         self,
@@ -128,18 +129,18 @@ class LowLatencyCalls(BufferBase):
         fp8 = None
         if use_fp8:
             if use_ue8m0 and not round_scale:
-                raise self._refusal(_DISPATCH, "UE8M0 holds only powers of two; pass round_scale")
+                raise self._engine.refusal(
+                    _DISPATCH, "UE8M0 holds only powers of two; pass round_scale"
+                )
             fp8 = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "plain"
-        got = self._engine.run(
-            _DISPATCH,
-            (None, not async_finish, False, None),
-            _low_latency.dispatch,
+        got = self._engine.low_latency_dispatch(
             x,
             topk_idx,
             num_experts,
             num_max_dispatch_tokens_per_rank,
             fp8,
-            self._engine.receive if return_recv_hook else None,
+            return_recv_hook,
+            _ASYNCHRONOUS if async_finish else None,
             cumulative_local_expert_recv_stats,
             dispatch_wait_recv_cost_stats,
         )
@@ -148,7 +149,8 @@ class LowLatencyCalls(BufferBase):
         setattr(max_tokens, _ROUTES, got.handle)
         handle = (sources, got.runs, max_tokens, x.shape[1], num_experts)
         event = event_of(got.done, async_finish, x, topk_idx)
-        return payload_of(got), got.counts, handle, event, got._hook
+        payload = got.x if got.scales is None else (got.x, got.scales)
+        return payload, got.counts, handle, event, got._hook
 
     def low_latency_combine(
         self,
@@ -170,19 +172,19 @@ class LowLatencyCalls(BufferBase):
             raise self._assertion(_COMBINE, _FOREIGN_HANDLE)
         if zero_copy:
             if use_logfmt:
-                raise self._refusal(_COMBINE, "zero_copy excludes use_logfmt; pass one of them")
+                raise self._engine.refusal(
+                    _COMBINE, "zero_copy excludes use_logfmt; pass one of them"
+                )
             x = self._take_combine_input(routes, handle[3], async_finish)
-        combined = self._engine.run(
-            _COMBINE,
-            (None, not async_finish, False, None),
-            _low_latency.combine,
+        combined = self._engine.low_latency_combine(
             x,
             routes,
             topk_weights,
             topk_idx,
             out,
             use_logfmt,
-            self._engine.receive if return_recv_hook else None,
+            return_recv_hook,
+            _ASYNCHRONOUS if async_finish else None,
             combine_wait_recv_cost_stats,
         )
         event = event_of(combined.done, async_finish, x, topk_idx, topk_weights)
@@ -196,7 +198,7 @@ class LowLatencyCalls(BufferBase):
         routes = _routes_of(handle)
         if routes is None:
             raise AssertionError(f"shuttle: rank {self._engine.rank}: {_FOREIGN_HANDLE}")
-        shape, strides = _input_layout(routes, handle[3])
+        shape, strides = self._input_layout(routes, handle[3])
         memory = self._combine_inputs[0]
         if memory is None or memory.numel() < shape[0] * strides[0]:
             self._outgrown_inputs.append(memory)
@@ -208,42 +210,43 @@ class LowLatencyCalls(BufferBase):
         return memory.detach().as_strided(shape, strides)
 
     def _take_combine_input(self, routes: LowLatencyHandle, hidden: int, in_use: bool) -> Tensor:
-        shape, strides = _input_layout(routes, hidden)
+        shape, strides = self._input_layout(routes, hidden)
         memory = self._combine_inputs[0]
         if memory is None or memory.numel() < shape[0] * strides[0]:
             problem = "zero_copy has no input; fill get_next_low_latency_combine_buffer first"
-            raise self._refusal(_COMBINE, problem)
+            raise self._engine.refusal(_COMBINE, problem)
         if in_use:  # The caller may fill the next input while this one is still being sent.
             self._combine_inputs.reverse()
         return memory.as_strided(shape, strides)
 
+    def _input_layout(
+        self, routes: LowLatencyHandle, hidden: int
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """DeepEP's rows are a 64th longer than their data. These are also kept aligned."""
+        rows = self._engine.ranks * routes._max_tokens
+        step = hidden + -(-hidden // 512) * 8
+        return (routes._local_experts, rows, hidden), (rows * step, step, 1)
+
     def _check_call(
-        self, activity: str, async_finish: bool, hook: bool, unknown: dict[str, Any]
+        self, activity: Activity, async_finish: bool, hook: bool, unknown: dict[str, Any]
     ) -> None:
         for name, value in unknown.items():
             if name in _FORK_SETTINGS[activity]:
                 continue
             remedy = _FORK_SWITCHES[activity].get(name)
             if remedy is None:
-                error = TypeError(f"{activity} got an unexpected keyword argument {name!r}")
-                raise self._engine.failure(activity, error)
+                error = TypeError(f"{activity.name} got an unexpected keyword argument {name!r}")
+                raise self._engine.refusal(activity, error)
             if isinstance(value, Tensor) or value:
-                raise self._refusal(activity, f"only forks of DeepEP take {name}; {remedy}")
+                raise self._engine.refusal(activity, f"only forks of DeepEP take {name}; {remedy}")
         if not self.low_latency_mode:
             problem = "this buffer has no low-latency mode; create it with low_latency_mode=True"
-            raise self._refusal(activity, problem)
+            raise self._engine.refusal(activity, problem)
         if async_finish and hook:
-            raise self._refusal(activity, "async_finish excludes a hook; pass one of them")
+            raise self._engine.refusal(activity, "async_finish excludes a hook; pass one of them")
 
 
 def _routes_of(handle: Any) -> LowLatencyHandle | None:
     if not isinstance(handle, (tuple, list)) or len(handle) != 5:
         return None
     return getattr(handle[0], _ROUTES, None) or getattr(handle[2], _ROUTES, None)
-
-
-def _input_layout(routes: LowLatencyHandle, hidden: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """DeepEP's rows are a 64th longer than their data. These are also kept aligned."""
-    experts, rows = routes._rows
-    step = hidden + -(-hidden // 512) * 8
-    return (experts, rows, hidden), (rows * step, step, 1)

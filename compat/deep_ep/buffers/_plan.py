@@ -5,27 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shuttle_ep import Handle, _torch
-from shuttle_ep._numbers import round_up
+from shuttle_ep import Handle
+from shuttle_ep._interop import round_up, worst_case_rows
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
-    """What a new dispatch is asked for, and a later one by its handle inherits."""
+class Ranks:
+    """A buffer's rank and group."""
 
     rank: int
-    ranks: int
-    scaleup_ranks: int
-    experts: int
-    alignment: int
-    max_tokens: int
-
-    def most_rows(self, topk: int, expand: bool) -> int:
-        tokens = self.ranks * self.max_tokens
-        if not expand:
-            return tokens
-        local = -(-self.experts // self.ranks)
-        return round_up(tokens * min(topk, local) + (self.alignment - 1) * local, self.alignment)
+    size: int
+    scaleup_size: int
 
 
 @dataclass(slots=True, eq=False)
@@ -33,43 +23,42 @@ class Plan:
     """Each table is a new tensor, computed on the current stream."""
 
     routes: Handle
-    shape: Shape
+    ranks: Ranks
+    alignment: int
+    max_tokens: int
     ids: Tensor
+    expanded: bool
     local_slots: Tensor | None  # Plain mode, [rows, topk]: callers overwrite the received ids.
-
-    @property
-    def expanded(self) -> bool:
-        return self.local_slots is None
 
     def received_tokens(self) -> int:
         """The worst case without CPU sync. Expanded, the host waits for the dispatch."""
         if self.routes.host_counts is None:
-            return self.shape.most_rows(self.routes._topk, expand=False)
+            return self._worst_case(expand=False)
         return int(self._source_ends()[-1]) if self.expanded else self.routes.rows
 
     def expanded_rows(self) -> int:
         """The worst case without CPU sync."""
         if self.routes.host_counts is None:
-            return self.shape.most_rows(self.routes._topk, expand=True)
+            return self._worst_case(expand=True)
         return sum(self.aligned_counts())
 
     def aligned_counts(self) -> list[int]:
-        return [round_up(count, self.shape.alignment) for count in self.routes.host_counts or ()]
+        return [round_up(count, self.alignment) for count in self.routes.host_counts or ()]
 
     def expert_ends(self) -> Tensor:
         """Where each expert's aligned rows end; expanded, where its real ones do."""
-        counts, alignment = self.routes.counts, self.shape.alignment
+        counts, alignment = self.routes.counts, self.alignment
         aligned = counts if alignment == 1 else round_up(counts, alignment)
         ends = aligned.cumsum(0, dtype=torch.int32)
         return ends - aligned + counts if self.expanded and aligned is not counts else ends
 
     def scaleup_ends(self) -> Tensor:
         """The last entry is the true number of tokens received."""
-        ends, places = self._source_ends(), self.shape.scaleup_ranks
-        if places == len(ends):
+        ends, width = self._source_ends(), self.ranks.scaleup_size
+        if width == len(ends):
             return ends.clone(memory_format=torch.contiguous_format)
         counts = ends.diff(prepend=ends.new_zeros(1))
-        return counts.view(-1, places).sum(0).cumsum(0, dtype=torch.int32)
+        return counts.view(-1, width).sum(0).cumsum(0, dtype=torch.int32)
 
     def metadata(self) -> Tensor:
         """[received tokens, topk + 2]: source rank x M + token, source rank, and each slot's row.
@@ -85,7 +74,7 @@ class Plan:
             table[:, 2:] = self.token_rows(tokens)
             sources = sources[table[:, 2:].amax(1).clamp(min=0)]
         ranks = torch.bucketize(numbers, ends, right=True, out_int32=True)
-        table[:, 0] = torch.where(arrived, ranks * self.shape.max_tokens + sources, -1)
+        table[:, 0] = torch.where(arrived, ranks * self.max_tokens + sources, -1)
         table[:, 1] = torch.where(arrived, ranks, -1)
         return table
 
@@ -103,10 +92,14 @@ class Plan:
 
     def hybrid_placeholder(self) -> Tensor | None:
         """For the bookkeeping that DeepEP has only in its hybrid mode across nodes."""
-        hybrid = self.shape.scaleup_ranks < self.shape.ranks
+        hybrid = self.ranks.scaleup_size < self.ranks.size
         return self.ids.new_empty(0, dtype=torch.int32) if hybrid else None
 
+    def _worst_case(self, expand: bool) -> int:
+        shape = self.routes._experts, self.routes._topk, expand, self.alignment
+        return worst_case_rows(self.ranks.size, self.max_tokens, *shape)
+
     def _source_ends(self) -> Tensor:
-        """The tokens received from each rank and those before it, as a view of the routes."""
-        routes, shape = self.routes, self.shape
-        return _torch.square_view(routes._memory, routes._source_ends, shape.ranks)[:, shape.rank]
+        """The tokens received from each rank and those before it, as a view."""
+        assert self.routes._source_ends is not None
+        return self.routes._source_ends[:, self.ranks.rank]

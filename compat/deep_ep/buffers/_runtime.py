@@ -1,6 +1,6 @@
 """A buffer's `runtime`, which in DeepEP is its native object."""
 
-from shuttle_ep._engine import Engine
+from shuttle_ep._interop import Engine
 
 
 class Runtime:

@@ -10,14 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep.buffers._elastic_calls import NARROW, plan_for_combine
+from deep_ep.buffers._elastic_calls import NARROW, plan_of_constructed
 from deep_ep.buffers._handle import EPHandle
-from deep_ep.buffers._plan import Plan, Shape
-from shuttle_ep import Combined, Error, _native, _operations
-from shuttle_ep._call import Call
-from shuttle_ep._checks import ANY, ID_TYPES, SUM_TYPES, WEIGHT_TYPES, check_tensor
-from shuttle_ep._group import Group
-from shuttle_ep._operations import Routing
+from deep_ep.buffers._plan import Plan, Ranks
+from shuttle_ep import Error
+from shuttle_ep._interop import ANY, ID_TYPES, SUM_TYPES, WEIGHT_TYPES, Engine, Group, OpenCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,57 +42,48 @@ def expect_same_flags(group: Group, **flags: bool) -> None:
 
 
 def combine(
-    call: Call,
+    engine: Engine,
+    call: OpenCall,
+    ranks: Ranks,
     x: Tensor,
     handle: EPHandle,
-    shape: Shape,
     weights: Tensor | None,
     bias: Any,
     sums: PartialSums,
-) -> Combined:
-    plan = plan_for_combine(call, handle, shape)
-    if plan.expanded and (metadata := handle._assigned("recv_src_metadata")) is not None:
+) -> tuple[Tensor, Tensor | None]:
+    plan, assigned = handle._plan or plan_of_constructed(engine, call, ranks, handle), vars(handle)
+    routes, ids = plan.routes, assigned.get("topk_idx")
+    ids = plan.ids if ids is None else ids
+    if plan.expanded and (metadata := assigned.get("recv_src_metadata")) is not None:
         x, weights = _rows_named_by(call, metadata, plan, x, weights)
-    x, weights = _at_most(plan.routes.rows, x), _at_most(plan.routes.rows, weights)
-    weights = _local_weights(call, plan, weights)
+    # DeepEP ignores rows past those that dispatch gave.
+    if isinstance(x, Tensor) and x.shape[:1] > (routes.rows,):
+        x = x[: routes.rows]
+    if isinstance(weights, Tensor) and weights.shape[:1] > (routes.rows,):
+        weights = weights[: routes.rows]
+    if weights is not None and plan.local_slots is not None:
+        # Shuttle adds up every rank's weights, so those that are not this rank's must be zeros.
+        weights = call.take("topk_weights", weights, (ANY, routes._topk), WEIGHT_TYPES)
+        call.keep(plan.local_slots)
+        weights = torch.where(plan.local_slots[: weights.shape[0]], weights.detach(), 0)
+
     by_expert = plan.expanded and not sums.in_ranks
     if sums.in_nodes and not by_expert:
-        return _operations.combine(call, x, plan.routes, weights, bias, plan.ids)
+        combined = engine.combine(x, routes, weights, bias, call, order_by=ids)
+        return combined.x, combined.weights
 
-    x = call.take("x", x, (_operations.rows_to_combine(plan.routes, x), ANY), SUM_TYPES)
-    size = (plan.routes.tokens, x.shape[1])
-    biases = _operations.checked_biases(call, bias, size, x.dtype)
+    x = call.take_expert_rows(x, routes)
+    biases = call.take_biases(bias, routes.tokens, x)
+    ids = call.take("topk_idx", ids, (routes.tokens, routes._topk), ID_TYPES)
     # It brings the weights back, and checks that all ranks have the same dispatch's handle.
-    narrow = call.matrix(x.dtype, len(x), NARROW)
-    returned = _operations.combine(call, narrow, plan.routes, weights, None).weights
-    parts = _bring_parts(call, x, plan, by_expert)
-
-    out = call.matrix(x.dtype, *size)
-    bias0, bias1, *_ = *biases, None, None
-    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None
-    with torch.cuda.device_of(x):
-        _native.add_parts(parts, bias0, bias1, out, stream)
-    return Combined(out, returned, call.done(plan.ids, *biases))
-
-
-def _at_most(rows: int, tensor: Any) -> Any:
-    """DeepEP ignores rows past those that dispatch gave."""
-    longer = isinstance(tensor, Tensor) and tensor.dim() > 0 and len(tensor) > rows
-    return tensor[:rows] if longer else tensor
-
-
-def _local_weights(call: Call, plan: Plan, weights: Tensor | None) -> Tensor | None:
-    """Shuttle adds up every rank's weights, so those that are not this rank's must be zeros."""
-    local_slots = plan.local_slots
-    if weights is None or local_slots is None:
-        return weights
-    check_tensor("topk_weights", weights, call.device, (ANY, local_slots.shape[1]), WEIGHT_TYPES)
-    call.keep(weights, local_slots)
-    return torch.where(local_slots[: len(weights)], weights.detach(), 0)
+    narrow = call.empty((x.shape[0], NARROW), x.dtype)
+    returned = engine.combine(narrow, routes, weights, None, call).weights
+    parts = _bring_parts(engine, call, x, plan, ids, by_expert)
+    return call.add_parts(parts, biases, routes.tokens), returned
 
 
 def _rows_named_by(
-    call: Call, metadata: Tensor, plan: Plan, x: Tensor, weights: Tensor | None
+    call: OpenCall, metadata: Tensor, plan: Plan, x: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Copies the rows that a caller's `recv_src_metadata` names to where the routes expect them.
 
@@ -103,22 +91,22 @@ def _rows_named_by(
     that names only the sum. The host cannot tell such a table from a copy without waiting.
     """
     routes = plan.routes
-    check_tensor("recv_src_metadata", metadata, call.device, (ANY, routes._topk + 2), ID_TYPES)
-    check_tensor("x", x, call.device, (ANY, ANY), SUM_TYPES)
+    metadata = call.take("recv_src_metadata", metadata, (ANY, routes._topk + 2), ID_TYPES)
+    x = call.take("x", x, (ANY, ANY), SUM_TYPES)
     if weights is not None:
-        check_tensor("topk_weights", weights, call.device, (len(x),), WEIGHT_TYPES)
+        weights = call.take("topk_weights", weights, (len(x),), WEIGHT_TYPES)
     if len(x) == 0:
         return x, weights
-    call.keep(metadata, x, weights, routes._memory, routes._token_rows)
-    places = plan.token_rows(len(metadata))
-    named = metadata[: len(places), 2:]
-    # A token's n-th row goes to its n-th place, whichever slots they are in.
-    places, named = (
-        rows.gather(1, (rows < 0).argsort(dim=1, stable=True)) for rows in (places, named)
+    call.keep(routes._token_rows, routes._source_ends)
+    targets = plan.token_rows(len(metadata))
+    named = metadata[: len(targets), 2:]
+    # A token's n-th row goes to its n-th target, whichever slots they are in.
+    targets, named = (
+        rows.gather(1, (rows < 0).argsort(dim=1, stable=True)) for rows in (targets, named)
     )
     # Entry 0 takes the slots that have no row. Slots that repeat an expert share one.
     sources = named.new_full((1 + routes.rows,), -1)
-    sources = sources.scatter_reduce_(0, places.flatten().long() + 1, named.flatten(), "amax")[1:]
+    sources = sources.scatter_reduce_(0, targets.flatten().long() + 1, named.flatten(), "amax")[1:]
     return _select(x, sources), None if weights is None else _select(weights, sources)
 
 
@@ -131,21 +119,30 @@ def _select(values: Tensor, sources: Tensor) -> Tensor:
     return torch.where((found == sources).view(column), rows, filler.view(column), out=rows)
 
 
-def _bring_parts(call: Call, x: Tensor, plan: Plan, by_expert: bool) -> Tensor:
+def _bring_parts(
+    engine: Engine, call: OpenCall, x: Tensor, plan: Plan, ids: Tensor, by_expert: bool
+) -> Tensor:
     """[tokens * topk, hidden]: each expert's or rank's part at its last slot, and zeros elsewhere.
 
     Each row of `x` belongs to exactly one part, and the parts are in the order of their tokens. So
     a plan for the parts gives every rank the same rows as the handle's.
     """
-    ids, experts = plan.ids, plan.shape.experts
+    experts = plan.routes._experts
     tokens, topk = ids.shape
-    homes = ids if by_expert else ids.long() * call.ranks // experts
+    owners = ids if by_expert else ids.long() * engine.ranks // experts
     slots = torch.arange(topk, device=ids.device)
-    last = torch.where(homes[:, :, None] == homes[:, None, :], slots, 0).amax(2)
+    last = torch.where(owners[:, :, None] == owners[:, None, :], slots, 0).amax(2)
     part_ids = torch.where(last[:, None, :] == slots[:, None], ids[:, None, :], -1)
 
-    alignment = plan.shape.alignment if plan.expanded else None
-    routing = Routing(experts, part_ids.view(tokens * topk, topk), alignment, plan.routes.rows)
-    stand_ins = call.matrix(x.dtype, tokens * topk, NARROW)
-    routes = _operations.dispatch(call, stand_ins, None, None, routing).handle
-    return _operations.combine(call, x, routes, None, None).x
+    routes = engine.dispatch(
+        call.empty((tokens * topk, NARROW), x.dtype),
+        None,
+        part_ids.view(tokens * topk, topk),
+        None,
+        experts,
+        call,
+        expert_major=plan.expanded,
+        alignment=plan.alignment if plan.expanded else 1,
+        max_rows=plan.routes.rows,
+    ).handle
+    return engine.combine(x, routes, None, None, call).x

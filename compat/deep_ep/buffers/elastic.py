@@ -1,29 +1,31 @@
 """DeepEP's `ElasticBuffer`: its life cycle, its queries, and the arguments of its calls."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deep_ep._C import EventHandle
 from deep_ep.buffers import _elastic_calls as calls
-from deep_ep.buffers._base import BufferBase, Payload, event_of, split_payload, unless_set
+from deep_ep.buffers._base import BufferBase, Payload, event_of, unless_set
 from deep_ep.buffers._handle import EPHandle
-from deep_ep.buffers._plan import Shape
+from deep_ep.buffers._plan import Ranks
 from deep_ep.buffers._runtime import Runtime
 from deep_ep.buffers._summation import PartialSums, combine, expect_same_flags
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import _native
-from shuttle_ep._call import Call
-from shuttle_ep._engine import Engine
-from shuttle_ep._group import as_group
-from shuttle_ep._network import NetworkOptions
-from shuttle_ep._numbers import round_up
+from shuttle_ep._interop import (
+    COMBINE,
+    DISPATCH,
+    MAX_TOPK,
+    Activity,
+    Engine,
+    Launch,
+    OpenCall,
+    as_group,
+    round_up,
+)
 
 __all__ = ["EPHandle", "ElasticBuffer"]
-
-_Result = TypeVar("_Result")
 
 _GRANULE = 2 << 20
 _SMS_BESIDE_COMPUTE = 16  # Shuttle's own default.
@@ -78,12 +80,8 @@ class ElasticBuffer(BufferBase):
 
         self._engine = engine = Engine(
             members,
-            unless_set("SHUTTLE_HEAP_BYTES", num_bytes - num_cpu_bytes),
-            0,
-            unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs),
-            None,
-            False,
-            NetworkOptions(),
+            heap_bytes=unless_set("SHUTTLE_HEAP_BYTES", num_bytes - num_cpu_bytes),
+            timeout=unless_set("SHUTTLE_TIMEOUT", num_gpu_timeout_secs),
             resizable_results=True,
         )
         self.runtime = Runtime(engine)
@@ -93,10 +91,11 @@ class ElasticBuffer(BufferBase):
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(engine.rank, self.num_scaleup_ranks)
         in_nodes = engine.nodes == 1 or (allow_hybrid_mode and allow_multiple_reduction)
         self._sums = PartialSums(allow_multiple_reduction, in_nodes)
-        self._most_sms: int = _SMS_ALONE
+        self._ranks = Ranks(engine.rank, engine.ranks, self.num_scaleup_ranks)
+        self._default_sms = _SMS_BESIDE_COMPUTE if prefer_overlap_with_compute else _SMS_ALONE
         if engine.stream is not None:
             present = torch.cuda.get_device_properties(engine.device).multi_processor_count
-            self._most_sms = present // 2 * 2
+            self._default_sms = min(self._default_sms, present // 2 * 2)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -109,7 +108,7 @@ class ElasticBuffer(BufferBase):
         allow_multiple_reduction: bool = True,
     ) -> int:
         """A heap for one BF16 result, on a rank that is a quarter above the most even load."""
-        copies = min(as_group(group).size, num_topk or _native.MAX_TOPK)
+        copies = min(as_group(group).size, num_topk or MAX_TOPK)
         return round_up(num_max_tokens_per_rank * copies * hidden * 5 // 2, _GRANULE) or _GRANULE
 
     @staticmethod
@@ -133,8 +132,7 @@ class ElasticBuffer(BufferBase):
         sm_write_gbs: float = 50,
     ) -> int:
         """What a call takes with `num_sms=0`. It does not depend on the arguments."""
-        sms = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
-        return min(sms, self._most_sms)
+        return self._default_sms
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """What DeepEP would ask for. It has no effect on Shuttle's network."""
@@ -148,7 +146,8 @@ class ElasticBuffer(BufferBase):
         engine = self._engine
         if with_cpu_sync and engine.stream is not None:
             torch.cuda.synchronize(engine.device)
-        engine.run("dispatch", (None, True, False, 1), calls.barrier)
+        with engine.open(DISPATCH, Launch(sms=1)) as call:
+            calls.barrier(engine, call)
         if with_cpu_sync:
             engine.synchronize()
 
@@ -174,38 +173,56 @@ class ElasticBuffer(BufferBase):
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Payload, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
+        engine, expand = self._engine, bool(do_expand)
         statistics = cumulative_local_expert_recv_stats
-        cargo = calls.Cargo(
-            *split_payload(x), topk_weights, bool(do_expand), bool(use_tma_aligned_col_major_sf)
-        )
-        work: Callable[[Call], calls.Received]
-        if handle is None:
-            sms = num_sms or self.get_theoretical_num_sms(0, 0)
-            if topk_idx is None or num_experts is None:
-                problem = "there is no routing; pass topk_idx and num_experts, or a handle"
-                raise self._assertion("dispatch", problem)
-            shape = self._shape(num_experts, expert_alignment, num_max_tokens_per_rank)
-            host_waits = do_cpu_sync is None or bool(do_cpu_sync)
+        # Anything but a pair goes on as data, to be checked as such.
+        data, scales = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
+        inputs = data, scales, topk_weights
+        if handle is not None:
+            given = num_experts, expert_alignment, num_max_tokens_per_rank
+            rerouted = topk_idx is not None or statistics is not None or bool(do_cpu_sync)
+            self._check_inherited(handle, given, rerouted)
+        elif topk_idx is None or num_experts is None:
+            problem = "there is no routing; pass topk_idx and num_experts, or a handle"
+            raise self._assertion(DISPATCH, problem)
 
-            def work(call: Call) -> calls.Received:
-                return calls.dispatch(
-                    call, cargo, topk_idx, shape, statistics, host_waits, do_handle_copy, sms
-                )
-        else:
-            shape = self._shape_of("dispatch", handle)
-            sms = num_sms or handle.num_sms
-            if topk_idx is not None or statistics is not None or do_cpu_sync:
-                problem = "a handle fixes the routing; pass no topk_idx, statistics or do_cpu_sync"
-                raise self._assertion("dispatch", problem)
-            self._check_inherited(shape, num_experts, expert_alignment, num_max_tokens_per_rank)
-
-            def work(call: Call) -> calls.Received:
-                return calls.dispatch_again(call, cargo, handle, shape)
-
+        sms = num_sms or (self._default_sms if handle is None else handle.num_sms)
         events = previous_event, previous_event_before_epilogue
         overlaps = async_with_compute_stream or allocate_on_comm_stream
-        payload, ids, weights, routes, done = self._run("dispatch", work, events, overlaps, sms)
-        return payload, ids, weights, routes, _finish(done, async_with_compute_stream)
+        with self._open(DISPATCH, events, overlaps, sms) as call:
+            if handle is not None:
+                got, plan = calls.dispatch_again(engine, call, self._ranks, inputs, handle, expand)
+            else:
+                assert topk_idx is not None and num_experts is not None
+                max_tokens = num_max_tokens_per_rank
+                shape = (
+                    num_experts,
+                    1 if expert_alignment is None else expert_alignment,
+                    self.num_max_tokens_per_rank if max_tokens is None else max_tokens,
+                )
+                got, plan = calls.dispatch(
+                    engine,
+                    call,
+                    self._ranks,
+                    inputs,
+                    topk_idx,
+                    shape,
+                    expand,
+                    host_waits=do_cpu_sync is None or bool(do_cpu_sync),
+                    statistics=statistics,
+                    copy_ids=do_handle_copy,
+                )
+            scales = got.scales
+            if scales is not None and use_tma_aligned_col_major_sf:
+                rows, columns = scales.shape  # Each column starts on 16 bytes, as TMA needs.
+                strides = 1, rows + -rows % 4
+                scales = call.empty((rows, columns), scales.dtype, strides).copy_(scales)
+            done = call.done()
+            if handle is None:
+                handle = EPHandle._of(plan, sms, done, None if do_handle_copy else topk_idx)
+        payload = got.x if scales is None else (got.x, scales)
+        event = event_of(done, async_with_compute_stream)
+        return payload, got.expert_ids, got.weights, handle, event
 
     def combine(
         self,
@@ -220,74 +237,51 @@ class ElasticBuffer(BufferBase):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        shape = self._shape_of("combine", handle)
-        combined = self._run(
-            "combine",
-            lambda call: combine(call, x, handle, shape, topk_weights, bias, self._sums),
-            (previous_event, previous_event_before_epilogue),
-            async_with_compute_stream or allocate_on_comm_stream,
-            num_sms or handle.num_sms,
-        )
-        return combined.x, combined.weights, _finish(combined.done, async_with_compute_stream)
-
-    def _shape(self, experts: int, alignment: int | None, max_tokens: int | None) -> Shape:
-        return Shape(
-            self.rank_idx,
-            self.num_ranks,
-            self.num_scaleup_ranks,
-            experts,
-            1 if alignment is None else alignment,
-            self.num_max_tokens_per_rank if max_tokens is None else max_tokens,
-        )
-
-    def _shape_of(self, activity: str, handle: object) -> Shape:
         if not isinstance(handle, EPHandle):
-            problem = f"the handle is a {type(handle).__name__}; pass dispatch's EPHandle"
-            raise self._assertion(activity, problem)
-        if handle._plan is not None:
-            return handle._plan.shape
-        return self._shape(
-            handle.num_experts, handle.expert_alignment, handle.num_max_tokens_per_rank
-        )
+            raise self._foreign_handle(COMBINE, handle)
+        events = previous_event, previous_event_before_epilogue
+        overlaps = async_with_compute_stream or allocate_on_comm_stream
+        with self._open(COMBINE, events, overlaps, num_sms or handle.num_sms) as call:
+            sums, weights = combine(
+                self._engine, call, self._ranks, x, handle, topk_weights, bias, self._sums
+            )
+            done = call.done()
+        return sums, weights, event_of(done, async_with_compute_stream)
 
-    def _check_inherited(self, shape: Shape, *given: int | None) -> None:
+    def _foreign_handle(self, activity: Activity, handle: object) -> Exception:
+        problem = f"the handle is a {type(handle).__name__}; pass dispatch's EPHandle"
+        return self._assertion(activity, problem)
+
+    def _check_inherited(self, handle: object, given: tuple[Any, ...], rerouted: bool) -> None:
+        if not isinstance(handle, EPHandle):
+            raise self._foreign_handle(DISPATCH, handle)
+        if rerouted:
+            problem = "a handle fixes the routing; pass no topk_idx, statistics or do_cpu_sync"
+            raise self._assertion(DISPATCH, problem)
         names = "num_experts", "expert_alignment", "num_max_tokens_per_rank"
-        values = shape.experts, shape.alignment, shape.max_tokens
-        for name, value, inherited in zip(names, given, values, strict=True):
+        for name, value, inherited in zip(names, given, handle._shape(), strict=True):
             if value not in (None, inherited):
                 problem = f"{name} is {value} but the handle's is {inherited}; leave it out"
-                raise self._assertion("dispatch", problem)
+                raise self._assertion(DISPATCH, problem)
 
-    def _run(
-        self,
-        activity: str,
-        work: Callable[[Call], _Result],
-        events: tuple[Any, Any],
-        overlaps: bool,
-        sms: int,
-    ) -> _Result:
-        if self._engine.stream is None:  # SMs are not threads: a CPU rank keeps to one.
-            return self._engine.run(activity, (None, True, False, None), work)
-        after, before_results = (self._cuda_event(activity, event) for event in events)
+    def _open(
+        self, activity: Activity, events: tuple[Any, Any], overlaps: bool, sms: int
+    ) -> OpenCall:
+        engine = self._engine
+        if engine.stream is None:  # SMs are not threads: a CPU rank keeps to one.
+            return engine.open(activity)
+        found = []
+        for event in events:
+            handle = event.event if isinstance(event, EventOverlap) else event
+            if handle is not None and not isinstance(handle, EventHandle):
+                problem = f"an event is a {type(handle).__name__}; pass one from capture()"
+                raise self._assertion(activity, problem)
+            found.append(None if handle is None else handle._event)
+        after, before_results = found
+        # An overlapped call runs wholly on the communication stream; `event_of` joins it.
         overlaps = overlaps or after is not None
-
-        def gated_work(call: Call) -> _Result:
-            if before_results is not None:
-                before_results.wait()  # Peers write the results, so no last pass could wait alone.
-            return work(call)
-
-        # An overlapped call runs wholly on the communication stream; `_finish` joins it.
-        return self._engine.run(activity, (after, not overlaps, overlaps, sms), gated_work)
-
-    def _cuda_event(self, activity: str, event: Any) -> torch.cuda.Event | None:
-        handle = event.event if isinstance(event, EventOverlap) else event
-        if handle is not None and not isinstance(handle, EventHandle):
-            problem = f"an event is a {type(handle).__name__}; pass one from capture()"
-            raise self._assertion(activity, problem)
-        return None if handle is None else handle._event
-
-
-def _finish(done: torch.cuda.Event | None, asynchronous: bool) -> EventOverlap:
-    if done is not None and not asynchronous:
-        done.wait()
-    return event_of(done, asynchronous)
+        if before_results is not None:  # Peers write the results, so no last pass could wait alone.
+            stream = engine.stream if overlaps else torch.cuda.current_stream(engine.device)
+            before_results.wait(stream)
+        launch = Launch(after=after, wait=not overlaps, allocate_on_comm_stream=overlaps, sms=sms)
+        return engine.open(activity, launch)

@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 
 from deep_ep._C import Config, EventHandle
-from deep_ep.buffers._base import Payload, event_of, payload_of, split_payload, unless_set
+from deep_ep.buffers._base import Payload, event_of, unless_set
 from deep_ep.buffers._low_latency import LowLatencyCalls
 from deep_ep.buffers._runtime import Runtime
 from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import Handle, _operations
-from shuttle_ep._engine import Engine, Schedule
-from shuttle_ep._group import as_group
-from shuttle_ep._network import NetworkOptions
-from shuttle_ep._numbers import round_up
-from shuttle_ep._operations import Routing
+from shuttle_ep import Handle
+from shuttle_ep._interop import (
+    COMBINE,
+    DISPATCH,
+    LAYOUT,
+    Activity,
+    Engine,
+    Launch,
+    Routes,
+    as_group,
+)
 
 HandleTuple = tuple[Tensor, ...]
 DispatchResults = tuple[
@@ -71,12 +76,9 @@ class Buffer(LowLatencyCalls):
             staging_bytes = self._staging_with_masks(staging_bytes, members.size, num_qps_per_rank)
         self._engine = Engine(
             members,
-            unless_set("SHUTTLE_HEAP_BYTES", num_nvl_bytes),
-            staging_bytes,
-            None,
-            None,
-            allow_mnnvl or use_fabric,
-            NetworkOptions(),
+            heap_bytes=unless_set("SHUTTLE_HEAP_BYTES", num_nvl_bytes),
+            staging_bytes=staging_bytes,
+            allow_mnnvl=allow_mnnvl or use_fabric,
             resizable_results=True,
             masks=masks,
         )
@@ -145,13 +147,8 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        schedule = self._schedule(
-            "layout", None, previous_event, async_finish, allocate_on_comm_stream
-        )
-        engine = self._engine
-        got = engine.run(
-            "layout", schedule, _operations.layout, topk_idx, num_experts, engine.nodes
-        )
+        launch = self._launch(LAYOUT, None, previous_event, async_finish, allocate_on_comm_stream)
+        got = self._engine.layout(topk_idx, num_experts, launch)
         event = event_of(got.done, async_finish)
         return (
             got.tokens_per_rank,
@@ -178,46 +175,48 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> DispatchResults:
-        schedule = self._schedule(
-            "dispatch", config, previous_event, async_finish, allocate_on_comm_stream
+        launch = self._launch(
+            DISPATCH, config, previous_event, async_finish, allocate_on_comm_stream
         )
-        data, scales = split_payload(x)
-        run = self._engine.run
+        # Anything but a pair goes on as data, to be checked as such.
+        data, scales = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
+        counts = members = None
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
-                problem = "a handle fixes the routing; pass no top-k with it"
-                raise self._assertion("dispatch", problem)
-            opened = self._open_handle("dispatch", handle)
-            got = run("dispatch", schedule, _operations.dispatch_again, data, scales, opened)
-            return payload_of(got), None, None, None, None, event_of(got.done, async_finish)
-
-        if (
+                raise self._assertion(DISPATCH, "a handle fixes the routing; pass no top-k with it")
+            got = self._engine.dispatch_again(data, scales, self._routes(DISPATCH, handle), launch)
+        elif (
             num_tokens_per_rank is None
             or is_token_in_rank is None
             or not isinstance(num_tokens_per_expert, Tensor)
         ):
             raise self._assertion(
-                "dispatch",
+                DISPATCH,
                 "the layout is incomplete; pass num_tokens_per_rank, is_token_in_rank and"
                 " num_tokens_per_expert from get_dispatch_layout, or a handle",
             )
-        self._check_options(topk_idx, topk_weights, expert_alignment, num_worst_tokens)
-        routing = Routing(
-            num_tokens_per_expert.numel(),
-            topk_idx,
-            None,
-            num_worst_tokens or None,
-            is_token_in_rank,
-            num_tokens_per_expert,
-            gives_source_ends=True,
-        )
-        got = run("dispatch", schedule, _operations.dispatch, data, scales, topk_weights, routing)
-        counts = got.handle.host_counts or []
-        if expert_alignment > 1:
-            counts = [round_up(count, expert_alignment) for count in counts]
-        members = self._handle_members(got.handle, is_token_in_rank)
+        else:
+            self._check_options(topk_idx, topk_weights, expert_alignment, num_worst_tokens)
+            got = self._engine.dispatch(
+                data,
+                scales,
+                topk_idx,
+                topk_weights,
+                num_tokens_per_expert.numel(),
+                launch,
+                max_rows=num_worst_tokens or None,
+                token_in_rank=is_token_in_rank,
+                tokens_per_expert=num_tokens_per_expert,
+                counts=False,
+                source_ends=True,
+            )
+            counts = got.handle.host_counts or []
+            if expert_alignment > 1:
+                counts = [count + -count % expert_alignment for count in counts]
+            members = self._handle_members(got.handle, is_token_in_rank)
+        payload = got.x if got.scales is None else (got.x, got.scales)
         event = event_of(got.done, async_finish)
-        return payload_of(got), got.expert_ids, got.weights, counts, members, event
+        return payload, got.expert_ids, got.weights, counts, members, event
 
     def combine(
         self,
@@ -230,13 +229,11 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        schedule = self._schedule(
-            "combine", config, previous_event, async_finish, allocate_on_comm_stream
+        launch = self._launch(
+            COMBINE, config, previous_event, async_finish, allocate_on_comm_stream
         )
-        opened = self._open_handle("combine", handle)
-        combined = self._engine.run(
-            "combine", schedule, _operations.combine, x, opened, topk_weights, bias
-        )
+        routes = self._routes(COMBINE, handle)
+        combined = self._engine.combine(x, routes, topk_weights, bias, launch)
         return combined.x, combined.weights, event_of(combined.done, async_finish)
 
     def internode_dispatch(
@@ -263,7 +260,7 @@ class Buffer(LowLatencyCalls):
             num_tokens_per_expert,
         )
         streams = previous_event, async_finish, allocate_on_comm_stream
-        self._require_config("dispatch", config)
+        self._require_config(DISPATCH, config)
         return self.dispatch(
             x, handle, *layout, topk_idx, topk_weights, expert_alignment, 0, config, *streams
         )
@@ -281,30 +278,36 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """`combine`, which crosses nodes by itself. This one needs a `config`."""
         streams = previous_event, async_finish, allocate_on_comm_stream
-        self._require_config("combine", config)
+        self._require_config(COMBINE, config)
         return self.combine(x, handle, topk_weights, bias, config, *streams)
 
-    def _require_config(self, activity: str, config: Config | None) -> None:
+    def _require_config(self, activity: Activity, config: Config | None) -> None:
         if config is None:
-            problem = f"internode_{activity} has no config; pass one, or call {activity} instead"
+            name = activity.name
+            problem = f"internode_{name} has no config; pass one, or call {name} instead"
             raise self._assertion(activity, problem)
 
-    def _schedule(
+    def _launch(
         self,
-        activity: str,
+        activity: Activity,
         config: Any,
         previous_event: Any,
         async_finish: bool,
         allocate_on_comm_stream: bool,
-    ) -> Schedule:
+    ) -> Launch | None:
         if config is not None and not isinstance(config, Config):
             raise self._assertion(activity, f"config is a {type(config).__name__}; pass a Config")
         if self._engine.stream is None:
-            return None, True, False, None  # SMs are not threads: a CPU rank keeps to one.
+            return None  # SMs are not threads: a CPU rank keeps to one.
         # A bare EventHandle has no `event`, and so means no event, as it does to DeepEP.
         after = getattr(getattr(previous_event, "event", None), "_event", None)
         sms = Buffer.num_sms if config is None else config._num_sms
-        return after, not async_finish, allocate_on_comm_stream, sms or None
+        return Launch(
+            after=after,
+            wait=not async_finish,
+            allocate_on_comm_stream=allocate_on_comm_stream,
+            sms=sms or None,
+        )
 
     def _check_options(self, ids: Any, weights: Any, alignment: Any, worst: Any) -> None:
         if (ids is None) != (weights is None):
@@ -315,7 +318,7 @@ class Buffer(LowLatencyCalls):
             problem = f"expert_alignment is {alignment!r}; pass a positive integer"
         else:
             return
-        raise self._refusal("dispatch", problem)
+        raise self._engine.refusal(DISPATCH, problem)
 
     def _handle_members(self, handle: Handle, is_token_in_rank: Tensor) -> HandleTuple:
         """DeepEP's members 0, 3 and 4, or across nodes 0, 6 and 7, which no later call reads.
@@ -323,7 +326,7 @@ class Buffer(LowLatencyCalls):
         Member 1 is Shuttle's routes, and the shape of member 2 gives their tokens and rows. As
         tensors, they survive whatever a caller does to save or copy a handle's members.
         """
-        memory, sources, ends = handle._memory, handle.source_tokens, handle._ends
+        memory, sources, ends = handle._memory, handle.source_tokens, handle._source_ends
         assert ends is not None
         sizes = memory.new_empty((handle.tokens, handle.rows, 0))
         if self._engine.nodes == 1:
@@ -331,13 +334,13 @@ class Buffer(LowLatencyCalls):
         rows = memory.new_zeros((handle.rows, _SOURCE_BYTES), dtype=torch.uint8)
         return is_token_in_rank, memory, *[sizes] * 4, ends[:, self.rank], rows, sources, sizes
 
-    def _open_handle(self, activity: str, members: Any) -> Handle:
+    def _routes(self, activity: Activity, members: Any) -> Routes:
         length = 6 if self._engine.nodes == 1 else 10
         if isinstance(members, (tuple, list)) and len(members) == length:
             memory, sizes = members[1:3]
             if isinstance(memory, Tensor) and isinstance(sizes, Tensor) and sizes.dim() == 3:
                 tokens, rows, _ = sizes.shape
-                return Handle(memory, tokens, rows, sizes)  # Only a first dispatch has sources.
+                return Routes(memory, tokens, rows)
         raise self._assertion(
             activity, "the handle is not a tuple from dispatch on these nodes; pass dispatch's own"
         )

@@ -16,11 +16,14 @@ class EventOverlap:
         extra_tensors: Whatever must stay alive as long as this object.
     """
 
+    event: EventHandle | None = None
+    extra_tensors: Any = None
+    _hook: Callable[[], object] | None = None
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._hook: Callable[[], object] | None = None
-        self._release_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shuttle_ep._error import Error
+from shuttle_ep._error import Error, invalid_argument
 from shuttle_ep._training.registry import layers_in
 
 
@@ -86,5 +86,4 @@ def _local_part(parameter: Any) -> tuple[Tensor, int]:
 
 
 def _refusal(text: str) -> Error:
-    rank = dist.get_rank()
-    return Error(f"shuttle: rank {rank}: clip_grad_norm_: {text}", "invalid_argument", rank)
+    return invalid_argument(dist.get_rank(), "clip_grad_norm_", text)

@@ -1,5 +1,10 @@
-"""Dispatch and combine with gradients."""
+"""Dispatch and combine with gradients.
 
+`torch.compile` traces this code, which so cannot call C++. It tests only whether an operator can be
+given the arguments. If not, it passes them to the native call, which says why and tells the peers.
+"""
+
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +16,18 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from shuttle_ep._checks import ANY, MOST_INT, SUM_TYPES, check_handle, check_number, check_tensor
-from shuttle_ep._error import BadArgumentError
+from shuttle_ep._native import DISPATCH, Launch
 from shuttle_ep._results import Combined, Dispatched, Handle
+from shuttle_ep._torch import SUM_TYPES
 from shuttle_ep._training import operators
-from shuttle_ep._training.operators import NONE, Terms
+from shuttle_ep._training.operators import NONE, OpMeta
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
+
+
+_BAD = -2  # For a number that no operator can be given.
+_MAX_NUMBER = 2**31 - 2
 
 
 def is_recording(*inputs: Any) -> bool:
@@ -48,47 +57,57 @@ def dispatch(
     break.
     """
     backward = is_recording(x, weights)
-    try:
-        _check_payload(comm, x, backward)
-        check_tensor("the tensor of expert ids", expert_ids, comm.device, (ANY, ANY))
-        if weights is not None:
-            check_tensor("the tensor of weights", weights, comm.device, (ANY, ANY))
-        if alignment != 1 and not expert_major:
-            raise BadArgumentError(
-                "rank-major rows have no alignment; pass expert_major=True with it"
-            )
-        experts = check_number("the number of experts", num_experts, 1, MOST_INT)
-        terms = Terms(
-            comm._engine.key,
-            comm.ranks,
-            comm.ranks_per_node,
-            x.shape[0],
-            experts,
-            len(comm.local_experts(experts)),
-            expert_ids.shape[1],
-            check_number("the alignment", alignment, 1, MOST_INT) if expert_major else 0,
-            _number("max_rows", max_rows, 0),
-            _number("the number of SMs", sms, 1),
-            int(backward),
+    experts, step = _number(num_experts, 1), _number(alignment, 1)
+    most_rows, most_sms = _number(max_rows, 0), _number(sms, 1)
+    if (
+        not _are_matrices(comm, x, expert_ids, x if weights is None else weights)
+        or min(experts, step) < 1
+        or _BAD in (most_rows, most_sms)
+        or (step > 1 and not expert_major)
+    ):
+        comm._engine.dispatch(
+            x,
+            None,
+            expert_ids,
+            weights,
+            num_experts,
+            Launch(sms=sms),
+            expert_major=expert_major,
+            alignment=alignment,
+            max_rows=max_rows,
         )
-    except BadArgumentError as error:
-        raise comm._engine.failure("dispatch", error) from None
-
+        raise AssertionError("the native call has raised")
+    if backward:
+        _expect_gradients(comm, x)
+    meta = OpMeta(
+        comm._engine.key,
+        comm.ranks,
+        comm.ranks_per_node,
+        x.shape[0],
+        experts,
+        len(comm.local_experts(experts)),
+        expert_ids.shape[1],
+        step if expert_major else 0,
+        most_rows,
+        most_sms,
+        int(backward),
+    )
     run = _outside_graphs if max_rows is None else _once
-    results = run(operators.dispatch, x, expert_ids, weights, list(terms))
+    results = run(operators.dispatch, x, expert_ids, weights, list(meta))
     rows, row_weights, counts, host_counts, memory, targets, sources = results
     handle = Handle(
         memory,
-        terms.tokens,
+        meta.tokens,
         sources.shape[0],
-        sources,
-        host_counts.tolist() if max_rows is None else None,
         experts,
-        terms.topk,
-        terms.alignment,
+        meta.topk,
+        meta.alignment,
         targets if expert_major else None,
-        _counts=counts,
-        _has_spare_rows=max_rows is not None,
+        max_rows is not None,
+        step - 1,
+        source_tokens=sources,
+        counts=counts,
+        host_counts=host_counts.tolist() if max_rows is None else None,
     )
     ids = None if expert_major else targets
     return Dispatched(rows, None, ids, None if weights is None else row_weights, handle, None)
@@ -96,12 +115,11 @@ def dispatch(
 
 def dispatch_again(comm: "Communicator", x: Tensor, handle: Handle, sms: int | None) -> Dispatched:
     """`Communicator.dispatch` by a handle, with a gradient for `x`."""
-    try:
-        _check_payload(comm, x, backward=True)
-        routes, terms = _flatten(comm, handle, sms, backward=True)
-    except BadArgumentError as error:
-        raise comm._engine.failure("dispatch", error) from None
-    rows, _ = _once(operators.dispatch_again, x, None, routes, terms)
+    if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms)):
+        comm._engine.dispatch_again(x, None, handle, Launch(sms=sms))
+        raise AssertionError("the native call has raised")
+    _expect_gradients(comm, x)
+    rows, _ = _once(operators.dispatch_again, x, None, *_flatten(comm, handle, sms, backward=True))
     return Dispatched(rows, None, None, None, handle, None)
 
 
@@ -133,37 +151,48 @@ def combine_all(
 ) -> Combined:
     """A combine with gradients for all of its inputs."""
     given = [bias for bias in biases if bias is not None]
-    try:
-        routes, terms = _flatten(comm, handle, sms, is_recording(x, factors, weights, *given))
-        check_tensor("x", x, comm.device, (ANY, ANY))
-        if factors is not None:
-            check_tensor("the tensor of factors", factors, comm.device, (ANY,))
-        if weights is not None:
-            shape = (ANY,) if handle._alignment else (ANY, ANY)
-            check_tensor("the tensor of weights", weights, comm.device, shape)
-        for bias in given:
-            check_tensor("a bias", bias, comm.device, (ANY, ANY))
-    except BadArgumentError as error:
-        raise comm._engine.failure("combine", error) from None
-    sums, slots = _once(operators.combine, x, factors, weights, given, routes, terms)
+    if not (
+        _can_flatten(comm, handle, sms)
+        and _are_matrices(comm, x, *given)
+        and (factors is None or _has_dims(comm, factors, 1))
+        and (weights is None or _has_dims(comm, weights, 1 if handle._alignment else 2))
+    ):
+        arguments = (x, handle, factors, weights, given, Launch(sms=sms))
+        with torch.no_grad():
+            operators.weigh_and_combine(comm._engine, *arguments, backward=False)
+        raise AssertionError("the native call has raised")
+    routes, numbers = _flatten(comm, handle, sms, is_recording(x, factors, weights, *given))
+    sums, slots = _once(operators.combine, x, factors, weights, given, routes, numbers)
     return Combined(sums, None if weights is None else slots, None)
 
 
-def _check_payload(comm: "Communicator", x: Any, backward: bool) -> None:
-    check_tensor("x", x, comm.device, (ANY, ANY))
-    if backward and x.dtype not in SUM_TYPES:
-        raise BadArgumentError(
+def _has_dims(comm: "Communicator", tensor: Any, dims: int) -> bool:
+    return isinstance(tensor, Tensor) and tensor.device == comm.device and tensor.dim() == dims
+
+
+def _are_matrices(comm: "Communicator", *tensors: Any) -> bool:
+    return all(_has_dims(comm, tensor, 2) for tensor in tensors)
+
+
+def _expect_gradients(comm: "Communicator", x: Tensor) -> None:
+    if x.dtype not in SUM_TYPES:
+        raise comm._engine.refusal(
+            DISPATCH,
             f"an input requires gradients, and a dispatch of {x.dtype} has no backward pass; pass"
-            " bfloat16, float16 or float32, detach the inputs, or use torch.no_grad()"
+            " bfloat16, float16 or float32, detach the inputs, or use torch.no_grad()",
         )
+
+
+def _can_flatten(comm: "Communicator", handle: Any, sms: Any) -> bool:
+    usable = isinstance(handle, Handle) and _has_dims(comm, handle._memory, 1)
+    return usable and _number(sms, 1) != _BAD
 
 
 def _flatten(
     comm: "Communicator", handle: Handle, sms: int | None, backward: bool
 ) -> tuple[list[Tensor], list[int]]:
     """A handle as the operators take it."""
-    check_handle(handle, Handle, comm.device)
-    terms = Terms(
+    meta = OpMeta(
         comm._engine.key,
         comm.ranks,
         comm.ranks_per_node,
@@ -173,31 +202,35 @@ def _flatten(
         handle._topk,
         handle._alignment,
         handle.rows if handle._has_spare_rows else NONE,
-        _number("the number of SMs", sms, 1),
+        _number(sms, 1),
         int(backward),
     )
     token_rows = handle.source_tokens if handle._token_rows is None else handle._token_rows
-    return [handle._memory, token_rows, handle.source_tokens], list(terms)
+    return [handle._memory, token_rows, handle.source_tokens], list(meta)
 
 
-def _outside_graphs(operator: Callable[..., Any], *arguments: Any) -> Any:
+def _outside_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
     compiling = torch.compiler.is_compiling()
-    return (torch.compiler.disable(operator) if compiling else operator)(*arguments)
+    return (torch.compiler.disable(function) if compiling else function)(*arguments)
 
 
-def _once(operator: Callable[..., Any], *arguments: Any) -> Any:
+def _once(function: Callable[..., Any], *arguments: Any) -> Any:
     """Has a compiled graph save the call's results, even inside a checkpoint.
 
     The compiler keeps these calls in order, and cannot do so for one that it repeats.
     """
     if not torch.compiler.is_compiling():
-        return operator(*arguments)
-    return checkpoint(operator, *arguments, use_reentrant=False, context_fn=_saving_everything)
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, context_fn=_saving_everything)
 
 
 def _saving_everything() -> Any:
     return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
 
 
-def _number(name: str, value: Any, least: int) -> int:
-    return NONE if value is None else check_number(name, value, least, MOST_INT)
+def _number(value: Any, least: int) -> int:
+    try:
+        number = NONE if value is None else operator.index(value)
+    except TypeError:
+        return _BAD
+    return number if value is None or least <= number <= _MAX_NUMBER else _BAD

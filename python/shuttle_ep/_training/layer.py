@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from shuttle_ep import _native
-from shuttle_ep._checks import ID_TYPES, MOST_INT, check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._native import DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
+from shuttle_ep._torch import ID_TYPES
 from shuttle_ep._training.functions import combine, dispatch
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
@@ -68,15 +69,16 @@ class ExpertParallel(nn.Module):
         self._average: GradientAverage | None = None
         self._checked_meshes: frozenset[Any] = frozenset()
         try:
-            total = check_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
-            self._alignment = check_number("the alignment", alignment, 1, MOST_INT)
+            total = checked_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
+            self._alignment = checked_number("the alignment", alignment, 1, _native.MAX_ALIGNMENT)
             self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
-            call = None if placement is None else "dispatch"  # In which ranks compare theirs.
-            raise comm._engine.failure("ExpertParallel", error, call) from None
-        self._seats, ids = total, tuple(comm.local_experts(total))
+            collective = None if placement is None else DISPATCH  # In which ranks compare theirs.
+            raise comm._engine.refusal(Activity("ExpertParallel", collective), error) from None
+        self._physical_experts, ids = total, tuple(comm.local_experts(total))
         if self._placement is not None:
-            self._seats, ids = self._placement.seats, tuple(self._placement.local)
+            self._physical_experts = self._placement.physical_experts
+            ids = tuple(self._placement.local)
         self._local = LocalExperts(comm.rank, comm.device, ids, total)
         self.experts = experts
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
@@ -89,17 +91,17 @@ class ExpertParallel(nn.Module):
         try:
             _check_inputs(x, expert_ids, weights)
         except BadArgumentError as error:
-            raise self._comm._engine.failure("dispatch", error) from None
+            raise self._comm._engine.refusal(DISPATCH, error) from None
         if not torch.compiler.is_compiling():
             check_sharding(self)  # `fully_shard` of the experts alone does not touch the layer.
         if self._placement is not None and expert_ids.device == self._comm.device:
-            expert_ids = self._placement.seat(expert_ids)
+            expert_ids = self._placement.physical_ids(expert_ids)
         got = dispatch(
             self._comm,
             x.flatten(0, -2),
             expert_ids.flatten(0, -2),
             weights.flatten(0, -2).float(),
-            num_experts=self._seats,
+            num_experts=self._physical_experts,
             expert_major=True,
             alignment=self._alignment,
             max_rows=self._max_rows,
@@ -114,7 +116,7 @@ class ExpertParallel(nn.Module):
             try:
                 self._check_experts(value)
             except BadArgumentError as error:
-                raise self._comm._engine.failure("ExpertParallel", error) from None
+                raise self._comm._engine.refusal(Activity("ExpertParallel"), error) from None
             value = name_experts(value, self._local)
         super().__setattr__(name, value)
         if name == "experts":

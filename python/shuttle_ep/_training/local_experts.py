@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from shuttle_ep._error import Error
+from shuttle_ep._error import Error, invalid_argument
 
 _NAME = re.compile(r"expert_\d+|experts_[\d,-]+")
 
@@ -41,8 +41,7 @@ class LocalExperts:
         return replace(self, ids=ids, listed=True)
 
     def error(self, activity: str, text: str) -> Error:
-        message = f"shuttle: rank {self.rank}: {activity}: {text}"
-        return Error(message, "invalid_argument", self.rank)
+        return invalid_argument(self.rank, activity, text)
 
     def are_stacked_in(self, module: nn.Module) -> bool:
         """One parameter could have as many rows as there are experts by chance, so all must."""

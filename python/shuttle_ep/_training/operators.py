@@ -1,7 +1,7 @@
 """Dispatch and combine as PyTorch operators, which autograd and the compiler can see.
 
-An operator takes only tensors and numbers. So a handle travels as its three tensors and its
-`Terms`, which also name the communicator. The two calls are each other's transposes: the gradient
+An operator takes only tensors and numbers. So a handle travels as its three tensors and an
+`OpMeta`, which also names the communicator. The two calls are each other's transposes: the gradient
 of a dispatch is a combine, and that of a combine is a dispatch on the same handle.
 """
 
@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shuttle_ep import _native, _operations, _torch
-from shuttle_ep._checks import ANY, SUM_TYPES, WEIGHT_TYPES, check_memory, check_tensor
-from shuttle_ep._engine import Engine, Schedule, find_engine
-from shuttle_ep._error import BadArgumentError
-from shuttle_ep._operations import HANDLE_STEP, Routing
-from shuttle_ep._results import Handle
+from shuttle_ep import _native, _torch
+from shuttle_ep._native import COMBINE, ROUTE_STEP, Launch
+from shuttle_ep._results import Combined, Routes
+from shuttle_ep._startup import Engine, find_engine
 
-NONE = -1  # For a number of `Terms`.
+NONE = -1  # For a number of `OpMeta`.
+
+_OUTPUTS = _native.output_specs()
 
 
-class Terms(NamedTuple):
+class OpMeta(NamedTuple):
     communicator: int
     ranks: int  # With the next, it keeps a compiler's cache from mixing up handles' sizes.
     ranks_per_node: int
@@ -35,40 +35,43 @@ class Terms(NamedTuple):
     backward: int  # Whether autograd is recording the forward call.
 
 
-def _optional(number: int) -> int | None:
-    return None if number == NONE else number
+def _launch(meta: OpMeta) -> Launch:
+    return Launch(sms=None if meta.sms == NONE else meta.sms)
 
 
-def _schedule(terms: Terms) -> Schedule:
-    return None, True, False, _optional(terms.sms)
+def _routes_of(tensors: Sequence[Tensor], meta: OpMeta) -> Routes:
+    memory, targets, sources = tensors
+    token_rows = targets if meta.alignment else None
+    shape = (meta.tokens, len(sources), meta.experts, meta.topk, meta.alignment)
+    return Routes(memory, *shape, token_rows, meta.max_rows != NONE, max(meta.alignment - 1, 0))
 
 
-def _open(routes: Sequence[Tensor], numbers: Sequence[int]) -> tuple[Engine, Handle, Terms]:
-    terms, (memory, targets, sources) = Terms(*numbers), routes
-    token_rows = targets if terms.alignment else None
-    shape = (terms.experts, terms.topk, terms.alignment)
-    handle = Handle(memory, terms.tokens, len(sources), sources, None, *shape, token_rows)
-    handle._has_spare_rows = terms.max_rows != NONE or terms.alignment > 1
-    return find_engine(terms.communicator), handle, terms
-
-
-def _clear_spare_rows(terms: Terms, handle: Handle, *tensors: Tensor | None) -> None:
+def _clear_spare_rows(routes: Routes, *tensors: Tensor | None) -> None:
     """They are undefined, and would reach any gradient that is a sum over rows."""
-    if terms.max_rows == NONE:
+    if not routes._has_spare_rows:
         return
-    memory = handle._memory
-    spare = torch.arange(handle.rows, device=memory.device) >= memory[_native.ROWS_WORD]
+    memory = routes._memory
+    spare = torch.arange(routes.rows, device=memory.device) >= memory[_native.ROWS_WORD]
     for tensor in tensors:
         if tensor is not None:
             tensor.masked_fill_(spare if tensor.dim() == 1 else spare[:, None], 0)
 
 
-def _handle_words(terms: Terms) -> int:
+def _route_words(meta: OpMeta) -> int:
     """Only the tokens can stay symbolic. Inductor cannot order a call with a size left unknown."""
-    native = find_engine(int(terms.communicator)).native
-    shape = int(terms.experts), int(terms.topk), int(terms.alignment)
-    least, next_size = (native.handle_bytes(tokens, *shape) // 4 for tokens in (0, HANDLE_STEP))
-    return least + (terms.tokens + HANDLE_STEP - 1) // HANDLE_STEP * (next_size - least)
+    engine = find_engine(int(meta.communicator))
+    shape = int(meta.experts), int(meta.topk), bool(meta.alignment)
+    least, next_size = (engine.route_words(tokens, *shape) for tokens in (0, ROUTE_STEP))
+    return least + (meta.tokens + ROUTE_STEP - 1) // ROUTE_STEP * (next_size - least)
+
+
+def _fake(output: str, like: Tensor | None, x: Tensor, **sizes: int) -> Tensor:
+    """An output as C++ would allocate it, for its input `like`. Without that there is none."""
+    if like is None:
+        return _nothing(x)
+    dims, dtype = _OUTPUTS[output]
+    sizes["hidden"] = x.shape[1]
+    return like.new_empty([sizes[dim] for dim in dims], dtype=dtype)
 
 
 def _nothing(like: Tensor) -> Tensor:
@@ -81,16 +84,22 @@ def dispatch(
     x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gives the rows, their weights, the counts on the device and on the host, and the routes."""
-    terms = Terms(*numbers)
-    order = terms.alignment or None
-    routing = Routing(terms.experts, ids, order, _optional(terms.max_rows))
-    routing.backward = bool(terms.backward)
-    got = find_engine(terms.communicator).run(
-        "dispatch", _schedule(terms), _operations.dispatch, x, None, weights, routing
+    meta = OpMeta(*numbers)
+    got = find_engine(meta.communicator).dispatch(
+        x,
+        None,
+        ids,
+        weights,
+        meta.experts,
+        _launch(meta),
+        expert_major=meta.alignment > 0,
+        alignment=meta.alignment or 1,
+        max_rows=None if meta.max_rows == NONE else meta.max_rows,
+        backward=bool(meta.backward),
     )
     handle = got.handle
-    _clear_spare_rows(terms, handle, got.x, got.weights)
-    targets = handle._token_rows if terms.alignment else got.expert_ids
+    _clear_spare_rows(handle, got.x, got.weights)
+    targets = handle._token_rows if meta.alignment else got.expert_ids
     assert targets is not None
     # A result on the CPU, even an empty one, would split a compiled CUDA graph.
     counted = torch.tensor(handle.host_counts, device="cpu") if handle.host_counts else _nothing(x)
@@ -107,17 +116,17 @@ def dispatch(
 
 @dispatch.register_fake
 def _(x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]) -> tuple[Tensor, ...]:
-    terms = Terms(*numbers)
-    rows = terms.max_rows  # Without it, the call stays outside the graph.
-    slots = (rows, terms.topk)
+    meta = OpMeta(*numbers)
+    # Without `max_rows`, the call stays outside the graph.
+    sizes = {"rows": meta.max_rows, "topk": meta.topk}
     return (
-        x.new_empty(rows, x.shape[1]),
-        _nothing(x) if weights is None else weights.new_empty(slots[: 1 if terms.alignment else 2]),
-        x.new_empty(terms.local_experts, dtype=torch.int32),
+        _fake("x", x, x, **sizes),
+        _fake("row_weights" if meta.alignment else "slot_weights", weights, x, **sizes),
+        _fake("counts", x, x, local_experts=meta.local_experts),
         _nothing(x),
-        x.new_empty(_handle_words(terms), dtype=torch.int32),
-        x.new_empty(slots, dtype=torch.int32 if terms.alignment else ids.dtype),
-        x.new_empty(rows, dtype=torch.int32),
+        _fake("routes", x, x, route_words=_route_words(meta)),
+        _fake("token_rows" if meta.alignment else "ids", ids, x, **sizes),
+        _fake("source_tokens", x, x, **sizes),
     )
 
 
@@ -129,12 +138,14 @@ def dispatch_again(
 
     In rank-major order each of a token's rows gets all of it, just as it would scales.
     """
-    engine, handle, terms = _open(routes, numbers)
-    scales, weights = (None, slots) if terms.alignment else (slots, None)
-    arguments = (x, scales, handle, None, weights, bool(terms.backward))
-    got = engine.run("dispatch", _schedule(terms), _operations.dispatch_again, *arguments)
-    of_rows = got.weights if terms.alignment else got.scales
-    _clear_spare_rows(terms, handle, got.x, of_rows)
+    meta = OpMeta(*numbers)
+    handle = _routes_of(routes, meta)
+    scales, weights = (None, slots) if meta.alignment else (slots, None)
+    got = find_engine(meta.communicator).dispatch_again(
+        x, scales, handle, _launch(meta), weights=weights, backward=bool(meta.backward)
+    )
+    of_rows = got.weights if meta.alignment else got.scales
+    _clear_spare_rows(handle, got.x, of_rows)
     return got.x, _nothing(x) if of_rows is None else of_rows
 
 
@@ -142,11 +153,27 @@ def dispatch_again(
 def _(
     x: Tensor, slots: Tensor | None, routes: Sequence[Tensor], numbers: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    rows = routes[2].shape[0]
-    if slots is None:
-        return x.new_empty(rows, x.shape[1]), _nothing(x)
-    shape = (rows,) if Terms(*numbers).alignment else (rows, slots.shape[1])
-    return x.new_empty(rows, x.shape[1]), slots.new_empty(shape)
+    sizes = {"rows": routes[2].shape[0], "scale_columns": 0 if slots is None else slots.shape[1]}
+    of_rows = "row_weights" if OpMeta(*numbers).alignment else "scales"
+    return _fake("x", x, x, **sizes), _fake(of_rows, slots, x, **sizes)
+
+
+def weigh_and_combine(
+    engine: Engine,
+    x: Tensor,
+    routes: Routes,
+    factors: Tensor | None,
+    weights: Tensor | None,
+    biases: Sequence[Tensor],
+    launch: Launch,
+    backward: bool,
+) -> Combined:
+    with engine.open(COMBINE, launch) as call:
+        if factors is not None:
+            x = call.take_expert_rows(x, routes)
+            factors = call.take("the tensor of factors", factors, (len(x),), _torch.WEIGHT_TYPES)
+            x = torch.mul(x, factors[:, None], out=engine.empty(x.shape, x.dtype))
+        return engine.combine(x, routes, weights, list(biases), call, backward=backward)
 
 
 @torch.library.custom_op("shuttle_ep::combine", mutates_args=())
@@ -158,18 +185,11 @@ def combine(
     routes: Sequence[Tensor],
     numbers: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
-    engine, handle, terms = _open(routes, numbers)
-    if factors is not None:
-        rows = _operations.rows_to_combine(handle, x)
-        try:
-            check_memory("x", check_tensor("x", x, engine.device, (rows, ANY), SUM_TYPES))
-            name = "the tensor of factors"
-            check_memory(name, check_tensor(name, factors, x.device, (rows,), WEIGHT_TYPES))
-        except BadArgumentError as error:
-            raise engine.failure("combine", error) from None
-        x = torch.mul(x, factors[:, None], out=engine.empty(x.shape, x.dtype))
-    arguments = (x, handle, weights, list(biases), None, bool(terms.backward))
-    combined = engine.run("combine", _schedule(terms), _operations.combine, *arguments)
+    meta = OpMeta(*numbers)
+    engine, handle = find_engine(meta.communicator), _routes_of(routes, meta)
+    combined = weigh_and_combine(
+        engine, x, handle, factors, weights, biases, _launch(meta), bool(meta.backward)
+    )
     return combined.x, _nothing(x) if combined.weights is None else combined.weights
 
 
@@ -182,13 +202,10 @@ def _(
     routes: Sequence[Tensor],
     numbers: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
-    terms = Terms(*numbers)
-    sums = x.new_empty(terms.tokens, x.shape[1])
-    if weights is None:
-        return sums, _nothing(x)
-    return sums, weights.new_empty(
-        terms.tokens, terms.topk if terms.alignment else weights.shape[1]
-    )
+    meta = OpMeta(*numbers)
+    topk = meta.topk if meta.alignment or weights is None else weights.shape[1]
+    sizes = {"tokens": meta.tokens, "topk": topk}
+    return _fake("sums", x, x, **sizes), _fake("token_weights", weights, x, **sizes)
 
 
 def _keep_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -201,7 +218,7 @@ def _dispatch_backward(ctx: Any, x: Tensor, weights: Tensor | None, *_: Any) -> 
     routes = list(ctx.saved_tensors)
     if not ctx.weighted or weights is None:
         weights = None
-    elif not Terms(*ctx.numbers).alignment:
+    elif not OpMeta(*ctx.numbers).alignment:
         weights = weights.masked_fill(routes[1] < 0, 0)  # Dispatch gave a constant there.
     x, slots = combine(x, None, weights, [], routes, ctx.numbers)
     return x, None, None if weights is None else slots, None

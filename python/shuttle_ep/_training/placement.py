@@ -1,7 +1,8 @@
 """Any map from experts to ranks, on calls that know only equal blocks.
 
-Each rank gets a block with as many *seats* as any rank has experts, and its experts take the first
-ones. Ids are then turned into seats before a dispatch. A seat that stays empty gets no rows.
+Each rank gets a block with as many *physical* expert ids as any rank has experts, and its experts
+take the first ones. The caller's ids are turned into those before a dispatch. A physical id that is
+left over gets no rows.
 """
 
 from collections import Counter
@@ -12,7 +13,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from shuttle_ep import _native
-from shuttle_ep._checks import check_number
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError, Error
 from shuttle_ep._training.plain_tensors import plain_tensors
@@ -22,31 +22,29 @@ class Placement:
     @plain_tensors()
     def __init__(self, comm: Communicator, experts: int, ranks: Any) -> None:
         """Collective: it makes sure that all ranks have the same map."""
-        try:
-            owners = _checked(ranks, experts, comm.ranks)
-            block = max(Counter(owners).values())
-            if block * comm.ranks > _native.MAX_EXPERTS:
-                raise BadArgumentError(
-                    f"the placement gives a rank {block} experts; with {comm.ranks} ranks, give"
-                    f" none more than {_native.MAX_EXPERTS // comm.ranks}"
-                )
-        except BadArgumentError as error:
-            raise comm._engine.failure("ExpertParallel", error, "dispatch") from None
+        owners = _checked(ranks, experts, comm.ranks)
+        block = max(Counter(owners).values())
+        if block * comm.ranks > _native.MAX_EXPERTS:
+            raise BadArgumentError(
+                f"the placement gives a rank {block} experts; with {comm.ranks} ranks, give none"
+                f" more than {_native.MAX_EXPERTS // comm.ranks}"
+            )
         _expect_the_same(comm, owners)
 
         self.local = [expert for expert, owner in enumerate(owners) if owner == comm.rank]
-        self.seats = block * comm.ranks
+        self.physical_experts = block * comm.ranks
         taken = [0] * comm.ranks
         table = []
         for owner in owners:
             table.append(owner * block + taken[owner])
             taken[owner] += 1
-        table += [self.seats] * (self.seats - experts)  # These ids are as bad as larger ones.
+        # These ids are as bad as larger ones.
+        table += [self.physical_experts] * (self.physical_experts - experts)
         self._table = torch.tensor(table, dtype=torch.int64, device=comm.device)
 
-    def seat(self, ids: Tensor) -> Tensor:
+    def physical_ids(self, ids: Tensor) -> Tensor:
         """What is no expert stays none, for dispatch to skip or to report."""
-        inside = ids.clamp(0, self.seats - 1)
+        inside = ids.clamp(0, self.physical_experts - 1)
         return torch.where(inside == ids, self._table[inside], ids)
 
 
@@ -59,7 +57,10 @@ def _checked(ranks: Any, experts: int, group: int) -> list[int]:
         given = []
     if len(given) != experts or isinstance(ranks, dict | set):
         raise BadArgumentError(f"the placement must be a list of {experts} ranks, one per expert")
-    return [check_number(f"the rank of expert {e}", r, 0, group - 1) for e, r in enumerate(given)]
+    return [
+        _native.checked_number(f"the rank of expert {e}", r, 0, group - 1)
+        for e, r in enumerate(given)
+    ]
 
 
 def _expect_the_same(comm: Communicator, owners: list[int]) -> None:

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import shuttle_ep
 from shuttle_ep import _native
-from shuttle_ep._engine import uses_cuda
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.bench import command as bench
 from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
 from shuttle_ep.cli.bench.plot.command import plotted

@@ -1,4 +1,5 @@
-// Checks of a public call's arguments. They throw before anything has been sent.
+// The limits on a call's numbers, and the checks of its pointers. They throw before anything has
+// been sent.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +7,7 @@
 
 #include "common/failure.hpp"
 #include "protocol/base/expert_placement.hpp"
+#include "protocol/base/limits.hpp"
 #include "runtime/health/messages.hpp"
 
 namespace shuttle::runtime {
@@ -23,10 +25,36 @@ void expect(bool condition, const Parts&... problem_and_remedy) {
   if (!condition) throw BadArgument(concat(problem_and_remedy...));
 }
 
-inline void expect_range(const char* name, std::int64_t value, std::int64_t least,
-                         std::int64_t most) {
-  expect(value >= least && value <= most, name, " is ", value, "; it must be from ", least, " to ",
-         most);
+/// The range of a number, and its name in errors.
+struct Limit {
+  const char* name;
+  std::int64_t min;
+  std::int64_t max;
+
+  /// Gives `value` back, for a caller that goes on to use it.
+  std::int64_t check(std::int64_t value) const {  // NOLINT(modernize-use-nodiscard)
+    if (value < min || value > max) reject(value);
+    return value;
+  }
+  [[noreturn]] void reject(const auto& value) const {
+    throw BadArgument(concat(name, " is ", value, "; it must be from ", min, " to ", max));
+  }
+};
+
+inline constexpr Limit kRanksLimit{"the number of ranks", 1, protocol::kMaxRanks};
+inline constexpr Limit kTokensLimit{"the number of tokens", 0, kMaxTokens};
+inline constexpr Limit kExpertsLimit{"the number of experts", 1, protocol::kMaxExperts};
+inline constexpr Limit kTopKLimit{"top-k", 1, kMaxTopK};
+inline constexpr Limit kAlignmentLimit{"the alignment", 1, kMaxAlignment};
+// Row numbers are 32-bit, and the largest stands for any count that has overflowed.
+inline constexpr Limit kRowsLimit{"the number of rows to receive", 0, INT32_MAX - 1};
+inline constexpr Limit kMaxRowsLimit{"max_rows", kRowsLimit.min, kRowsLimit.max};
+inline constexpr Limit kSmsLimit{"the number of SMs", 1, INT32_MAX - 1};
+inline constexpr Limit kMaxTokensLimit{"max_tokens", 1, kMaxLowLatencyTokens};
+inline constexpr Limit kLowLatencyHiddenLimit{"the hidden size", 1, kMaxLowLatencyHidden};
+
+inline void expect_range(const char* name, std::int64_t value, std::int64_t min, std::int64_t max) {
+  Limit{name, min, max}.check(value);
 }
 
 /// An array of `elements`, aligned to `alignment` bytes.
@@ -40,7 +68,7 @@ inline void expect_array(const char* name, const void* data, std::int64_t elemen
 inline void expect_ids(const ExpertIds& ids, std::int64_t tokens) {
   expect(ids.type == Type::kInt32 || ids.type == Type::kInt64, "the expert ids are ",
          name_of(ids.type), "; pass int32 or int64");
-  expect_range("top-k", ids.topk, 1, kMaxTopK);
+  kTopKLimit.check(ids.topk);
   expect_array("the array of expert ids", ids.data, tokens, size_of(ids.type));
 }
 

@@ -18,7 +18,7 @@ using protocol::PackedHeader;
 
 int checked_row(std::int64_t hidden, Type type) {
   expect(type <= Type::kFloat32, "x is ", name_of(type), "; pass bfloat16, float16 or float32");
-  expect_range("the hidden size", hidden, 1, kMaxLowLatencyHidden);
+  kLowLatencyHiddenLimit.check(hidden);
   return static_cast<int>(checked_row_bytes(hidden, type));
 }
 
@@ -114,7 +114,7 @@ void expect_quantisable(const LowLatencyDispatchInput& input) {
 }  // namespace
 
 std::size_t staging_bytes_for(const StagingShape& shape) {
-  expect_range("the number of ranks", shape.ranks, 1, protocol::kMaxRanks);
+  kRanksLimit.check(shape.ranks);
   constexpr int kUsualNodeSize = 8;
   const NetworkSettings network = resolve(shape.network);
   const int node_size = network.ranks_per_node == 0 ? kUsualNodeSize : network.ranks_per_node;
@@ -127,13 +127,13 @@ std::size_t staging_bytes_for(const StagingShape& shape) {
 }
 
 stages::Shape shape_of(int ranks, const LowLatencyHandle& handle) {
-  expect_range("max_tokens", handle.max_tokens, 1, kMaxLowLatencyTokens);
+  kMaxTokensLimit.check(handle.max_tokens);
   expect(handle.tokens <= handle.max_tokens, handle.tokens, " tokens exceed the agreed ",
          handle.max_tokens,
          "; split the batch, or raise max_tokens (num_max_dispatch_tokens_per_rank) on every rank");
   expect_range("the number of tokens", handle.tokens, 0, handle.max_tokens);
-  expect_range("the number of experts", handle.experts, 1, protocol::kMaxExperts);
-  expect_range("top-k", handle.topk, 1, kMaxTopK);
+  kExpertsLimit.check(handle.experts);
+  kTopKLimit.check(handle.topk);
   return {static_cast<int>(handle.tokens), handle.max_tokens, handle.topk, {handle.experts, ranks}};
 }
 

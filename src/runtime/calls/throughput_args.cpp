@@ -15,6 +15,7 @@ using protocol::Field;
 using protocol::kNotInHeap;
 using protocol::throughput::RowSplit;
 
+static_assert(kRowsLimit.max < protocol::throughput::kTooManyRows);
 constexpr std::int64_t kMaxPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
 constexpr std::int64_t kMaxMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
 
@@ -22,8 +23,7 @@ protocol::throughput::Routes routes_of(const Context& context, const Handle& han
   const bool expert_major = handle.order == Order::kExpertMajor;
   expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
   expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
-  expect_range("the number of rows to receive", handle.rows, 0,
-               protocol::throughput::kTooManyRows - 1);
+  kRowsLimit.check(handle.rows);
   expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
                protocol::kMaxExperts);
   if (expert_major) {
@@ -167,18 +167,18 @@ protocol::throughput::LayoutArgs layout_task(const Context& context, const Exper
 
 protocol::throughput::RouteShape route_shape(const Context& context, const Routing& routing) {
   const bool expert_major = routing.order == Order::kExpertMajor;
-  expect_range("the number of tokens", routing.tokens, 0, kMaxTokens);
-  expect_range("the number of experts", routing.experts, 1, protocol::kMaxExperts);
-  expect_range("the alignment", routing.alignment, 1, kMaxAlignment);
+  kTokensLimit.check(routing.tokens);
+  kExpertsLimit.check(routing.experts);
+  kAlignmentLimit.check(routing.alignment);
   if (routing.ids) expect_ids(*routing.ids, routing.tokens);
-  if (routing.max_rows)
-    expect_range("max_rows", *routing.max_rows, 0, protocol::throughput::kTooManyRows - 1);
+  if (routing.max_rows) kMaxRowsLimit.check(*routing.max_rows);
   if (expert_major) {
     expect(routing.ids && !routing.token_in_rank && !routing.tokens_per_expert,
            "expert-major order routes by expert ids alone; pass them, and no layout");
   } else {
     expect(routing.alignment == 1, "the alignment is ", routing.alignment,
-           " but the order is rank-major; ask for expert-major order");
+           " but the order is rank-major, and rank-major rows have no alignment; ask for"
+           " expert-major order (expert_major=True)");
     expect(routing.ids || routing.token_in_rank, "there is no routing; pass expert ids");
   }
   return {static_cast<int>(routing.tokens),
@@ -272,7 +272,7 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
     args.bias[args.biases++] = static_cast<const std::byte*>(bias);
   }
   if (input.weights) {
-    expect_range("top-k", input.topk, 1, kMaxTopK);
+    kTopKLimit.check(input.topk);
     expect(!args.routes.expert_major || input.topk == handle.topk, "top-k is ", input.topk,
            " but was ", handle.topk, " in the dispatch; pass the same");
     expect_array("the array of weights", *input.weights, handle.rows, 4);

@@ -88,4 +88,4 @@ def check_replays(rank, api, **options):
 
 
 def bytes_between_nodes(comm):
-    return comm._engine.native.bytes_between_nodes()
+    return comm._engine.bytes_between_nodes()

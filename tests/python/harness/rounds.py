@@ -1,9 +1,11 @@
 """Rounds that name the points at which a rank can be lost."""
 
+import sys
 import time
 
 import torch
 
+from shuttle_ep import _torch
 from tests.python.harness.reference import assert_same
 
 BEFORE_DISPATCH = "before dispatch"
@@ -37,7 +39,7 @@ def throughput_round(end, layer, halt):
     halt.at(BEFORE_DISPATCH)
     halt.inside(IN_DISPATCH, layer.x)
     if halt.point == AFTER_PLAN:
-        _halt_at_allocation(end.comm._engine._parts[1], halt)
+        _halt_at_allocation(halt)
     if halt.point == IN_FLOOD:
         _flood_last_rank(end.comm, layer, halt)
     got = end.dispatch(*layer.arguments)
@@ -54,15 +56,15 @@ def throughput_round(end, layer, halt):
     assert_same(combined, layer.result, "the layer's result")
 
 
-def _halt_at_allocation(heap, halt):
-    """A dispatch asks the heap for its output once it has planned."""
+def _halt_at_allocation(halt):
+    """A dispatch asks the heap for its output once it has planned. This watches one thread."""
 
-    def empty(*arguments):
-        del heap.empty
-        halt.at(AFTER_PLAN)
-        return heap.empty(*arguments)
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code is _torch.tensor_over.__code__:
+            sys.setprofile(None)
+            halt.at(AFTER_PLAN)
 
-    heap.empty = empty
+    sys.setprofile(watch)
 
 
 def _flood_last_rank(comm, layer, halt):

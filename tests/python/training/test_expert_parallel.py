@@ -12,7 +12,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from shuttle_ep import ExpertParallel, _operations
+from shuttle_ep import ExpertParallel
 from tests.python.harness.apis import ShuttleEnd
 from tests.python.harness.draw import Draw
 from tests.python.harness.failures import fails, raises
@@ -24,6 +24,10 @@ pytestmark = pytest.mark.lengthy
 EXPERTS, TOPK = 7, 3
 SCATTERED = [3, 0, 0, 3, 1, 0, 3]  # Rank 2 has none.
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
+def watched(comm, call):
+    return mock.patch.object(comm._engine, call, wraps=getattr(comm._engine, call))
 
 
 def make_layer(rank, comm, grouped=False, placement=None, **options):
@@ -76,10 +80,9 @@ def test_results_and_gradients_are_those_of_one_process(rank, options, placement
 def test_it_works_under_activation_checkpointing(rank, reentrant):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm, placement=SCATTERED)
-        with mock.patch.object(comm._engine, "run", wraps=comm._engine.run) as run:
+        with watched(comm, "dispatch") as new, watched(comm, "dispatch_again") as by_handle:
             check_layer(rank, functools.partial(checkpoint, layer, use_reentrant=reentrant), mine)
-        calls = [call.args[0] for call in run.call_args_list]
-        assert calls.count("dispatch") == 3  # Forward, again, and combine's gradient.
+        assert new.call_count + by_handle.call_count == 3  # Forward, again, and combine's gradient.
 
 
 @pytest.mark.parametrize(
@@ -197,9 +200,9 @@ def test_with_max_rows_neither_pass_makes_the_host_wait(rank):
 def test_the_experts_output_is_combined_from_the_heap(rank):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm)
-        with mock.patch.object(_operations, "combine", wraps=_operations.combine) as combine:
+        with watched(comm, "combine") as combine:
             check_layer(rank, layer, mine, tokens=(9, 17))
-        assert comm.in_heap(combine.call_args_list[0].args[1])
+        assert comm.in_heap(combine.call_args_list[0].args[0])
 
 
 @on_ranks(2)

@@ -54,9 +54,7 @@ class Bench:
         sizes = operations.heap_bytes(), operations.staging_bytes()
         with local_ranks.connect(*sizes, self.masks) as comms:
             nodes, timer = Nodes.of(comms[0]), self._timer(local_ranks, comms[0])
-            memory = max(
-                local_ranks.gather(max(comm._engine.native.segment_bytes() for comm in comms))
-            )
+            memory = max(local_ranks.gather(max(comm._engine.reserved_bytes() for comm in comms)))
             steps = len(operations) * len(choices) * timer.steps()
             with display.progress(steps, local_ranks.is_leader) as advance:
                 for operation in operations.build(comms):

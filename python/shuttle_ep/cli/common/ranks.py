@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from shuttle_ep import Communicator, Error
-from shuttle_ep._engine import uses_cuda
 from shuttle_ep._group import as_group
+from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.common.errors import UsageError, WrongResultError
 
 MAX_QUEUES = 32
@@ -67,7 +67,7 @@ class LocalRanks:
     def traffic(self, comms: list[Communicator]) -> Traffic:
         """What the library has counted so far."""
         self.barrier()  # The counts are complete only once the calls have ended.
-        natives = [comm._engine.native for comm in comms]
+        natives = [comm._engine for comm in comms]
         return Traffic(
             self.total(native.bytes_between_ranks() for native in natives),
             self.total(native.bytes_between_nodes() for native in natives),

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from shuttle_ep import Error
-from shuttle_ep._engine import uses_cuda
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._group import as_group
+from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.common import ranks
 from shuttle_ep.cli.doctor.findings import RankReport, diagnose
 from shuttle_ep.cli.doctor.host import survey

@@ -1,0 +1,43 @@
+// PyTorch tensors in a communicator's heap.
+#pragma once
+
+#include <cstdint>
+
+#include "call_scope.hpp"
+
+namespace shuttle::binding {
+
+/// PyTorch serves requests up to this size from segments of their own.
+inline constexpr std::int64_t kSmallBytes = 1 << 20;
+
+/// The arguments of `torch.empty_strided`.
+struct TensorSpec {
+  nb::object shape;
+  nb::object strides;
+  nb::object dtype;
+};
+
+class TorchHeap {
+ public:
+  /// On a GPU: makes `pool` take `bytes` of the heap as its one segment, and leave that free.
+  /// `owner` is the key of the stream that the segment is to belong to. False if PyTorch would not.
+  bool adopt_pool(const std::shared_ptr<Communicator>& communicator, int device, nb::tuple pool,
+                  nb::tuple owner, std::int64_t bytes);
+  /// PyTorch cannot resize a CPU storage in memory that it did not allocate, and so not every
+  /// caller can have results there.
+  void use_host_memory() { bytes_ = INT64_MAX; }
+  void close() { bytes_ = 0; }
+
+  /// A contiguous tensor of `bytes`, or a null object if it does not fit.
+  nb::object allocate(Communicator& communicator, CallScope& scope, const TensorSpec& spec,
+                      std::int64_t bytes) const;
+
+ private:
+  [[nodiscard]] nb::object from_pool(int device, const TensorSpec& spec) const;
+
+  std::int64_t bytes_ = 0;
+  nb::object pool_;
+  nb::object owner_;
+};
+
+}  // namespace shuttle::binding

@@ -1,0 +1,116 @@
+// The throughput calls on tensors. Each checks its inputs, allocates its results and launches.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "runtime/calls/framework.hpp"
+#include "runtime/calls/row_guess.hpp"
+
+namespace shuttle::runtime {
+
+struct LayoutResult {
+  TensorRef tokens_per_rank;
+  TensorRef tokens_per_node;  // Only across nodes.
+  TensorRef tokens_per_expert;
+  TensorRef token_in_rank;
+};
+
+LayoutResult layout(const TensorCall& call, Object ids, int experts);
+
+/// A `Handle` whose memory is in tensors.
+struct TensorHandle {
+  Object routes = nullptr;
+  Object token_rows = nullptr;  // Expert-major only.
+  std::int64_t tokens = 0;
+  std::int64_t rows = 0;
+  int experts = 0;
+  int topk = 0;
+  Order order = Order::kRankMajor;
+  int alignment = 1;
+  bool has_spare_rows = false;  // Whether `rows` is a caller's `max_rows`.
+  int padding = 0;              // At least the rows of padding that follow the last token's.
+};
+
+struct Payload {
+  Object x = nullptr;
+  Object scales = nullptr;
+  Object ids = nullptr;  // With a handle, the plan's: rank-major order needs them for weights.
+  Object weights = nullptr;
+  bool backward = false;
+};
+
+/// As in `Routing`.
+struct RoutingRequest {
+  int experts = 0;
+  Order order = Order::kRankMajor;
+  int alignment = 1;
+  std::optional<std::int64_t> max_rows{};
+  Object token_in_rank = nullptr;
+  Object tokens_per_expert = nullptr;
+  Object total_counts = nullptr;
+  // Which copies of the plan's tables to make.
+  bool counts = true;
+  bool source_ends = false;
+};
+
+struct ReceivedRows {
+  TensorRef x;
+  TensorRef scales;
+  TensorRef ids;
+  TensorRef weights;
+  // Only from a new dispatch.
+  TensorRef token_rows;
+  TensorRef source_tokens;
+};
+
+struct DispatchResult {
+  ReceivedRows received;
+  TensorHandle handle;
+  TensorRef counts;
+  TensorRef source_ends;
+  std::vector<std::int32_t> host_counts;
+};
+
+/// Plans and dispatches. With a `guess` it may launch before the counts have reached the host.
+DispatchResult dispatch(const TensorCall& call, const Payload& payload,
+                        const RoutingRequest& request, RowGuess* guess);
+
+ReceivedRows dispatch_again(const TensorCall& call, const Payload& payload,
+                            const TensorHandle& handle);
+
+struct CombineRequest {
+  Object x = nullptr;
+  Object weights = nullptr;
+  std::array<Object, 2> biases{};
+  Object order_by = nullptr;
+  bool backward = false;
+};
+
+struct CombineResult {
+  TensorRef x;
+  TensorRef weights;
+};
+
+CombineResult combine(const TensorCall& call, const CombineRequest& request,
+                      const TensorHandle& handle);
+
+/// Checks a combine's input as `combine` does, for a caller that works on it first.
+TensorRef take_expert_rows(Framework& framework, Object x, const TensorHandle& handle);
+std::array<TensorRef, 2> take_biases(Framework& framework, const std::array<Object, 2>& biases,
+                                     std::int64_t tokens, const TensorRef& x);
+
+/// The routes have room for a multiple of this many tokens. They so grow by equal steps, and a
+/// compiler can know their size for a symbolic number of tokens.
+inline constexpr int kRouteStep = 512;
+
+std::int64_t route_words(const Communicator& communicator, std::int64_t tokens, int experts,
+                         int topk, Order order);
+
+/// The most rows that a rank can receive if none sends more than `max_tokens`.
+std::int64_t worst_case_rows(int ranks, std::int64_t max_tokens, int experts, int topk, Order order,
+                             int alignment);
+
+}  // namespace shuttle::runtime
