@@ -57,7 +57,6 @@ target_link_libraries(shuttle PRIVATE Threads::Threads)
 # A fused multiply-add would round a weighted sum differently from machine to machine.
 target_compile_options(shuttle PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 shuttle_warnings(shuttle)
-include(cmake/Libfabric.cmake)
 
 if(SHUTTLE_CUDA)
   include(cmake/Nvshmem.cmake)

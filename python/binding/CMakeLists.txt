@@ -6,25 +6,12 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN shuttle
-  doctor.cpp equipment.cpp)
+  probe.cpp)
 shuttle_compile_together(_native calls
   arguments.cpp call_scope.cpp calls.cpp engine.cpp errors.cpp hook.cpp module.cpp open_call.cpp
   pool.cpp results.cpp torch_heap.cpp torch_tensors.cpp)
 target_link_libraries(_native PRIVATE shuttle::shuttle)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
-# equipment.cpp asks whichever libraries this build uses.
-if(SHUTTLE_HAS_LIBFABRIC)
-  set_property(SOURCE equipment.cpp APPEND PROPERTY COMPILE_DEFINITIONS SHUTTLE_HAS_LIBFABRIC)
-  target_include_directories(_native SYSTEM PRIVATE ${SHUTTLE_LIBFABRIC_HEADERS})
-endif()
-if(SHUTTLE_CUDA)
-  set_property(SOURCE equipment.cpp APPEND PROPERTY COMPILE_DEFINITIONS SHUTTLE_CUDA)
-  target_link_libraries(_native PRIVATE CUDA::cudart_static)
-endif()
-if(SHUTTLE_CUDA AND SHUTTLE_NVSHMEM)
-  set_property(SOURCE equipment.cpp APPEND PROPERTY COMPILE_DEFINITIONS SHUTTLE_NVSHMEM)
-  target_include_directories(_native SYSTEM PRIVATE "${SHUTTLE_NVSHMEM_HEADERS}")
-endif()
 # PyTorch has its own CUDA runtime; the copy linked in here must stay out of its way.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 shuttle_warnings(_native)

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "call_scope.hpp"
+#include "net/registry.hpp"
 #include "runtime/setup/settings.hpp"
 #include "torch.hpp"
 #include "torch_tensors.hpp"
@@ -18,7 +19,6 @@ using runtime::Limit;
 
 // In the order of the C++ API's.
 constexpr std::array kTopologies{"mesh"sv, "rails"sv};
-constexpr std::array kNetworks{"libfabric"sv, "nvshmem"sv};
 
 [[noreturn]] void reject(const char* name, nb::handle value, std::string_view remedy) {
   throw BadArgument(concat(name, " is ", text_of(nb::repr(value)), "; ", remedy));
@@ -53,7 +53,7 @@ NetworkOptions network_options(const nb::kwargs& given) {
   return {.ranks_per_node =
               number_or_none<int>({"ranks_per_node", 1, kMaxRanks}, get("ranks_per_node")),
           .topology = enumerator<Topology>("the topology", get("topology"), kTopologies),
-          .network = enumerator<Network>("the network", get("network"), kNetworks),
+          .network = enumerator<Network>("the network", get("network"), transport::network_names()),
           .eager = flag("eager", get("eager")),
           .nic = nic_names(get("nic")),
           .service_level = number_or_none<int>({"the service level", 0, 15}, get("service_level")),

@@ -6,9 +6,9 @@
 #include "arguments.hpp"
 #include "backend/cuda/executor.hpp"
 #include "calls.hpp"
-#include "doctor.hpp"
 #include "open_call.hpp"
 #include "pool.hpp"
+#include "probe.hpp"
 #include "runtime/setup/nodes.hpp"
 #include "runtime/setup/settings.hpp"
 
@@ -61,7 +61,7 @@ NB_MODULE(_native, module) {
   module.def("raise_again_if_ignored", raise_again_if_ignored);
   bind_constants(module);
   bind_startup(module);
-  bind_doctor(module);
+  bind_probe(module);
   bind_arguments(module);
   auto engine = bind_engine(module);
   bind_calls(module, engine);

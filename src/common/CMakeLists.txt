@@ -1,1 +1,1 @@
-target_sources(shuttle PRIVATE service_thread.cpp)
+shuttle_compile_together(shuttle common environment.cpp service_thread.cpp)

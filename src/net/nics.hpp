@@ -13,7 +13,9 @@ struct Nic {
 
   std::string name;  // Such as "mlx5_0".
   Kind kind;
-  std::filesystem::path device;  // Its place in the PCI tree.
+  std::filesystem::path device;  // Its path in the PCI tree.
+
+  [[nodiscard]] bool uses_verbs() const { return kind == Kind::kInfiniBand || kind == Kind::kRoce; }
 };
 
 /// Those that have an active port, by name.

@@ -55,6 +55,19 @@ struct Port {
   std::shared_ptr<void> owner;  // Keeps all this open.
 };
 
+/// What a port's library offers on this host, for `shuttle-ep doctor`.
+struct PortReport {
+  struct Offer {
+    std::string provider;  // The library's own name for a way to use a NIC.
+    std::string nic;
+    bool rdma;
+    bool gpu_memory;
+  };
+
+  std::string version;                       // Numbers with dots between them.
+  std::optional<std::vector<Offer>> offers;  // Nothing if the library has no such list.
+};
+
 /// How long start-up waits for a peer's greeting.
 inline std::chrono::nanoseconds connect_timeout(std::chrono::nanoseconds timeout) {
   return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(3),

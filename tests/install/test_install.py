@@ -18,11 +18,9 @@ pytestmark = pytest.mark.timeout(1800)
 
 ASK_FOR_PARTS = """
 from shuttle_ep import _native
-for part in (_native.gpus, _native.nvshmem):
-    try:
-        print(part())
-    except RuntimeError as error:
-        print(error)
+gpus, ports = _native.probe_host()
+print(gpus)
+print(ports["NVSHMEM"] if isinstance(ports["NVSHMEM"], str) else ports["NVSHMEM"][0])
 """
 
 

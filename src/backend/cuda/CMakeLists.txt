@@ -2,6 +2,7 @@ if(SHUTTLE_CUDA)
   shuttle_compile_together(shuttle cuda
     executor.cpp
     gpu_interface.cpp
+    gpus.cpp
     graph_lease.cpp
     kernel_table.cpp
     nvtx.cpp

@@ -1,6 +1,7 @@
 // Takes the CUDA back end's place in a build without nvcc.
 #include "backend/cuda/add_parts.hpp"
 #include "backend/cuda/executor.hpp"
+#include "backend/cuda/gpus.hpp"
 #include "backend/cuda/nvtx.hpp"
 #include "common/failure.hpp"
 
@@ -18,6 +19,8 @@ NvtxRange::NvtxRange(const char* /*name*/) {}
 NvtxRange::~NvtxRange() = default;
 
 bool available() { return false; }
+
+std::vector<Gpu> find_gpus() { refuse(); }
 
 CUstream_st* create_stream(int /*priority*/) { refuse(); }
 

@@ -67,9 +67,7 @@ void check_back_end(const PortRequest& request) {
 /// The NICs that this rank may end up on: one, unless the user's variables choose.
 std::vector<Nic> candidate_nics(const PortRequest& request) {
   std::vector<Nic> nics = rdma_nics();
-  std::erase_if(nics, [](const Nic& nic) {
-    return nic.kind != Nic::Kind::kInfiniBand && nic.kind != Nic::Kind::kRoce;
-  });
+  std::erase_if(nics, [](const Nic& nic) { return !nic.uses_verbs(); });
   if (user_chooses_nic()) {
     if (request.nic.empty()) return nics;
     throw refusal(

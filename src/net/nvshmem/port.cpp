@@ -1,16 +1,15 @@
-// The port through which kernels issue their writes themselves.
+#include "net/nvshmem/port.hpp"
+
 #include "net/nvshmem/library.hpp"
 #include "net/nvshmem/world.hpp"
-#include "net/ports.hpp"
 
-namespace shuttle::transport {
+namespace shuttle::transport::nvshmem {
 namespace {
 
 /// Only a running NVSHMEM knows which peers it reaches over NVLink, which can span hosts.
-void check_order(const PortRequest& request, const protocol::DirectPort& direct) {
+void check_peers_unmapped(const PortRequest& request, const protocol::DirectPort& direct) {
   for (const int peer : request.peers()) {
-    if (nvshmem::library().nvshmem_ptr(direct.rdma_buffer, peer / direct.ranks_per_pe) == nullptr)
-      continue;
+    if (library().nvshmem_ptr(direct.rdma_buffer, peer / direct.ranks_per_pe) == nullptr) continue;
     throw Failure(concat("eager delivery cannot reach rank ", peer,
                          ", because NVSHMEM's copies between GPUs land in any order"),
                   "set NVSHMEM_DISABLE_P2P=1, or turn eager delivery off");
@@ -19,8 +18,12 @@ void check_order(const PortRequest& request, const protocol::DirectPort& direct)
 
 }  // namespace
 
-Port open_nvshmem(const Bootstrap& bootstrap, const PortRequest& request) {
-  nvshmem::Session session(bootstrap, request);
+void check(const Bootstrap& bootstrap, const PortRequest& request) {
+  const Session session(bootstrap, request);
+}
+
+Port open(const Bootstrap& bootstrap, const PortRequest& request) {
+  Session session(bootstrap, request);
   session.join();
 
   // Its end has nothing to wait for: the memory and the connections stay with the process.
@@ -29,7 +32,7 @@ Port open_nvshmem(const Bootstrap& bootstrap, const PortRequest& request) {
   port.owner = std::make_shared<char>();
   const auto signal_bytes = protocol::round_up<std::size_t>(
       request.signals * sizeof(protocol::Signal), protocol::kPacketBytes);
-  const nvshmem::Slab& slab = session.take(signal_bytes + request.rdma_bytes, port.owner);
+  const Slab& slab = session.take(signal_bytes + request.rdma_bytes, port.owner);
 
   const int own = request.topology.local_rank();
   for (int local_rank = 0; local_rank < request.topology.node_size; ++local_rank) {
@@ -42,18 +45,10 @@ Port open_nvshmem(const Bootstrap& bootstrap, const PortRequest& request) {
   port.direct = {port.rdma_buffers[own], port.signals[own], session.plan().ranks_per_pe};
   port.bytes = slab.bytes;
   port.description = session.describe();
-  if (request.in_order) bootstrap.run([&] { check_order(request, port.direct); });
+  if (request.in_order) bootstrap.run([&] { check_peers_unmapped(request, port.direct); });
   return port;
 }
 
-std::optional<std::string> nvshmem_obstacle(const Bootstrap& bootstrap,
-                                            const PortRequest& request) {
-  try {
-    const nvshmem::Session session(bootstrap, request);
-  } catch (const StartupFailure& failure) {
-    return concat("rank ", failure.culprit(), ": ", failure.what());
-  }
-  return std::nullopt;
-}
+PortReport describe(bool /*for_gpus*/) { return {library().version, std::nullopt}; }
 
-}  // namespace shuttle::transport
+}  // namespace shuttle::transport::nvshmem

@@ -1,1 +1,1 @@
-target_sources(shuttle PRIVATE wire.cpp)
+shuttle_port(wire port.cpp)

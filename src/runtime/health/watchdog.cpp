@@ -7,9 +7,9 @@
 #include <cstdio>
 #include <thread>
 
+#include "common/environment.hpp"
 #include "runtime/health/dump.hpp"
 #include "runtime/health/messages.hpp"
-#include "runtime/setup/environment.hpp"
 
 namespace shuttle::runtime {
 namespace {

@@ -1,7 +1,6 @@
 shuttle_compile_together(shuttle setup
   connect.cpp
   drain.cpp
-  environment.cpp
   footprint.cpp
   network_settings.cpp
   nodes.cpp

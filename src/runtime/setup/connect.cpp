@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <functional>
 
 #include "backend/cpu/executor.hpp"
 #include "backend/cuda/executor.hpp"
 #include "memory/peer_mapping.hpp"
-#include "net/nics.hpp"
-#include "net/ports.hpp"
+#include "net/registry.hpp"
 #include "runtime/setup/drain.hpp"
 #include "runtime/setup/footprint.hpp"
 #include "runtime/setup/nodes.hpp"
@@ -26,27 +24,6 @@ struct Resources {
   std::optional<Watchdog> watchdog;
   std::shared_ptr<void> port;
 };
-
-struct PortChoice {
-  PortKind kind;
-  std::string fallback_reason;  // For the log.
-};
-
-bool has_infiniband_or_roce() {
-  return std::ranges::any_of(transport::rdma_nics(), [](const transport::Nic& nic) {
-    return nic.kind == transport::Nic::Kind::kInfiniBand || nic.kind == transport::Nic::Kind::kRoce;
-  });
-}
-
-PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request, PortKind asked) {
-  if (asked != PortKind::kDefault) return {asked, ""};
-  const auto suited = bootstrap.gather(
-      [&] { return request.gpu && !request.host_staging && has_infiniband_or_roce() ? 1 : 0; });
-  if (!std::ranges::all_of(suited, std::identity())) return {PortKind::kLibfabric, ""};
-  const auto obstacle = transport::nvshmem_obstacle(bootstrap, request);
-  if (!obstacle) return {PortKind::kNvshmem, ""};
-  return {PortKind::kLibfabric, "not NVSHMEM: " + *obstacle};
-}
 
 class Connector {
  public:
@@ -143,12 +120,11 @@ class Connector {
 
   void open_port(const protocol::RdmaLayout& rdma_layout) {
     const PortRequest request = request_port(rdma_layout);
-    const PortChoice choice = choose_port(bootstrap_, request, made_.settings.network.port);
-    const transport::Port port =
-        choice.kind == PortKind::kWire
-            ? transport::open_wire(bootstrap_, request, made_.settings.network.wire)
-        : choice.kind == PortKind::kNvshmem ? transport::open_nvshmem(bootstrap_, request)
-                                            : transport::open_libfabric(bootstrap_, request);
+    const int asked = made_.settings.port;
+    const transport::PortChoice choice =
+        asked == kDefaultPort ? transport::choose_port(bootstrap_, request)
+                              : transport::PortChoice{&transport::port_providers()[asked], ""};
+    const transport::Port port = transport::open_port(*choice.provider, bootstrap_, request);
     resources_->port = port.owner;
     made_.reserved_bytes += port.bytes;
 

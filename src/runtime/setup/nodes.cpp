@@ -48,9 +48,8 @@ int find_ranks_per_node(const transport::Bootstrap& bootstrap, int wanted, bool 
   const int ranks = bootstrap.ranks();
   int size = std::min(wanted, ranks);
   if (wanted == 0) {
-    const bool one_domain =
-        ranks <= kMaxRanksPerNode && std::ranges::all_of(all, &Location::fabric);
-    size = one_domain ? ranks : ranks_per_host(all);
+    const bool one_node = ranks <= kMaxRanksPerNode && std::ranges::all_of(all, &Location::fabric);
+    size = one_node ? ranks : ranks_per_host(all);
   }
   if (ranks % size != 0) {
     throw StartupFailure(

@@ -1,13 +1,34 @@
-// A communicator's start-up, run only to see what it chooses.
+// What `shuttle-ep doctor` asks: what the host has, and what a start-up chooses.
 #pragma once
 
 #include <string>
+#include <variant>
+#include <vector>
 
+#include "backend/cuda/gpus.hpp"
 #include "bootstrap/bootstrap.hpp"
+#include "net/registry.hpp"
 #include "protocol/base/topology.hpp"
 #include "shuttle/communicator.hpp"
 
 namespace shuttle::runtime {
+
+/// What was looked for, or why it is missing, as "problem; remedy".
+template <typename T>
+using Found = std::variant<T, std::string>;
+
+struct HostProbe {
+  struct Library {
+    const transport::PortProvider* provider;
+    Found<transport::PortReport> report;
+  };
+
+  Found<std::vector<cuda_backend::Gpu>> gpus;
+  std::vector<Library> ports;  // Indexed by `Network`.
+};
+
+/// Loads each port's library, but opens nothing.
+HostProbe probe_host();
 
 struct StartupProbe {
   protocol::RankTopology topology;

@@ -1,15 +1,14 @@
 #include "runtime/setup/settings.hpp"
 
 #include <algorithm>
-
 #include <functional>
-
 #include <string>
 
 #include "backend/cuda/executor.hpp"
 #include "bootstrap/bootstrap.hpp"
+#include "common/environment.hpp"
 #include "common/failure.hpp"
-#include "runtime/setup/environment.hpp"
+#include "net/registry.hpp"
 
 namespace shuttle::runtime {
 namespace {
@@ -39,6 +38,20 @@ std::size_t heap_bytes(const Options& options) {
     throw Failure(concat("cannot allocate a heap of ", bytes, " bytes"), "ask for a smaller heap");
   }
   return bytes;
+}
+
+int port_index(std::optional<Network> option) {
+  const std::span<const std::string_view> networks = transport::network_names();
+  std::string offered;
+  for (const std::string_view name : networks)
+    offered += concat(offered.empty() ? "" : " or ", name);
+  std::vector<std::string_view> names;
+  for (const transport::PortProvider& provider : transport::port_providers()) {
+    if (option && provider.network == option) return static_cast<int>(names.size());
+    names.emplace_back(provider.name);
+  }
+  if (option) throw Failure(concat("network is ", static_cast<int>(*option)), "choose " + offered);
+  return choice_variable("SHUTTLE_NETWORK", names, offered).value_or(kDefaultPort);
 }
 
 template <typename One, typename Field>
@@ -75,7 +88,8 @@ bool Settings::valid() const {
   const bool window_fits = window_bytes >= kMinWindowBytes && window_bytes <= kMaxWindowBytes &&
                            window_bytes % kPageBytes == 0;
   return backend <= Backend::kCuda && (window_bytes == 0 || window_fits) &&
-         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks) && network.valid();
+         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks) && network.valid() &&
+         port >= kDefaultPort && port < std::ssize(transport::port_providers());
 }
 
 Backend backend_from_environment() {
@@ -105,8 +119,6 @@ void expect_same_network(const std::vector<NetworkSettings>& all) {
   });
   expect_same(all, "topology (SHUTTLE_TOPOLOGY)", kPassTheSame,
               [](const One& one) { return std::string(one.rails ? "rails" : "mesh"); });
-  expect_same(all, "network (SHUTTLE_NETWORK)", kPassTheSame,
-              [](const One& one) { return std::string(name_of(one.port)); });
   expect_same(all, "eager (SHUTTLE_EAGER)", kPassTheSame, std::mem_fn(&One::eager));
   expect_same(all, "host_staging (SHUTTLE_HOST_STAGING)", kPassTheSame,
               std::mem_fn(&One::host_staging));
@@ -141,7 +153,8 @@ Settings resolve(const Options& options) {
                           options.on_fault && backend == Backend::kCuda,
           .force_vectors = flag_variable("SHUTTLE_VECTOR_COPY"),
           .in_turn = flag_variable("SHUTTLE_IN_TURN"),
-          .network = resolve(options.network)};
+          .network = resolve(options.network),
+          .port = port_index(options.network.network)};
 }
 
 Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTopology& topology) {
@@ -152,6 +165,10 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTop
   for (Settings& one : all) {
     if (one.window_bytes == 0) one.window_bytes = default_window_bytes(topology, decodes);
   }
+  expect_same(all, "network (SHUTTLE_NETWORK)", kPassTheSame, [](const Settings& one) {
+    return std::string(one.port == kDefaultPort ? "the default"
+                                                : transport::port_providers()[one.port].name);
+  });
   expect_same(all, "back end", "give every rank a GPU, or set SHUTTLE_BACKEND",
               [](const Settings& one) {
                 return std::string(one.backend == Backend::kCuda ? "cuda" : "cpu");

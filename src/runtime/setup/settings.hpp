@@ -10,6 +10,8 @@
 
 namespace shuttle::runtime {
 
+inline constexpr int kDefaultPort = -1;
+
 struct Settings {
   Backend backend;
   std::size_t heap_bytes;
@@ -23,6 +25,7 @@ struct Settings {
   bool force_vectors;
   bool in_turn;  // Ranks that share a GPU never run at the same time.
   NetworkSettings network;
+  int port;  // Its index in `port_providers()`, or kDefaultPort.
 
   /// Of what ranks must agree on. Nothing else is taken from the all-gather.
   [[nodiscard]] bool valid() const;

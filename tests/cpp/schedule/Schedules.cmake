@@ -44,7 +44,7 @@ shuttle_compile_together(scheduled_library scheduled_runtime
   ${PROJECT_SOURCE_DIR}/src/memory/host_pages.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/health/messages.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/heap.cpp
-  ${PROJECT_SOURCE_DIR}/src/runtime/setup/environment.cpp
+  ${PROJECT_SOURCE_DIR}/src/common/environment.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/footprint.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/network_settings.cpp)
 shuttle_compile_together(scheduled_library scheduled_calls

@@ -15,7 +15,7 @@ from shuttle_ep._group import as_group
 from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.doctor.command import Doctor
 from shuttle_ep.cli.doctor.findings import RankReport, diagnose
-from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing, Nic, Offer, survey
+from shuttle_ep.cli.doctor.host import Gpu, Host, Library, Missing, Nic, Offer, survey
 from shuttle_ep.cli.doctor.paths import Paths, Refusal, probe_paths
 from shuttle_ep.cli.doctor.summary import print_summary
 from shuttle_ep.cli.main import main
@@ -27,8 +27,9 @@ pytestmark = pytest.mark.lengthy
 
 GPU = Gpu("NVIDIA H100", "0000:1A:00.0", 90, 132, 80 << 30, True, True, [])
 ABSENT = Missing("it is absent; install it")
-VERBS = Libfabric((1, 22), [Offer("verbs;ofi_rxm", "mlx5_0", True, True)])
-TCP = Libfabric((1, 22), [Offer("tcp", "eth0", False, False)])
+VERBS = Library("1.22", [Offer("verbs;ofi_rxm", "mlx5_0", True, True)])
+TCP = Library("1.22", [Offer("tcp", "eth0", False, False)])
+NVSHMEM = Library("3.4.5")
 HEALTHY = Host(
     name="host0",
     variables={},
@@ -38,8 +39,7 @@ HEALTHY = Host(
     nearest_nics=["mlx5_0"] * 2,
     closed_devices=[],
     peermem=True,
-    libfabric=VERBS,
-    nvshmem="3.4.5",
+    ports={},
     locked_bytes=None,
     open_files=1024,
 )
@@ -47,8 +47,9 @@ IBGDA = Paths(2, False, "NVSHMEM 3.4.5 (IBGDA on mlx5_0)", "", ".PNX")
 MANY_PEERS = Paths(1, False, "libfabric (efa on rdmap0)", "", "." + "N" * 299)
 
 
-def report(gpu=0, sharers=0, paths=IBGDA, **host):
-    return RankReport(replace(HEALTHY, **host), gpu, sharers, paths)
+def report(gpu=0, sharers=0, paths=IBGDA, libfabric=VERBS, nvshmem=NVSHMEM, **host):
+    ports = {"libfabric": libfabric, "NVSHMEM": nvshmem}
+    return RankReport(replace(HEALTHY, ports=ports, **host), gpu, sharers, paths)
 
 
 def visit(rank):
@@ -105,8 +106,8 @@ def test_one_ranks_mistake_fails_all_and_names_that_rank(rank, variables, words)
 
 @on_ranks(3)
 def test_ranks_on_one_gpu_are_told_from_peers(rank):
-    real = _native.rehearse
-    with mock.patch.object(_native, "rehearse", lambda *given: real(*given[:3], False)):
+    real = _native.probe_startup
+    with mock.patch.object(_native, "probe_startup", lambda *given: real(*given[:3], False)):
         paths = probe_paths(as_group(rank.group), ["first", "first", "second"])
     assert paths.letters == [".GP", "G.P", "PP."][rank.index]
 
@@ -148,15 +149,14 @@ def survey_of(monkeypatch):
     """libfabric reads its variables once, so this process must not load it."""
 
     def run(root, gpus=()):
-        monkeypatch.setattr(_native, "gpus", lambda: list(gpus))
-        monkeypatch.setattr(_native, "libfabric", lambda _: ((1, 22), []))
+        monkeypatch.setattr(_native, "probe_host", lambda: (list(gpus), {}))
         monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, resource.RLIM_INFINITY))
         return survey(root)
 
     return run
 
 
-def test_the_survey_reads_nics_their_devices_and_their_places(tmp_path, survey_of):
+def test_the_survey_reads_nics_their_devices_and_the_nearest_for_each_gpu(tmp_path, survey_of):
     add_nic(tmp_path, "mlx5_0", "left", "uverbs2")
     add_nic(tmp_path, "mlx5_1", "left", "uverbs0", state="1: DOWN")
     add_nic(tmp_path, "mlx5_2", "right", "uverbs1", link="Ethernet")
@@ -216,7 +216,11 @@ def test_what_does_no_harm_is_no_finding(healthy):
         (report(nics=[Nic("rdmap0", "EFA", True)], libfabric=TCP), "efa provider", False),
         (report(gpus=[GPU._replace(rdma=False)]), "SHUTTLE_HOST_STAGING=1", False),
         (report(gpus=[GPU._replace(dma_buf=False)], peermem=False), "modprobe", False),
-        (report(paths=replace(IBGDA, aside="not NVSHMEM: it runs; end it")), "end it", False),
+        (
+            report(paths=replace(IBGDA, fallback_reason="not NVSHMEM: it runs; end it")),
+            "end it",
+            False,
+        ),
         (report(paths=replace(IBGDA, port="(its host proxy, without IBGDA,")), "DEBUG=INFO", False),
         (report(paths=replace(IBGDA, port="staged through host memory")), "an RDMA NIC", False),
         (report(paths=MANY_PEERS), "FI_UNIVERSE_SIZE=300", False),

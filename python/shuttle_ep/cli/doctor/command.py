@@ -34,23 +34,23 @@ class Doctor:
 
     def _report(self, local_ranks: ranks.LocalRanks) -> RankReport:
         group, host = as_group(local_ranks._groups[0]), survey()
-        gpu = card = reason = None
+        gpu = gpu_id = reason = None
         if local_ranks.device.type == "cuda":
-            gpu, card = (
+            gpu, gpu_id = (
                 local_ranks.device.index,
                 str(torch.cuda.get_device_properties(local_ranks.device).uuid),
             )
         if self.refused is not None:
             asked, reason = self.refused
             host = replace(host, variables=host.variables | {_BACKEND: asked})
-        cards, reasons = local_ranks.gather(card), local_ranks.gather(reason)
+        gpu_ids, reasons = local_ranks.gather(gpu_id), local_ranks.gather(reason)
         # Start-up is collective, so none tries it if any cannot.
         refusals = [Refusal(rank, text) for rank, text in enumerate(reasons) if text is not None]
         if refusals:
             paths = refusals[0] if reason is None else Refusal(group.rank, reason)
             return RankReport(host, gpu, 0, paths)
-        sharers = 0 if card is None else cards.count(card) - 1
-        return RankReport(host, gpu, sharers, probe_paths(group, cards))
+        sharers = 0 if gpu_id is None else gpu_ids.count(gpu_id) - 1
+        return RankReport(host, gpu, sharers, probe_paths(group, gpu_ids))
 
 
 def doctor(requested_ranks: int | None) -> int:

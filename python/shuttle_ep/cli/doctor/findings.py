@@ -93,13 +93,14 @@ def _nics(report: RankReport) -> Iterator[Finding]:
 
 def _libraries(report: RankReport) -> Iterator[Finding]:
     host = report.host
+    nvshmem, libfabric = host.ports["NVSHMEM"], host.ports["libfabric"]
     if report.gpu is not None and any(nic.uses_verbs for nic in host.active_nics):
-        if not isinstance(host.nvshmem, Missing):
+        if not isinstance(nvshmem, Missing):
             return  # It is the default here, and needs no libfabric.
-        yield Finding(f"kernels cannot drive the NIC themselves: {host.nvshmem.reason}")
-    if isinstance(host.libfabric, Missing):
-        yield Finding(f"several nodes need libfabric: {host.libfabric.reason}")
-    elif host.active_nics and not any(offer.rdma for offer in host.libfabric.offers):
+        yield Finding(f"kernels cannot drive the NIC themselves: {nvshmem.reason}")
+    if isinstance(libfabric, Missing):
+        yield Finding(f"several nodes need libfabric: {libfabric.reason}")
+    elif host.active_nics and not any(offer.rdma for offer in libfabric.offers or ()):
         yield Finding(
             "libfabric offers none of the RDMA NICs; check FI_PROVIDER, install rdma-core and a"
             " libfabric with the verbs or efa provider, and for verbs give the NIC an IP address"
@@ -111,8 +112,9 @@ def _gpudirect(report: RankReport) -> Iterator[Finding]:
     if report.gpu is None or not host.found_gpus or not host.active_nics:
         return
     gpu, or_stage = host.found_gpus[report.gpu], ", or set SHUTTLE_HOST_STAGING=1"
-    takes_dma_buf = not isinstance(host.nvshmem, Missing) or (
-        not isinstance(host.libfabric, Missing) and host.libfabric.release >= _FIRST_WITH_DMA_BUF
+    nvshmem, libfabric = host.ports["NVSHMEM"], host.ports["libfabric"]
+    takes_dma_buf = not isinstance(nvshmem, Missing) or (
+        not isinstance(libfabric, Missing) and libfabric.release >= _FIRST_WITH_DMA_BUF
     )
     needs_peermem = any(nic.uses_verbs for nic in host.active_nics) and not (
         gpu.dma_buf and takes_dma_buf
@@ -131,8 +133,8 @@ def _port(report: RankReport) -> Iterator[Finding]:
     if isinstance(paths, Refusal):
         return
     # That NVSHMEM is missing altogether has been said.
-    if paths.aside and not isinstance(report.host.nvshmem, Missing):
-        yield Finding(f"start-up chose libfabric, {paths.aside}")
+    if paths.fallback_reason and not isinstance(report.host.ports["NVSHMEM"], Missing):
+        yield Finding(f"start-up chose {paths.port.partition(' ')[0]}, {paths.fallback_reason}")
     if "without IBGDA" in paths.port:
         yield Finding(
             "IBGDA did not start, so a host thread issues each write; run with NVSHMEM_DEBUG=INFO"

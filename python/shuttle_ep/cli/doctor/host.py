@@ -3,16 +3,13 @@
 import os
 import resource
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from shuttle_ep import Error, _native
-
-_Found = TypeVar("_Found")
+from shuttle_ep import _native
 
 _PREFIXES = ("SHUTTLE_", "FI_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES")
 _SET_BY_THE_COMMAND = "SHUTTLE_TIMEOUT"
@@ -57,9 +54,15 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Libfabric:
-    release: tuple[int, int]
-    offers: list[Offer]
+class Library:
+    """The one that a port loads."""
+
+    version: str
+    offers: list[Offer] | None = None  # None if the library has no such list.
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.version.split(".")))
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,7 @@ class Host:
     nearest_nics: list[str]  # For each GPU, if any NIC is active.
     closed_devices: list[str]  # Those of active NICs that this process cannot open.
     peermem: bool
-    libfabric: Libfabric | Missing
-    nvshmem: str | Missing  # Its version.
+    ports: dict[str, Library | Missing]  # By their names in messages.
     locked_bytes: int | None  # None stands for no limit, here and in the next.
     open_files: int | None
 
@@ -96,7 +98,8 @@ def survey(root: Path = Path("/")) -> Host:
         if name.startswith(_PREFIXES) and name != _SET_BY_THE_COMMAND
     }
     sysfs = str(root / "sys")
-    gpus = _attempt(lambda: [Gpu(*gpu) for gpu in _native.gpus()])
+    listed, ports = _native.probe_host()
+    gpus = Missing(listed) if isinstance(listed, str) else [Gpu(*gpu) for gpu in listed]
     found = [] if isinstance(gpus, Missing) else gpus
     nics = [Nic(*nic) for nic in _native.nics(sysfs)]
     nearest = (_native.nearest_nic(sysfs, gpu.pci_address, i) for i, gpu in enumerate(found))
@@ -109,23 +112,19 @@ def survey(root: Path = Path("/")) -> Host:
         nearest_nics=[name for name in nearest if name is not None],
         closed_devices=_closed_devices(root, [nic for nic in nics if nic.active]),
         peermem=any(os.path.exists(root / folder / "version") for folder in _PEERMEM),
-        libfabric=_attempt(lambda: _libfabric(for_gpus=bool(found))),
-        nvshmem=_attempt(_native.nvshmem),
+        ports={title: _library(report) for title, report in ports.items()},
         locked_bytes=None if _may_lock_any(root) else _limit(resource.RLIMIT_MEMLOCK),
         open_files=_limit(resource.RLIMIT_NOFILE),
     )
 
 
-def _attempt(find: Callable[[], _Found]) -> _Found | Missing:
-    try:
-        return find()
-    except Error as error:
-        return Missing(str(error))
-
-
-def _libfabric(for_gpus: bool) -> Libfabric:
-    release, offers = _native.libfabric(for_gpus)
-    return Libfabric(release, [Offer(*offer) for offer in offers])
+def _library(
+    report: tuple[str, list[tuple[str, str, bool, bool]] | None] | str,
+) -> Library | Missing:
+    if isinstance(report, str):
+        return Missing(report)
+    version, offers = report
+    return Library(version, None if offers is None else [Offer(*offer) for offer in offers])
 
 
 def _closed_devices(root: Path, nics: list[Nic]) -> list[str]:

@@ -29,7 +29,7 @@ class Paths:
     ranks_per_node: int
     rails: bool
     port: str  # Empty on one node.
-    aside: str  # Why a better port was passed over, if one was.
+    fallback_reason: str  # Why a better port was passed over, if one was.
     letters: str  # A key of MEANINGS for each rank.
 
     @property
@@ -38,11 +38,11 @@ class Paths:
         return self.letters.count(DIRECT) + self.letters.count(MIXED)
 
 
-def probe_paths(group: Group, cards: list[str | None]) -> Paths | Refusal:
-    """Collective. `cards` tells the GPU of each rank, or None on the CPU."""
-    mine = cards[group.rank]
+def probe_paths(group: Group, gpu_ids: list[str | None]) -> Paths | Refusal:
+    """Collective. `gpu_ids` tells the GPU of each rank, or None on the CPU."""
+    mine = gpu_ids[group.rank]
     try:
-        size, rails, port, aside, hops = _native.rehearse(
+        size, rails, port, fallback_reason, hops = _native.probe_startup(
             group.rank, group.size, group.gather_bytes, mine is not None
         )
     except Error as error:
@@ -53,8 +53,10 @@ def probe_paths(group: Group, cards: list[str | None]) -> Paths | Refusal:
         if peer == group.rank:
             return ITSELF
         if first_hops is None:
-            return HOST_MEMORY if mine is None else SAME_GPU if cards[peer] == mine else PEER_GPU
+            return HOST_MEMORY if mine is None else SAME_GPU if gpu_ids[peer] == mine else PEER_GPU
         throughput, low_latency = first_hops
         return DIRECT if throughput == peer else MIXED if low_latency == peer else RELAYED
 
-    return Paths(size, rails, port, aside, "".join(letter(*one) for one in enumerate(hops)))
+    return Paths(
+        size, rails, port, fallback_reason, "".join(letter(*one) for one in enumerate(hops))
+    )

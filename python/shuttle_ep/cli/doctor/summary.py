@@ -10,7 +10,7 @@ from rich.text import Text
 
 from shuttle_ep.cli.common.nodes import Nodes
 from shuttle_ep.cli.doctor.findings import Finding, RankReport
-from shuttle_ep.cli.doctor.host import Gpu, Host, Libfabric, Missing
+from shuttle_ep.cli.doctor.host import Gpu, Host, Library, Missing
 from shuttle_ep.cli.doctor.paths import MEANINGS, Paths
 from shuttle_ep.cli.inspect.findings import _ranks
 
@@ -66,9 +66,8 @@ def _describe(report: RankReport) -> Iterator[tuple[str, str]]:
     yield "RDMA NICs", nics or "none"
     if host.nearest_nics:
         yield "Nearest NIC", ", ".join(f"GPU {i}: {n}" for i, n in enumerate(host.nearest_nics))
-    fabric, nvshmem = host.libfabric, host.nvshmem
-    yield "libfabric", _cause(fabric) if isinstance(fabric, Missing) else _providers(fabric)
-    yield "NVSHMEM", _cause(nvshmem) if isinstance(nvshmem, Missing) else nvshmem
+    for title, library in host.ports.items():
+        yield title, _cause(library) if isinstance(library, Missing) else _offers(library)
     locked = "unlimited" if host.locked_bytes is None else f"{host.locked_bytes >> 10:,} KiB"
     files = "unlimited" if host.open_files is None else f"{host.open_files:,}"
     yield "Limits", f"locked memory {locked}, open files {files}"
@@ -99,13 +98,15 @@ def _gpudirect(host: Host) -> str:
     )
 
 
-def _providers(fabric: Libfabric) -> str:
+def _offers(library: Library) -> str:
+    if library.offers is None:
+        return library.version
     nics = _grouped(
         (offer.provider + " with GPU memory" * offer.gpu_memory, offer.nic)
-        for offer in fabric.offers
+        for offer in library.offers
     )
     offers = [f"{provider} on {_some(names)}" for provider, names in nics.items()]
-    return "{}.{}: ".format(*fabric.release) + (" | ".join(offers) or "no provider that suits")
+    return f"{library.version}: " + (" | ".join(offers) or "no provider that suits")
 
 
 def _print_paths(console: Console, paths: list[Paths]) -> None:

@@ -9,8 +9,8 @@
 #include "net/libfabric/carriers.hpp"
 #include "net/libfabric/catalogue.hpp"
 #include "net/libfabric/choice.hpp"
+#include "net/libfabric/port.hpp"
 #include "net/libfabric/refusal.hpp"
-#include "net/ports.hpp"
 
 namespace shuttle::test {
 namespace {
@@ -142,7 +142,7 @@ class Opening : public testing::Test {
 
 TEST_F(Opening, GivesAPortThatNamesItsProviderAndNic) {
   on_each_rank([](const transport::Bootstrap& bootstrap, const PortRequest& request) {
-    const transport::Port port = open_libfabric(bootstrap, request);
+    const transport::Port port = transport::libfabric::open(bootstrap, request);
     EXPECT_TRUE(port.description == "libfabric (tcp on lo)" ||
                 port.description == "libfabric (tcp;ofi_rxm on lo)")
         << port.description;
@@ -154,17 +154,19 @@ TEST_F(Opening, GivesAPortThatNamesItsProviderAndNic) {
 TEST_F(Opening, OneRanksMissingNicIsAnErrorOnAll) {
   on_each_rank([](const transport::Bootstrap& bootstrap, PortRequest request) {
     if (bootstrap.rank() == 2) request.nic = "absent0";
-    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"absent0", "SHUTTLE_NIC"}));
+    EXPECT_TRUE(refuses([&] { transport::libfabric::open(bootstrap, request); },
+                        {"absent0", "SHUTTLE_NIC"}));
   });
 }
 
 TEST_F(Opening, RefusesWhatTcpCannotDo) {
   on_each_rank([](const transport::Bootstrap& bootstrap, PortRequest request) {
     request.in_order = true;
-    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"eager", "tcp"}));
+    EXPECT_TRUE(refuses([&] { transport::libfabric::open(bootstrap, request); }, {"eager", "tcp"}));
     request.in_order = false;
     request.service_level = 1;
-    EXPECT_TRUE(refuses([&] { open_libfabric(bootstrap, request); }, {"no service levels"}));
+    EXPECT_TRUE(
+        refuses([&] { transport::libfabric::open(bootstrap, request); }, {"no service levels"}));
   });
 }
 

@@ -2,15 +2,17 @@
 #pragma once
 
 #include <cstddef>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
-namespace shuttle::runtime {
+namespace shuttle {
 
 /// Without the blanks that an env file may leave around it.
 std::string trimmed(std::string_view text);
+/// The items of a comma-separated list, each trimmed.
+std::vector<std::string> items_of(const std::string& list);
 /// Nothing if it is unset or blank.
 std::optional<std::string> variable(const char* name);
 
@@ -28,8 +30,7 @@ bool flag_variable(const char* name, bool otherwise = false);
 std::optional<std::string> path_variable(const char* name);
 /// The index of its value, in any case, among `choices`. `offered` lists those that an error should
 /// name.
-std::optional<int> choice_variable(const char* name,
-                                   std::initializer_list<std::string_view> choices,
-                                   const char* offered);
+std::optional<int> choice_variable(const char* name, const std::vector<std::string_view>& choices,
+                                   const std::string& offered);
 
-}  // namespace shuttle::runtime
+}  // namespace shuttle

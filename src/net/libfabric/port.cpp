@@ -1,5 +1,4 @@
-// The rounds in which the ranks agree on a provider, open their endpoints and learn of each
-// other's.
+#include "net/libfabric/port.hpp"
 
 #include <algorithm>
 #include <cstdlib>
@@ -11,11 +10,9 @@
 #include "net/libfabric/carrier.hpp"
 #include "net/libfabric/catalogue.hpp"
 #include "net/libfabric/choice.hpp"
-#include "net/ports.hpp"
 #include "net/proxy/proxy.hpp"
 
-namespace shuttle::transport {
-namespace libfabric {
+namespace shuttle::transport::libfabric {
 namespace {
 
 std::string default_interface() {
@@ -49,6 +46,7 @@ Terms terms_of(const Offer& offer) {
   return terms;
 }
 
+/// The steps in which the ranks agree on a provider, open their endpoints and exchange addresses.
 class Opener {
  public:
   Opener(const Bootstrap& bootstrap, const PortRequest& request)
@@ -172,10 +170,18 @@ class Opener {
 };
 
 }  // namespace
-}  // namespace libfabric
 
-Port open_libfabric(const Bootstrap& bootstrap, const PortRequest& request) {
-  return libfabric::Opener(bootstrap, request).run();
+Port open(const Bootstrap& bootstrap, const PortRequest& request) {
+  return Opener(bootstrap, request).run();
 }
 
-}  // namespace shuttle::transport
+PortReport describe(bool for_gpus) {
+  const Library library = Library::load();
+  const Catalogue catalogue(library, {.gpu_memory = for_gpus, .ordered = false});
+  std::vector<PortReport::Offer> offers;
+  for (const Offer& offer : catalogue.offers())
+    offers.push_back({offer.provider, offer.nic, offer.rdma(), offer.gpu_memory});
+  return {concat(FI_MAJOR(library.version), ".", FI_MINOR(library.version)), offers};
+}
+
+}  // namespace shuttle::transport::libfabric

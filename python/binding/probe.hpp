@@ -5,6 +5,6 @@
 
 namespace shuttle::binding {
 
-void bind_doctor(nanobind::module_& module);
+void bind_probe(nanobind::module_& module);
 
 }  // namespace shuttle::binding

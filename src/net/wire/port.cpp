@@ -1,19 +1,70 @@
-#include "net/wire/wire.hpp"
+#include "net/wire/port.hpp"
 
 #include <atomic>
 #include <cstring>
 #include <queue>
 #include <random>
 
+#include "common/environment.hpp"
 #include "net/proxy/proxy.hpp"
 
-namespace shuttle::transport {
+namespace shuttle::transport::wire {
 namespace {
 
 using protocol::kPacketBytes;
 using protocol::kVectorBytes;
 using protocol::Put;
 using Clock = std::chrono::steady_clock;
+
+struct WireSpec {
+  std::uint64_t seed = 0;
+  std::chrono::nanoseconds latency{};
+  std::chrono::nanoseconds jitter{};  // The most that is added to it, for each packet.
+  std::chrono::nanoseconds signal{};  // From a write's last packet to its chime.
+  std::chrono::nanoseconds
+      lag{};           // From then, when the sender is told, until a node's first rank is.
+  bool split = false;  // Whether the parts of a packet land in any order.
+  bool lie = false;    // Whether it denies that.
+};
+
+bool apply(WireSpec& spec, std::string_view name, double value) {
+  constexpr double kMaxMicroseconds = 1e9;
+  const std::chrono::nanoseconds time(
+      static_cast<std::int64_t>(std::min(value, kMaxMicroseconds) * 1e3));
+  if (name == "seed") {
+    spec.seed = static_cast<std::uint64_t>(std::min(value, 1e15));
+  } else if (name == "latency") {
+    spec.latency = time;
+  } else if (name == "jitter") {
+    spec.jitter = time;
+  } else if (name == "signal") {
+    spec.signal = time;
+  } else if (name == "lag") {
+    spec.lag = time;
+  } else if (name == "split") {
+    spec.split = value != 0;
+  } else if (name == "lie") {
+    spec.lie = value != 0;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+WireSpec wire_from_environment() {
+  WireSpec spec;
+  for (const std::string& item : items_of(variable("SHUTTLE_WIRE").value_or(""))) {
+    const std::size_t equals = item.find('=');
+    const auto value =
+        equals == std::string::npos ? std::nullopt : plain_number(trimmed(item.substr(equals + 1)));
+    if (value && apply(spec, trimmed(item.substr(0, equals)), *value)) continue;
+    throw Failure(
+        concat("SHUTTLE_WIRE has '", item, "'"),
+        "give numbers for any of seed, latency, jitter, signal, lag, split and lie, as in "
+        "seed=1,jitter=50");
+  }
+  return spec;
+}
 
 class Wire final : public Carrier {
  public:
@@ -115,8 +166,10 @@ class Wire final : public Carrier {
 
 }  // namespace
 
-Port open_wire(const Bootstrap& bootstrap, const PortRequest& request, const WireSpec& spec) {
+Port open(const Bootstrap& bootstrap, const PortRequest& request) {
+  WireSpec spec;
   bootstrap.run([&] {
+    spec = wire_from_environment();
     if (!request.in_order || !spec.split || spec.lie) return;
     throw Failure(
         "eager delivery needs a packet's bytes to land in order, and this wire splits packets",
@@ -135,4 +188,4 @@ Port open_wire(const Bootstrap& bootstrap, const PortRequest& request, const Wir
   return open_proxied(bootstrap, request, std::move(parts));
 }
 
-}  // namespace shuttle::transport
+}  // namespace shuttle::transport::wire

@@ -1,15 +1,16 @@
-#include "runtime/setup/environment.hpp"
+#include "common/environment.hpp"
 
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <sstream>
 #include <utility>
 
 #include "common/failure.hpp"
 
-namespace shuttle::runtime {
+namespace shuttle {
 namespace {
 
 template <typename Number>
@@ -48,6 +49,13 @@ std::string trimmed(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kBlanks);
   if (first == std::string::npos) return {};
   return std::string(text.substr(first, text.find_last_not_of(kBlanks) + 1 - first));
+}
+
+std::vector<std::string> items_of(const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream, item, ',');) items.push_back(trimmed(item));
+  return items;
 }
 
 std::optional<std::string> variable(const char* name) {
@@ -119,14 +127,13 @@ std::optional<std::string> path_variable(const char* name) {
   return path;
 }
 
-std::optional<int> choice_variable(const char* name,
-                                   std::initializer_list<std::string_view> choices,
-                                   const char* offered) {
+std::optional<int> choice_variable(const char* name, const std::vector<std::string_view>& choices,
+                                   const std::string& offered) {
   const auto text = variable(name);
   if (!text) return std::nullopt;
-  const auto* found = std::ranges::find(choices, lower_case(*text));
+  const auto found = std::ranges::find(choices, lower_case(*text));
   if (found == choices.end()) throw bad_value(name, *text, offered);
   return static_cast<int>(found - choices.begin());
 }
 
-}  // namespace shuttle::runtime
+}  // namespace shuttle

@@ -1,4 +1,4 @@
-#include "doctor.hpp"
+#include "probe.hpp"
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -7,7 +7,6 @@
 #include <array>
 
 #include "all_gather.hpp"
-#include "equipment.hpp"
 #include "net/nics.hpp"
 #include "runtime/setup/probe.hpp"
 
@@ -34,13 +33,36 @@ auto reported(Action action) {
   }
 }
 
-nb::list gpus() {
+nb::object to_python(const std::vector<cuda_backend::Gpu>& gpus) {
   nb::list found;
-  for (const Gpu& gpu : reported(find_gpus)) {
+  for (const cuda_backend::Gpu& gpu : gpus) {
     found.append(nb::make_tuple(text(gpu.name), gpu.pci_address, gpu.architecture, gpu.sms,
                                 gpu.bytes, gpu.rdma, gpu.dma_buf, gpu.unreachable));
   }
   return found;
+}
+
+nb::object to_python(const transport::PortReport& report) {
+  if (!report.offers) return nb::make_tuple(report.version, nb::none());
+  nb::list offers;
+  for (const transport::PortReport::Offer& offer : *report.offers)
+    offers.append(
+        nb::make_tuple(text(offer.provider), text(offer.nic), offer.rdma, offer.gpu_memory));
+  return nb::make_tuple(report.version, offers);
+}
+
+template <typename T>
+nb::object value_or_reason(const runtime::Found<T>& found) {
+  const T* value = std::get_if<T>(&found);
+  return value != nullptr ? to_python(*value) : text(std::get<std::string>(found));
+}
+
+nb::tuple probe_host() {
+  const runtime::HostProbe host = reported(runtime::probe_host);
+  nb::dict ports;
+  for (const auto& [provider, report] : host.ports)
+    ports[provider->title] = value_or_reason(report);
+  return nb::make_tuple(value_or_reason(host.gpus), ports);
 }
 
 nb::list nics(const std::string& sysfs) {
@@ -60,16 +82,6 @@ nb::object nearest_nic(const std::string& sysfs, const std::string& gpu_pci_addr
   const std::vector<transport::Nic> active = transport::rdma_nics(sysfs);
   if (active.empty()) return nb::none();
   return text(transport::nearest_nic(active, gpu_pci_address, local_rank, sysfs).name);
-}
-
-nb::tuple libfabric(bool for_gpus) {
-  const Libfabric found = reported([&] { return find_libfabric(for_gpus); });
-  nb::list offers;
-  for (const transport::libfabric::Offer& offer : found.offers) {
-    offers.append(
-        nb::make_tuple(text(offer.provider), text(offer.nic), offer.rdma(), offer.gpu_memory));
-  }
-  return nb::make_tuple(nb::make_tuple(found.release.first, found.release.second), offers);
 }
 
 nb::tuple probe_startup(int rank, int ranks, const nb::callable& gather, bool cuda) {
@@ -92,13 +104,11 @@ nb::tuple probe_startup(int rank, int ranks, const nb::callable& gather, bool cu
 
 }  // namespace
 
-void bind_doctor(nb::module_& module) {
-  module.def("gpus", gpus);
+void bind_probe(nb::module_& module) {
   module.def("nics", nics);
   module.def("nearest_nic", nearest_nic);
-  module.def("libfabric", libfabric);
-  module.def("nvshmem", [] { return reported(find_nvshmem); });
-  module.def("rehearse", probe_startup);
+  module.def("probe_host", probe_host);
+  module.def("probe_startup", probe_startup);
 }
 
 }  // namespace shuttle::binding

@@ -1,0 +1,97 @@
+#include "net/registry.hpp"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "net/libfabric/port.hpp"
+#include "net/nics.hpp"
+#include "net/nvshmem/port.hpp"
+#include "net/wire/port.hpp"
+
+namespace shuttle::transport {
+namespace {
+
+bool gpu_can_drive_nic(const PortRequest& request) {
+  return request.gpu && !request.host_staging && std::ranges::any_of(rdma_nics(), &Nic::uses_verbs);
+}
+
+// A port's CMake file defines its macro, by calling shuttle_port().
+constexpr std::array kProviders{
+    PortProvider{
+        .name = "nvshmem",
+        .title = "NVSHMEM",
+        .network = Network::kNvshmem,
+        .suits = gpu_can_drive_nic,
+#ifdef SHUTTLE_PORT_NVSHMEM
+        .check = nvshmem::check,
+        .open = nvshmem::open,
+        .describe = nvshmem::describe,
+#else
+        .not_built = "this build of Shuttle has no NVSHMEM; install nvidia-nvshmem-cu13 (or -cu12) "
+                     "and build Shuttle again with CUDA, or set SHUTTLE_NETWORK=libfabric",
+#endif
+    },
+    PortProvider{
+        .name = "libfabric",
+        .title = "libfabric",
+        .network = Network::kLibfabric,
+#ifdef SHUTTLE_PORT_LIBFABRIC
+        .open = libfabric::open,
+        .describe = libfabric::describe,
+#else
+        .not_built = "this build of Shuttle has no libfabric port; install libfabric's headers "
+                     "(libfabric-dev on Debian and Ubuntu), and build Shuttle again",
+#endif
+    },
+    PortProvider{.name = "wire", .title = "the test wire", .open = wire::open},
+};
+
+constexpr auto kNetworkNames = [] {
+  constexpr auto kCount = std::ranges::count_if(
+      kProviders, [](const PortProvider& provider) { return provider.network.has_value(); });
+  std::array<std::string_view, kCount> names;
+  for (const PortProvider& provider : kProviders) {
+    if (provider.network) names.at(static_cast<std::size_t>(*provider.network)) = provider.name;
+  }
+  return names;
+}();
+
+/// Ranks may have different builds, so all take this step, and all fail if one lacks the port.
+void expect_built(const PortProvider& provider, const Bootstrap& bootstrap) {
+  bootstrap.run([&] {
+    if (provider.not_built != nullptr) throw std::runtime_error(provider.not_built);
+  });
+}
+
+}  // namespace
+
+std::span<const PortProvider> port_providers() { return kProviders; }
+
+std::span<const std::string_view> network_names() { return kNetworkNames; }
+
+PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request) {
+  std::string obstacles;
+  const PortProvider* provider = kProviders.data();
+  for (; provider->suits != nullptr; ++provider) {
+    const auto suited = bootstrap.gather([&] { return provider->suits(request) ? 1 : 0; });
+    if (!std::ranges::all_of(suited, std::identity())) continue;
+    try {
+      expect_built(*provider, bootstrap);
+      if (provider->check != nullptr) provider->check(bootstrap, request);
+      break;
+    } catch (const StartupFailure& failure) {
+      obstacles += concat(obstacles.empty() ? "not " : "; not ", provider->title, ": rank ",
+                          failure.culprit(), ": ", failure.what());
+    }
+  }
+  return {provider, obstacles};
+}
+
+Port open_port(const PortProvider& provider, const Bootstrap& bootstrap,
+               const PortRequest& request) {
+  expect_built(provider, bootstrap);
+  return provider.open(bootstrap, request);
+}
+
+}  // namespace shuttle::transport

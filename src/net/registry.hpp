@@ -1,0 +1,48 @@
+// The list of ports. Start-up, SHUTTLE_NETWORK, Python's `network=` and `doctor` all read it.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "net/port.hpp"
+#include "shuttle/network.hpp"
+
+namespace shuttle::transport {
+
+struct PortProvider {
+  const char* name;                  // Its value of SHUTTLE_NETWORK.
+  const char* title;                 // Its name in messages.
+  std::optional<Network> network{};  // A port for tests has none, and is not offered to users.
+  /// Whether the default should try it on this rank. The first port without this is the fallback,
+  /// so those after it are opened only by name.
+  bool (*suits)(const PortRequest&) = nullptr;
+
+  /// The obstacle of a port that this build lacks, as "problem; remedy". What follows is then null.
+  const char* not_built = nullptr;
+  /// Collective, and optional. Throws the StartupFailure that `open` would, as far as that can be
+  /// known without changing anything.
+  void (*check)(const Bootstrap&, const PortRequest&) = nullptr;
+  Port (*open)(const Bootstrap&, const PortRequest&) = nullptr;
+  /// Needed with a `network`. Throws a Failure if the host lacks the port's library.
+  PortReport (*describe)(bool for_gpus) = nullptr;
+};
+
+/// In order of preference. The list is the same in every build, so ranks can exchange indices.
+std::span<const PortProvider> port_providers();
+/// Indexed by `Network`. Each views a null-terminated literal.
+std::span<const std::string_view> network_names();
+
+struct PortChoice {
+  const PortProvider* provider;
+  std::string fallback_reason;  // The obstacles of the preferred ports that suited every rank.
+};
+
+/// Collective. The first port that suits every rank and has no obstacle on any, or the fallback.
+PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request);
+/// Collective. Throws the same StartupFailure on every rank.
+Port open_port(const PortProvider& provider, const Bootstrap& bootstrap,
+               const PortRequest& request);
+
+}  // namespace shuttle::transport
