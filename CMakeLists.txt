@@ -59,7 +59,6 @@ target_compile_options(shuttle PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=o
 shuttle_warnings(shuttle)
 
 if(SHUTTLE_CUDA)
-  include(cmake/Nvshmem.cmake)
   include(cmake/AcrossNodes.cmake)
   # The protocol uses std::array and std::bit_cast, which are constexpr but not marked for devices.
   target_compile_options(shuttle PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)
@@ -67,6 +66,9 @@ if(SHUTTLE_CUDA)
   target_link_libraries(shuttle PRIVATE CUDA::cudart_static)
 endif()
 add_subdirectory(src)
+if(SHUTTLE_CUDA)
+  shuttle_link_kernel_images()
+endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)

@@ -102,7 +102,7 @@ class Sender {
     } else if constexpr (kHasCuda) {
       issue_on_gpu(context_, tokens, blocks);
     }
-    while (!port_.fifo->delivered.reached(issued_.count)) {
+    while (!port_.view.fifo().delivered.reached(issued_.count)) {
       if (Clock::now() > start + kTimeout) throw std::runtime_error("the proxy timed out");
       std::this_thread::yield();
     }
@@ -120,7 +120,7 @@ class Sender {
     request.topology = context_;
     request.signals = 2;
     request.timeout = kTimeout;
-    request.gpu = executor_->span_nodes();
+    request.gpu = executor_->gpu_interface();
     transport::ProxyParts parts{};
     parts.carrier = std::make_unique<Discarder>(discarded_);
     parts.rdma_buffers = share_host_memory(bootstrap, request, protocol::kPacketBytes, 1);
@@ -130,7 +130,7 @@ class Sender {
     const int before = threads_in_process();
     port_ = open_proxied(bootstrap, request, std::move(parts));
     proxy_threads_ = threads_in_process() - before;
-    context_.network_view.fifo = port_.fifo;
+    context_.network_view.port = port_.view;
   }
 
   alignas(128) Tally discarded_;  // The proxy's thread writes it, and `delivered` covers that.

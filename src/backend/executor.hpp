@@ -32,8 +32,11 @@ class Executor {
   virtual ~Executor() = default;
 
   virtual transport::MemorySystem& memory() = 0;
-  /// Makes the stages ready for a group that spans nodes, before any task. Null on the CPU.
-  virtual std::shared_ptr<transport::GpuInterface> span_nodes() = 0;
+  /// Null on the CPU.
+  virtual std::shared_ptr<transport::GpuInterface> gpu_interface() = 0;
+  /// Makes the stages ready for a group that spans nodes, before any task. `kernel_image` is the
+  /// one that the port names, if any.
+  virtual void span_nodes(const void* kernel_image) = 0;
   /// Zeroed host memory that the stages can write.
   virtual protocol::HostStatus& host_status() = 0;
   /// Keeps the ranks' mapped memory for as long as a task may run, which a graph can prolong.

@@ -29,8 +29,8 @@ class GpuInterface {
   /// needs.
   virtual void expect_nic_writes_in_order() const = 0;
 
-  /// The kernels for a group that spans nodes, as a CUlibrary. They are loaded at the first call.
-  virtual void* kernels() = 0;
+  /// The port's image of the kernels, as a CUlibrary. It is loaded just before the port opens.
+  [[nodiscard]] virtual void* kernels() const = 0;
 };
 
 }  // namespace shuttle::transport

@@ -47,8 +47,7 @@ struct Port {
   std::vector<std::byte*> rdma_buffers;
   std::vector<protocol::Signal*> signals;
 
-  protocol::ProxyFifo* fifo = nullptr;  // Null if the kernels write through `direct`.
-  protocol::DirectPort direct{};
+  protocol::PortView view;
 
   std::size_t bytes = 0;        // That it holds on this rank.
   std::string description;      // Such as "libfabric (tcp on eth0), staged through host memory".

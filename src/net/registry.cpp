@@ -27,6 +27,7 @@ constexpr std::array kProviders{
         .check = nvshmem::check,
         .open = nvshmem::open,
         .describe = nvshmem::describe,
+        .kernel_image = shuttle_kernels_nvshmem,
 #else
         .not_built = "this build of Shuttle has no NVSHMEM; install nvidia-nvshmem-cu13 (or -cu12) "
                      "and build Shuttle again with CUDA, or set SHUTTLE_NETWORK=libfabric",

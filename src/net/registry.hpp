@@ -27,6 +27,8 @@ struct PortProvider {
   Port (*open)(const Bootstrap&, const PortRequest&) = nullptr;
   /// Needed with a `network`. Throws a Failure if the host lacks the port's library.
   PortReport (*describe)(bool for_gpus) = nullptr;
+  /// The kernels that are linked with a GPU-initiated port's device code. Null with a proxy.
+  const void* kernel_image = nullptr;
 };
 
 /// In order of preference. The list is the same in every build, so ranks can exchange indices.

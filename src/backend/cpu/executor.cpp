@@ -123,7 +123,8 @@ void run_stages(const Context& context, const low_latency::CombineArgs& args, in
 class Executor final : public backend::Executor {
  public:
   transport::MemorySystem& memory() override { return memory_; }
-  std::shared_ptr<transport::GpuInterface> span_nodes() override { return nullptr; }
+  std::shared_ptr<transport::GpuInterface> gpu_interface() override { return nullptr; }
+  void span_nodes(const void* /*kernel_image*/) override {}
   protocol::HostStatus& host_status() override { return host_status_; }
   void hold(std::shared_ptr<void> mappings) override { mappings_ = std::move(mappings); }
 

@@ -8,7 +8,6 @@ if(SHUTTLE_CUDA)
     nvtx.cpp
     stream_order.cpp)
   add_subdirectory(kernels)
-  add_subdirectory(device)
 else()
   target_sources(shuttle PRIVATE absent.cpp)
 endif()

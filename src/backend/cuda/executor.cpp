@@ -41,11 +41,17 @@ class Executor final : public backend::Executor {
   transport::MemorySystem& memory() override { return memory_; }
   protocol::HostStatus& host_status() override { return *host_status_; }
 
-  std::shared_ptr<transport::GpuInterface> span_nodes() override {
+  std::shared_ptr<transport::GpuInterface> gpu_interface() override {
     const Device::Scope scope(device_);
-    const auto gpu = std::make_shared<GpuInterface>(device_, stream());
-    kernels_ = KernelTable(path_, gpu.get());
-    return gpu;
+    if (!gpu_) gpu_ = std::make_shared<GpuInterface>(device_, stream());
+    return gpu_;
+  }
+
+  void span_nodes(const void* kernel_image) override {
+    const Device::Scope scope(device_);
+    gpu_interface();
+    gpu_->load_kernels(kernel_image);
+    kernels_ = KernelTable(path_, gpu_.get());
   }
 
   void hold(std::shared_ptr<void> mappings) override {
@@ -258,6 +264,7 @@ class Executor final : public backend::Executor {
   std::shared_ptr<void> resources_;  // All that a kernel can touch.
 
   CopyPath path_;
+  std::shared_ptr<GpuInterface> gpu_;  // Only across nodes.
   KernelTable kernels_{path_};
 };
 

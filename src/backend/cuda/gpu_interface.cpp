@@ -4,11 +4,13 @@
 #include <array>
 #include <bit>
 #include <cctype>
+#include <map>
+#include <mutex>
 
 #include "common/failure.hpp"
 
-// NOLINTNEXTLINE(modernize-avoid-c-arrays): the build defines it, from the linked kernels.
-extern "C" unsigned long long shuttle_kernels_across_nodes[];
+// NOLINTNEXTLINE(readability-identifier-naming): cmake/AcrossNodes.cmake defines it.
+extern "C" const void* const shuttle_kernels_for_proxy;
 
 namespace shuttle::cuda_backend {
 namespace {
@@ -30,14 +32,6 @@ bool needs_flush(const Device& device) {
              cudaGPUDirectRDMAWritesOrderingAllDevices &&
          (device.attribute(cudaDevAttrGPUDirectRDMAFlushWritesOptions) &
           cudaFlushGPUDirectRDMAWritesOptionHost) != 0;
-}
-
-cudaLibrary_t load_kernels() {
-  cudaLibrary_t library = nullptr;
-  require(cudaLibraryLoadData(&library, shuttle_kernels_across_nodes, nullptr, nullptr, 0, nullptr,
-                              nullptr, 0),
-          "load the kernels for several nodes", kBuildForGpu);
-  return library;
 }
 
 }  // namespace
@@ -86,20 +80,27 @@ void GpuInterface::expect_nic_writes_in_order() const {
       "turn it off (SHUTTLE_EAGER=0)");
 }
 
-/// A library serves every device. It is never unloaded, as NVSHMEM and captured graphs point into
+/// A library serves every device. It is never unloaded, as ports and captured graphs point into
 /// it.
-void* GpuInterface::kernels() {
+void GpuInterface::load_kernels(const void* image) {
+  static std::mutex mutex;
+  static std::map<const void*, cudaLibrary_t> loaded;
+  if (image == nullptr) image = shuttle_kernels_for_proxy;
   const Device::Scope scope(device_);
-  static auto* const kLibrary = load_kernels();
-  return kLibrary;
+  const std::scoped_lock lock(mutex);
+  if (!loaded.contains(image)) {
+    require(cudaLibraryLoadData(&kernels_, image, nullptr, nullptr, 0, nullptr, nullptr, 0),
+            "load the kernels for several nodes", kBuildForGpu);
+    loaded[image] = kernels_;
+  }
+  kernels_ = loaded[image];
 }
 
 const void* GpuInterface::kernel(const char* name) {
   const Device::Scope scope(device_);
   const std::string action = concat("load the kernel ", name);
   cudaKernel_t entry = nullptr;
-  require(cudaLibraryGetKernel(&entry, static_cast<cudaLibrary_t>(kernels()), name), action.c_str(),
-          kBuildForGpu);
+  require(cudaLibraryGetKernel(&entry, kernels_, name), action.c_str(), kBuildForGpu);
   cudaFuncAttributes attributes{};  // Asking for them loads its code.
   require(cudaFuncGetAttributes(&attributes, entry), action.c_str(), kBuildForGpu);
   // A launch that outgrows the context's stacks would wait for running kernels, to enlarge them.

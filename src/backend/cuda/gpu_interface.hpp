@@ -24,7 +24,9 @@ class GpuInterface final : public transport::GpuInterface {
   void publish_nic_writes() const noexcept override;
   void expect_nic_writes_in_order() const override;
 
-  void* kernels() override;
+  /// Loads a port's image of the kernels for several nodes or, given null, the one for a proxy.
+  void load_kernels(const void* image);
+  [[nodiscard]] void* kernels() const override { return kernels_; }
   /// One of those kernels, by its `extern "C"` name, and loaded on the device. It serves wherever
   /// the CUDA runtime takes a kernel's address, for as long as the process lives.
   const void* kernel(const char* name);
@@ -34,6 +36,7 @@ class GpuInterface final : public transport::GpuInterface {
   transport::PinnedMemory pinned_;
   transport::CudaMemory registrable_;
   bool flushes_;  // Whether a NIC's writes need the host's help to become visible.
+  cudaLibrary_t kernels_ = nullptr;
 };
 
 }  // namespace shuttle::cuda_backend

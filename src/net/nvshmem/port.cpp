@@ -1,5 +1,6 @@
 #include "net/nvshmem/port.hpp"
 
+#include "net/nvshmem/device_state.hpp"
 #include "net/nvshmem/library.hpp"
 #include "net/nvshmem/world.hpp"
 
@@ -7,9 +8,9 @@ namespace shuttle::transport::nvshmem {
 namespace {
 
 /// Only a running NVSHMEM knows which peers it reaches over NVLink, which can span hosts.
-void check_peers_unmapped(const PortRequest& request, const protocol::DirectPort& direct) {
+void check_peers_unmapped(const PortRequest& request, const DeviceState& state) {
   for (const int peer : request.peers()) {
-    if (library().nvshmem_ptr(direct.rdma_buffer, peer / direct.ranks_per_pe) == nullptr) continue;
+    if (library().nvshmem_ptr(state.rdma_buffer, peer / state.ranks_per_pe) == nullptr) continue;
     throw Failure(concat("eager delivery cannot reach rank ", peer,
                          ", because NVSHMEM's copies between GPUs land in any order"),
                   "set NVSHMEM_DISABLE_P2P=1, or turn eager delivery off");
@@ -42,10 +43,11 @@ Port open(const Bootstrap& bootstrap, const PortRequest& request) {
     port.signals.push_back(reinterpret_cast<protocol::Signal*>(start));
     port.rdma_buffers.push_back(start + signal_bytes);
   }
-  port.direct = {port.rdma_buffers[own], port.signals[own], session.plan().ranks_per_pe};
+  const DeviceState state{port.rdma_buffers[own], port.signals[own], session.plan().ranks_per_pe};
+  port.view = protocol::PortView::gpu_initiated(state);
   port.bytes = slab.bytes;
   port.description = session.describe();
-  if (request.in_order) bootstrap.run([&] { check_peers_unmapped(request, port.direct); });
+  if (request.in_order) bootstrap.run([&] { check_peers_unmapped(request, state); });
   return port;
 }
 

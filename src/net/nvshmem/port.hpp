@@ -3,6 +3,9 @@
 
 #include "net/port.hpp"
 
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): shuttle_gpu_port() defines it, in CMake.
+extern "C" unsigned long long shuttle_kernels_nvshmem[];
+
 namespace shuttle::transport::nvshmem {
 
 void check(const Bootstrap& bootstrap, const PortRequest& request);

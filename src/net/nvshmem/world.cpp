@@ -103,9 +103,7 @@ void Session::check_fit(const Plan& current) const {
 
 void Session::join() {
   if (world_.plan) return;
-  // First, while a failure is still harmless.
-  CUlibrary kernels = nullptr;
-  bootstrap_.run([&] { kernels = static_cast<CUlibrary>(request_.gpu->kernels()); });
+  auto* const kernels = static_cast<CUlibrary>(request_.gpu->kernels());
 
   const Settings settings(plan_);
   world_.broken = true;  // Once it has made an id, NVSHMEM waits for the PEs that will use it.

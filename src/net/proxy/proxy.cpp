@@ -210,7 +210,7 @@ Port open_proxied(const Bootstrap& bootstrap, const PortRequest& request, ProxyP
     const auto missing = proxy->start(connect_timeout(request.timeout));
     if (missing) throw no_route(topology, missing->peer, missing->reason, remedy);
   });
-  port.fifo = &proxy->fifo();
+  port.view = protocol::PortView::proxied(&proxy->fifo());
   port.owner = proxy;
   return port;
 }

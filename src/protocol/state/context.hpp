@@ -30,8 +30,7 @@ struct NetworkView {
   RdmaLayout layout;
   bool all_pairs = false;  // Whether any put goes to a rank on another rail.
   bool flagged_packets = false;
-  ProxyFifo* fifo = nullptr;  // Null if the stages issue puts themselves, through `direct`.
-  DirectPort direct{};
+  PortView port;
   PerLocalRank<std::byte*> rdma_buffers{};
   PerLocalRank<Signal*> signals{};
 

@@ -5,7 +5,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <optional>
+#include <type_traits>
 
 #include "protocol/base/atomics.hpp"
 #include "protocol/base/limits.hpp"
@@ -109,11 +111,48 @@ class ProxyFifo {
   alignas(128) std::array<Command, kDepth> commands_;
 };
 
-/// What a kernel needs to issue puts itself, through NVSHMEM.
-struct DirectPort {
-  std::byte* rdma_buffer;  // Symmetric addresses.
-  Signal* signals;
-  int ranks_per_pe;  // A peer's PE is its rank divided by this.
+/// What the stages know of their port.
+class PortView {
+ public:
+  static PortView proxied(ProxyFifo* fifo) {
+    PortView view;
+    view.has_proxy = view.signals_in_host_memory = true;
+    new (view.state_.data()) ProxyFifo*(fifo);
+    return view;
+  }
+  /// Only that port's device code reads `state`.
+  template <typename State>
+  static PortView gpu_initiated(const State& state) {
+    static_assert(std::is_trivially_copyable_v<State> && sizeof(State) <= sizeof(state_) &&
+                  alignof(State) <= alignof(void*));
+    PortView view;
+    new (view.state_.data()) State(state);
+    return view;
+  }
+
+  template <typename State>
+  [[nodiscard]] SHUTTLE_HD const State& state() const {
+    return *reinterpret_cast<const State*>(state_.data());
+  }
+  /// Only with a proxy.
+  [[nodiscard]] SHUTTLE_HD ProxyFifo& fifo() const { return *state<ProxyFifo*>(); }
+
+  bool has_proxy = false;  // Otherwise the kernels issue their puts themselves.
+  bool signals_in_host_memory = false;
+
+ private:
+  alignas(void*) std::array<std::byte, 24> state_{};
 };
+
+#ifdef __CUDACC__
+/// A GPU-initiated port defines these. Each is linked with the kernels into an image of its own.
+namespace gpu_port {
+__device__ void put(const PortView& port, const Put& request);
+/// The whole warp calls it with the same request, which is never fenced.
+__device__ void put_by_warp(const PortView& port, const Put& request);
+/// Returns once all of the rank's puts so far have landed.
+__device__ void flush(const PortView& port);
+}  // namespace gpu_port
+#endif
 
 }  // namespace shuttle::protocol

@@ -18,8 +18,8 @@ SHUTTLE_HD void set_mask(const Context& context, int peer, Mask mask) {
   const std::uint32_t masked = mask == Mask::kNone ? 0 : 1;
   context.state().masked[peer].write(masked);
   context.host_status->masks[peer].write(static_cast<std::uint64_t>(mask));
-  if (context.spans_nodes() && context.network().fifo != nullptr) {
-    context.network().fifo->abandoned[peer].write(masked);
+  if (context.spans_nodes() && context.network().port.has_proxy) {
+    context.network().port.fifo().abandoned[peer].write(masked);
   }
 }
 

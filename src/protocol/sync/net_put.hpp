@@ -1,6 +1,7 @@
-// How a stage hands puts to its port: through the proxy's FIFO, or straight to NVSHMEM.
+// How a stage hands puts to its port: through the proxy's FIFO, or straight to the NIC.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <utility>
 
@@ -9,20 +10,17 @@
 
 namespace shuttle::protocol {
 
-#if defined(__CUDA_ARCH__) && defined(SHUTTLE_NVSHMEM)
-#define SHUTTLE_DIRECT(context, ...) \
-  if ((context).network().fifo == nullptr) return __VA_ARGS__, true
-#else
-#define SHUTTLE_DIRECT(context, ...)
-#endif
+struct SomeWarp;
 
-#ifdef __CUDACC__
-namespace direct {
-__device__ void put(const DirectPort& port, const Put& request);
-__device__ void put_by_warp(const DirectPort& port, const Put& request);
-__device__ void flush();
-}  // namespace direct
-#endif
+/// What a stage asks of its port. `put`, `put_each` and `flush` below say what each must do.
+/// `put_by_warp` also counts its bytes, since only it knows which lanes see a request.
+template <typename P>
+concept DevicePort = requires(const P port, const Put request, const SomeWarp& warp, int count,
+                              Put (*put_at)(int), bool (*keep_waiting)(int)) {
+  { port.put(request) } -> std::same_as<bool>;
+  { port.put_by_warp(warp, count, put_at) } -> std::same_as<bool>;
+  { port.flush(keep_waiting) } -> std::same_as<bool>;
+};
 
 /// The deadline of a wait that needs only this rank's proxy, which a stop of the process stops too.
 /// On the CPU a stop is a long gap between two polls. A kernel polls on, so it also waits until the
@@ -57,7 +55,7 @@ SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
   for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
     // One thread at a time reads the host's word. Thousands would queue for it.
     if (state.asking.read() == 0 && state.asking.swap(1) == 0) {
-      state.taken.post(context.network().fifo->taken.read());
+      state.taken.post(context.network().port.fifo().taken.read());
       state.asking.write(0);
     }
     if (deadline.passed(context)) state.stuck.write(1);
@@ -66,15 +64,81 @@ SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
   return true;
 }
 
-SHUTTLE_HD bool enqueue(const Context& context, const Put& request) {
-  NetworkState& state = context.state().network;
-  const std::uint64_t number = state.commands.add(1);
-  const std::uint64_t count = max<std::uint64_t>(number + 1, ProxyFifo::kDepth) - ProxyFifo::kDepth;
-  if (!SHUTTLE_FAULT(command_posted_without_room)) {
-    if (!state.taken.reached(count) && !await_room(context, count)) return false;
+/// Hands puts to the proxy thread, through its FIFO.
+template <typename C>
+struct ProxyPort {
+  [[nodiscard]] SHUTTLE_HD bool put(const Put& request) const {
+    NetworkState& state = context->state().network;
+    const std::uint64_t number = state.commands.add(1);
+    const std::uint64_t count =
+        max<std::uint64_t>(number + 1, ProxyFifo::kDepth) - ProxyFifo::kDepth;
+    if (!SHUTTLE_FAULT(command_posted_without_room)) {
+      if (!state.taken.reached(count) && !await_room(*context, count)) return false;
+    }
+    context->network().port.fifo().post(number, request);
+    return true;
   }
-  context.network().fifo->post(number, request);
-  return true;
+
+  template <typename W, typename PutAt>
+  [[nodiscard]] SHUTTLE_HD bool put_by_warp(const W& warp, int count, PutAt put_at) const {
+    bool started = true;
+    for (const int i : strided(warp, count)) {
+      const Put request = put_at(i);
+      context->state().network.bytes.add(request.bytes);
+      started = put(request) && started;
+    }
+    return warp.all(started);
+  }
+
+  template <typename KeepWaiting>
+  [[nodiscard]] SHUTTLE_HD bool flush(KeepWaiting keep_waiting) const {
+    ProxyFifo& fifo = context->network().port.fifo();
+    const std::uint64_t count = context->state().network.commands.read();
+    while (!fifo.delivered.reached(count)) {
+      if (!keep_waiting(static_cast<int>(fifo.awaited.read()))) return false;
+    }
+    return true;
+  }
+
+  const C* context;
+};
+
+#if defined(__CUDA_ARCH__) && defined(SHUTTLE_GPU_PORTS)
+/// Issues puts itself, through the port that is linked into this image.
+template <typename C>
+struct GpuPort {
+  [[nodiscard]] SHUTTLE_HD bool put(const Put& request) const {
+    gpu_port::put(context->network().port, request);
+    return true;
+  }
+
+  /// All lanes take part in each put: where the peer's memory is mapped, they copy it themselves.
+  template <typename W, typename PutAt>
+  [[nodiscard]] SHUTTLE_HD bool put_by_warp(const W& warp, int count, PutAt put_at) const {
+    for (const int i : range(count)) {
+      const Put request = put_at(i);
+      if (is_leader(warp)) context->state().network.bytes.add(request.bytes);
+      gpu_port::put_by_warp(context->network().port, request);
+    }
+    return true;
+  }
+
+  template <typename KeepWaiting>
+  [[nodiscard]] SHUTTLE_HD bool flush(KeepWaiting /*keep_waiting*/) const {
+    gpu_port::flush(context->network().port);
+    return true;
+  }
+
+  const C* context;
+};
+#endif
+
+template <typename C, typename Use>
+SHUTTLE_HD bool with_port(const C& context, Use use) {
+#if defined(__CUDA_ARCH__) && defined(SHUTTLE_GPU_PORTS)
+  if (!context.network().port.has_proxy) return use(GpuPort<C>{&context});
+#endif
+  return use(ProxyPort<C>{&context});
 }
 
 }  // namespace detail
@@ -82,8 +146,7 @@ SHUTTLE_HD bool enqueue(const Context& context, const Put& request) {
 /// Starts a put of bytes that this thread has stored or acquired. False if the port is stuck.
 [[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Put& request) {
   context.state().network.bytes.add(request.bytes);
-  SHUTTLE_DIRECT(context, direct::put(context.network().direct, request));
-  return detail::enqueue(context, request);
+  return detail::with_port(context, [&](DevicePort auto port) { return port.put(request); });
 }
 
 /// The same for `count` puts, which `put_at(i)` describes, of bytes that any of the warp has
@@ -92,32 +155,15 @@ template <Warp W, typename PutAt>
 [[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context& context, int count,
                                        PutAt put_at) {
   warp.sync();
-  SHUTTLE_DIRECT(context, [&] {
-    // Where the peer's memory is mapped, NVSHMEM copies with the threads that call it.
-    for (const int i : range(count)) {
-      const Put request = put_at(i);
-      if (is_leader(warp)) context.state().network.bytes.add(request.bytes);
-      direct::put_by_warp(context.network().direct, request);
-    }
-  }());
-  bool started = true;
-  for (const int i : strided(warp, count)) started = put(context, put_at(i)) && started;
-  return warp.all(started);
+  return detail::with_port(
+      context, [&](DevicePort auto port) { return port.put_by_warp(warp, count, put_at); });
 }
 
 /// Returns once all of the rank's puts so far have landed, or when `keep_waiting(peer)` is false.
 template <typename KeepWaiting>
 [[nodiscard]] SHUTTLE_HD bool flush(const Context& context, KeepWaiting keep_waiting) {
-  SHUTTLE_DIRECT(context, direct::flush());
-  ProxyFifo& fifo = *context.network().fifo;
-  const std::uint64_t count = context.state().network.commands.read();
-  while (!fifo.delivered.reached(count)) {
-    if (!keep_waiting(static_cast<int>(fifo.awaited.read()))) return false;
-  }
-  return true;
+  return detail::with_port(context, [&](DevicePort auto port) { return port.flush(keep_waiting); });
 }
-
-#undef SHUTTLE_DIRECT
 
 /// The put that copies what lies at `offset` to the same offset on a rail peer.
 SHUTTLE_HD Put along_rail(const Context& context, int step, std::int64_t offset, int bytes,

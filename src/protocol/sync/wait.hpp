@@ -16,6 +16,8 @@ namespace shuttle::protocol {
 /// Only a wait that is longer than this reads the host's memory, for which thousands of threads
 /// would otherwise queue.
 inline constexpr std::uint64_t kLongWaitNanos = 50'000'000;
+/// How long past its deadline a wait for another node gives the watchdog to find the culprit.
+inline constexpr std::uint64_t kRemoteGraceNanos = 550'000'000;
 
 /// The peers that a thread awaits, each in some phase. A warp can await one in each of its roles,
 /// and must report them all: if each rank reported only one, they could form a cycle that leaves
@@ -134,7 +136,7 @@ class HostCheck {
   /// Past the deadline the host gets a little longer to find the culprit. If it finds none, the
   /// network is losing puts, and so the ranks that wait for another node time out first.
   [[nodiscard]] SHUTTLE_HD bool overdue(int peer) const {
-    const std::uint64_t grace = context_.same_node(peer) ? 750'000'000 : 550'000'000;
+    const std::uint64_t grace = context_.same_node(peer) ? 750'000'000 : kRemoteGraceNanos;
     if (waited_ < context_.timeout_ns) return false;
     const std::uint64_t stalled = stalled_ns(peer);
     const Blame blame = blame_for(peer);

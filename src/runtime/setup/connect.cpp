@@ -113,7 +113,7 @@ class Connector {
                         .gpu = nullptr};
     bootstrap_.run([&] {
       request.nic = nic_for(options_.network, made_.context.local_rank());
-      request.gpu = made_.executor->span_nodes();
+      request.gpu = made_.executor->gpu_interface();
     });
     return request;
   }
@@ -124,6 +124,7 @@ class Connector {
     const transport::PortChoice choice =
         asked == kDefaultPort ? transport::choose_port(bootstrap_, request)
                               : transport::PortChoice{&transport::port_providers()[asked], ""};
+    bootstrap_.run([&] { made_.executor->span_nodes(choice.provider->kernel_image); });
     const transport::Port port = transport::open_port(*choice.provider, bootstrap_, request);
     resources_->port = port.owner;
     made_.reserved_bytes += port.bytes;
@@ -132,11 +133,10 @@ class Connector {
     view = {.layout = rdma_layout,
             .all_pairs = request.all_pairs,
             .flagged_packets = request.in_order,
-            .fifo = port.fifo,
-            .direct = port.direct};
+            .port = port.view};
     std::ranges::copy(port.rdma_buffers, view.rdma_buffers.begin());
     std::ranges::copy(port.signals, view.signals.begin());
-    if (port.fifo == nullptr)
+    if (!port.view.has_proxy)
       bootstrap_.run([&] { check_connections(made_.context, *made_.executor); });
     made_.port = port.description;
     made_.fallback_reason = choice.fallback_reason;

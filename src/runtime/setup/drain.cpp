@@ -39,7 +39,7 @@ class Waits {
 std::uint64_t read_signal(const protocol::Context& context, backend::Executor& executor,
                           int number) {
   protocol::Signal& signal = context.network().signals[context.local_rank()][number];
-  if (context.network().fifo != nullptr) return signal.read();
+  if (context.network().port.signals_in_host_memory) return signal.read();
   std::uint64_t value = 0;
   executor.read(&value, &signal, sizeof(value));
   return value;
@@ -73,7 +73,7 @@ std::uint64_t read_position(const protocol::Context& context, backend::Executor&
 
 /// Whatever is left at the end, the proxy need not wait for again.
 void await_last_writes(const protocol::Context& context, Waits& waits) {
-  protocol::ProxyFifo& fifo = *context.network().fifo;
+  protocol::ProxyFifo& fifo = context.network().port.fifo();
   waits.await([&] {
     if (all_landed(fifo)) return true;
     const auto peer = static_cast<int>(fifo.awaited.read());
@@ -122,10 +122,10 @@ void check_connections(const protocol::GroupContext& context, backend::Executor&
 std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& context,
                                                        backend::Executor& executor,
                                                        protocol::Operation last) {
-  constexpr auto kGrace = 550ms;  // For the watchdog to find out what has become of the peer.
+  constexpr nanoseconds kGrace(protocol::kRemoteGraceNanos);
   std::vector<protocol::MaskArgs> losses;
-  if (!context.spans_nodes() || context.network().fifo == nullptr) return losses;
-  protocol::ProxyFifo& fifo = *context.network().fifo;
+  if (!context.spans_nodes() || !context.network().port.has_proxy) return losses;
+  protocol::ProxyFifo& fifo = context.network().port.fifo();
   const nanoseconds timeout(context.timeout_ns);
   transport::RunningClock clock;
   std::optional<std::uint64_t> position;
@@ -146,7 +146,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& 
     const auto peer = static_cast<int>(fifo.awaited.read());
     const PeerState peer_state = ask_after(context, peer, waited, *position, last);
     const bool known = peer_state == PeerState::kSilent || peer_state == PeerState::kLate;
-    const bool expired = waited >= timeout + (known ? 0ms : kGrace);
+    const bool expired = waited >= timeout + (known ? 0ns : kGrace);
     if (peer_state != PeerState::kEnded && !expired) continue;
     // A proxy that had been told to pass over these writes, and has not, is stuck.
     const bool stuck = fifo.abandoned[peer].read() != 0 && waited >= timeout + 2 * kGrace;
@@ -169,7 +169,7 @@ void drain_network(const protocol::Context& context, backend::Executor& executor
   // After a failure only the alarm is still of use to anyone.
   const bool failed = context.host_status->failed_or_aborted();
   Waits waits(failed ? 500ms : transport::linger_for(nanoseconds(context.timeout_ns)));
-  if (context.network().fifo != nullptr) await_last_writes(context, waits);
+  if (context.network().port.has_proxy) await_last_writes(context, waits);
   try {
     if (unreceived && context.on_rails() && !context.flagged_packets())
       await_local_peers_rows(context, executor, waits);

@@ -44,12 +44,12 @@ class Group {
   /// Stands in for the network: every put that a rank has issued lands.
   void deliver() const {
     for (const protocol::GroupContext& source : contexts) {
-      protocol::ProxyFifo* fifo = source.network().fifo;
-      if (fifo == nullptr) return;
-      while (const auto put = fifo->peek(fifo->taken.read())) {
+      if (!source.network().port.has_proxy) return;
+      protocol::ProxyFifo& fifo = source.network().port.fifo();
+      while (const auto put = fifo.peek(fifo.taken.read())) {
         land(source, *put);
-        fifo->taken.post(fifo->taken.read() + 1);
-        fifo->delivered.post(fifo->taken.read());
+        fifo.taken.post(fifo.taken.read() + 1);
+        fifo.delivered.post(fifo.taken.read());
       }
     }
   }
@@ -99,7 +99,8 @@ class Group {
     owner.network_view.layout = layout;
     owner.network_view.all_pairs = !scenario.rails;
     owner.network_view.flagged_packets = scenario.eager;
-    owner.network_view.fifo = zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo));
+    owner.network_view.port =
+        protocol::PortView::proxied(zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo)));
     auto* rdma_buffer = zeros<std::byte>(layout.bytes());
     auto* signals = zeros<protocol::Signal>(layout.signals() * sizeof(protocol::Signal));
     for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {

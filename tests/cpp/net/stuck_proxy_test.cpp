@@ -24,7 +24,7 @@ class StuckProxy : public testing::Test {
     network.layout = {context_, 1 << 20, 1 << 16};
     rdma_buffer_.resize(network.layout.bytes() / sizeof(Line));
     network.rdma_buffers[0] = reinterpret_cast<std::byte*>(rdma_buffer_.data());
-    network.fifo = fifo_.get();
+    network.port = protocol::PortView::proxied(fifo_.get());
     context_.state().network.commands.write(protocol::ProxyFifo::kDepth);
   }
 

@@ -113,7 +113,8 @@ class Group {
     owner.network_view.layout = layout;
     owner.network_view.all_pairs = decodes && !scenario.rails;
     owner.network_view.flagged_packets = decodes && scenario.eager;
-    owner.network_view.fifo = zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo));
+    owner.network_view.port =
+        protocol::PortView::proxied(zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo)));
     auto* rdma_buffer = zeros<std::byte>(layout.bytes());
     auto* signals = zeros<protocol::Signal>(layout.signals() * sizeof(protocol::Signal));
     for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {

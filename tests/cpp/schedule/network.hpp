@@ -110,7 +110,7 @@ class Wire final : public Actor {
 class Proxy final : public Actor {
  public:
   Proxy(Scheduler& scheduler, const std::vector<protocol::GroupContext>& contexts, int of_rank)
-      : Actor(of_rank), scheduler_(scheduler), fifo_(*contexts[of_rank].network().fifo) {
+      : Actor(of_rank), scheduler_(scheduler), fifo_(contexts[of_rank].network().port.fifo()) {
     peer = rank;
     carries = ready = true;
     scheduler.add(*this);

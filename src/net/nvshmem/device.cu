@@ -1,18 +1,21 @@
-// The writes that kernels issue themselves. NVSHMEM's device headers are slow to compile, so no
+// The puts that kernels issue themselves. NVSHMEM's device headers are slow to compile, so no
 // other file includes them.
 #include <device/nvshmem_defines.h>
 #include <device/nvshmemx_defines.h>
 
+#include "net/nvshmem/device_state.hpp"
 #include "protocol/state/net_command.hpp"
 
 // NVSHMEM defines its device functions only in the device's pass.
 #ifdef __CUDA_ARCH__
-namespace shuttle::protocol::direct {
+namespace shuttle::protocol::gpu_port {
 namespace {
 
-/// A write in NVSHMEM's terms, and in registers: a copy could otherwise alias its own arguments.
+using transport::nvshmem::DeviceState;
+
+/// A put in NVSHMEM's terms, and in registers: a copy could otherwise alias its own arguments.
 struct NvshmemPut {
-  __device__ NvshmemPut(const DirectPort& port, const Put& request)
+  __device__ NvshmemPut(const DeviceState& port, const Put& request)
       : to(port.rdma_buffer + request.to),
         from(port.rdma_buffer + request.from),
         bytes(request.bytes),
@@ -60,8 +63,8 @@ __device__ void put_in_slices(const NvshmemPut& t) {
 
 }  // namespace
 
-__device__ void put(const DirectPort& port, const Put& request) {
-  const NvshmemPut t(port, request);
+__device__ void put(const PortView& port, const Put& request) {
+  const NvshmemPut t(port.state<DeviceState>(), request);
   if (request.fenced) nvshmem_fence();
   if (t.bytes == 0) {
     apply_signal(t);
@@ -72,8 +75,8 @@ __device__ void put(const DirectPort& port, const Put& request) {
   }
 }
 
-__device__ void put_by_warp(const DirectPort& port, const Put& request) {
-  const NvshmemPut t(port, request);
+__device__ void put_by_warp(const PortView& port, const Put& request) {
+  const NvshmemPut t(port.state<DeviceState>(), request);
   __syncwarp();
   if (t.bytes == 0 || nvshmem_ptr(t.to, t.pe) != nullptr) {
     put_in_slices(t);
@@ -88,7 +91,7 @@ __device__ void put_by_warp(const DirectPort& port, const Put& request) {
   }
 }
 
-__device__ void flush() { nvshmem_quiet(); }
+__device__ void flush(const PortView& /*port*/) { nvshmem_quiet(); }
 
-}  // namespace shuttle::protocol::direct
+}  // namespace shuttle::protocol::gpu_port
 #endif

@@ -1,0 +1,16 @@
+// What the kernels need to issue puts through NVSHMEM. The context's PortView holds it.
+#pragma once
+
+#include <cstddef>
+
+#include "protocol/base/atomics.hpp"
+
+namespace shuttle::transport::nvshmem {
+
+struct DeviceState {
+  std::byte* rdma_buffer;  // Symmetric addresses.
+  protocol::Signal* signals;
+  int ranks_per_pe;  // A peer's PE is its rank divided by this.
+};
+
+}  // namespace shuttle::transport::nvshmem
