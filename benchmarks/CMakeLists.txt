@@ -19,7 +19,7 @@ shuttle_benchmark(proxy_rate)
 if(SHUTTLE_CUDA)
   target_sources(proxy_rate PRIVATE commands.cu)
   target_compile_options(proxy_rate PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -DSHUTTLE_ACROSS_NODES>)
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endif()
 add_test(NAME proxy_rate COMMAND proxy_rate --tokens 4096 --sms 2 --repeats 1)
 

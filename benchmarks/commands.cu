@@ -7,10 +7,12 @@
 namespace shuttle::benchmark {
 namespace {
 
+using Context = protocol::Context<protocol::AcrossNodes>;
+
 constexpr int kThreads = 512;
 
 __global__ void __launch_bounds__(kThreads)
-    issue_kernel(const __grid_constant__ protocol::GroupContext context, int tokens) {
+    issue_kernel(const __grid_constant__ Context context, int tokens) {
   issue(cuda_backend::Block<kThreads>(), context, tokens);
 }
 
@@ -29,7 +31,7 @@ void issue_on_gpu(const protocol::GroupContext& context, int tokens, int blocks)
   cudaLaunchConfig_t config{};
   config.gridDim = blocks;
   config.blockDim = kThreads;
-  finish(cudaLaunchKernelEx(&config, issue_kernel, context, tokens));
+  finish(cudaLaunchKernelEx(&config, issue_kernel, Context::of(context), tokens));
 }
 
 }  // namespace shuttle::benchmark

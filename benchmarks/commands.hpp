@@ -18,8 +18,8 @@ SHUTTLE_HD protocol::Put put_of(int token, int peer_index) {
 }
 
 /// A warp sends each of its tokens to every peer, as a low-latency dispatch does.
-template <protocol::Block B>
-SHUTTLE_HD void issue(const B& block, const protocol::Context& context, int tokens) {
+template <protocol::Block B, protocol::Variant V>
+SHUTTLE_HD void issue(const B& block, const protocol::Context<V>& context, int tokens) {
   for (int token = protocol::warp_index(block); token < tokens;
        token += protocol::warp_count(block)) {
     const auto put_at = [token](int peer_index) { return put_of(token, peer_index); };

@@ -1,4 +1,4 @@
-# The kernels are compiled a second time, for groups that span nodes. Only the device code is kept:
+# The kernels for groups that span nodes have a target of their own. Only its device code is kept:
 # it is linked into images, which the library holds as data and loads when it needs one. So the
 # kernels for one node stay free of calls, and a port's library is never linked on the host.
 #
@@ -33,9 +33,6 @@ function(shuttle_device_objects target)
 endfunction()
 
 shuttle_device_objects(shuttle_across_nodes)
-# Their headers take longer to compile than most kernels, and the linker joins them anyway.
-set_target_properties(shuttle_across_nodes PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_definitions(shuttle_across_nodes PRIVATE SHUTTLE_ACROSS_NODES)
 
 # Asks for the image `shuttle_kernels_<name>`. `source` defines protocol::gpu_port, and is compiled
 # by the target shuttle_<name>_device. Any further arguments are the device libraries that it calls.

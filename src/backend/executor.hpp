@@ -21,12 +21,13 @@
 
 namespace shuttle::backend {
 
+/// The arguments of one call. `protocol/stages.hpp` lists the stages that each runs.
 using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::PlanArgs,
                           protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
                           protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,
                           protocol::low_latency::DispatchArgs, protocol::low_latency::CombineArgs>;
 
-/// Its calls throw a Failure.
+/// Its methods throw a Failure.
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -62,8 +63,8 @@ class Executor {
   virtual void drain() noexcept = 0;
   /// Copies from the stages' memory, after the tasks so far.
   virtual void read(void* to, const void* from, std::size_t bytes) = 0;
-  /// Renews the mailbox's journal, without waiting for any task. Any thread may call it.
-  virtual void copy_flight_recorder(const protocol::Context& context) = 0;
+  /// Copies the flight recorder to the host status, and waits for no task. Any thread may call it.
+  virtual void copy_flight_recorder(const protocol::GroupContext& context) = 0;
 };
 
 }  // namespace shuttle::backend

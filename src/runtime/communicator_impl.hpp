@@ -57,7 +57,7 @@ class Communicator::Impl {
     heap_->close();
   }
 
-  [[nodiscard]] const protocol::Context& context() const { return context_; }
+  [[nodiscard]] const protocol::GroupContext& context() const { return context_; }
   [[nodiscard]] Backend backend() const { return backend_; }
   [[nodiscard]] backend::Executor& executor() const { return *executor_; }
   [[nodiscard]] runtime::Heap& heap() const { return *heap_; }

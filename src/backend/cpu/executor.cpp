@@ -2,122 +2,44 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #include "backend/cpu/low_latency_mover.hpp"
 #include "backend/cpu/mover.hpp"
 #include "backend/cpu/threads.hpp"
 #include "common/failure.hpp"
 #include "memory/host_memory.hpp"
-#include "protocol/low_latency/combine_receive.hpp"
-#include "protocol/low_latency/combine_send.hpp"
-#include "protocol/low_latency/dispatch_receive.hpp"
-#include "protocol/low_latency/dispatch_send.hpp"
-#include "protocol/low_latency/membership.hpp"
-#include "protocol/throughput/combine/combine.hpp"
-#include "protocol/throughput/dispatch/deliver.hpp"
-#include "protocol/throughput/dispatch/dispatch.hpp"
-#include "protocol/throughput/dispatch/spread.hpp"
+#include "protocol/stages.hpp"
 
 namespace shuttle::cpu {
 namespace {
 
-namespace low_latency = protocol::low_latency;
-using protocol::Context;
-using protocol::throughput::Peers;
+namespace stage = protocol::stage;
+using protocol::AnyGroup;
+using protocol::GroupContext;
 
-void run_stages(const Context& context, const protocol::throughput::LayoutArgs& args, int threads) {
-  run_on_threads(threads, [&](Thread thread) {
-    protocol::throughput::LayoutScratch scratch;
-    protocol::throughput::run_layout(thread, context, args, scratch);
-  });
-}
-
-void run_stages(const Context& context, const protocol::throughput::PlanArgs& args, int threads) {
-  run_on_threads(threads, [&](Thread thread) {
-    protocol::throughput::PlanScratch scratch;
-    protocol::throughput::run_plan(thread, context, args, scratch);
-  });
-}
-
-void run_stages(const Context& context, const protocol::throughput::DispatchArgs& args,
-                int threads) {
-  run_on_threads(threads, [&](Thread thread) {
-    Mover mover;
-    Peers peers;
-    protocol::throughput::DispatchScratch scratch;
-    protocol::throughput::run_dispatch(thread, mover, context, args, peers, scratch);
-  });
-  run_on_threads(threads,
-                 [&](Thread thread) { protocol::throughput::run_deliver(thread, context, args); });
-  if (!args.routes.expert_major) return;
-  run_on_threads(threads, [&](Thread thread) {
-    Mover mover;
-    protocol::throughput::SpreadScratch scratch;
-    protocol::throughput::run_spread(thread, mover, context, args, scratch);
-  });
-}
-
-void run_stages(const Context& context, const protocol::throughput::CombineArgs& args,
-                int threads) {
-  run_on_threads(threads, [&](Thread thread) {
-    Mover mover;
-    Peers peers;
-    protocol::throughput::CombineScratch scratch;
-    protocol::throughput::run_combine(thread, mover, context, args, peers, scratch);
-  });
-}
-
-void run_stages(const Context& context, const protocol::RefuseArgs& args, int /*threads*/) {
-  protocol::run_refuse(Thread(0, 1), context, args);
-}
-
-void run_stages(const Context& context, protocol::ConnectCheckArgs /*args*/, int /*threads*/) {
-  protocol::run_connect_check(Thread(0, 1), context);
-}
-
-void run_stages(const Context& context, const protocol::MaskArgs& args, int /*threads*/) {
-  protocol::run_masks(Thread(0, 1), context, args);
-}
-
-void update_membership(const Context& context, const low_latency::CommonArgs& args,
-                       bool before_send) {
-  if (context.masks) low_latency::run_membership(Thread(0, 1), context, {args, before_send});
-}
-
-void run_stages(const Context& context, const low_latency::DispatchArgs& args, int threads) {
-  if (args.send) {
-    update_membership(context, args, /*before_send=*/true);
-    run_on_threads(threads, [&](Thread thread) {
-      LowLatencyMover mover;
-      low_latency::DispatchSendScratch scratch;
-      low_latency::run_dispatch_send(thread, mover, context, args, scratch);
-    });
+/// Runs one block of a stage, with what that declares.
+template <typename Stage>
+void run_block(Thread thread, const typename Stage::template Context<AnyGroup>& context,
+               const typename Stage::Args& args) {
+  using Scratch = typename Stage::template Scratch<AnyGroup>;
+  using WarpScratch = typename Stage::template WarpScratch<AnyGroup>;
+  if constexpr (Stage::kMoves != stage::Moves::kNothing) {
+    std::conditional_t<Stage::kMoves == stage::Moves::kLowLatencyRows, LowLatencyMover, Mover>
+        mover;
+    Scratch scratch;
+    if constexpr (std::is_empty_v<WarpScratch>) {
+      Stage::run(thread, mover, context, args, scratch);
+    } else {
+      WarpScratch warp_scratch;
+      Stage::run(thread, mover, context, args, scratch, warp_scratch);
+    }
+  } else if constexpr (std::is_empty_v<Scratch>) {
+    Stage::run(thread, context, args);
+  } else {
+    Scratch scratch;
+    Stage::run(thread, context, args, scratch);
   }
-  if (!args.receive) return;
-  update_membership(context, args, /*before_send=*/false);
-  run_on_threads(threads, [&](Thread thread) {
-    low_latency::DispatchReceiveScratch scratch;
-    LowLatencyMover mover;
-    low_latency::run_dispatch_receive(thread, mover, context, args, scratch);
-  });
-}
-
-void run_stages(const Context& context, const low_latency::CombineArgs& args, int threads) {
-  if (args.send) {
-    update_membership(context, args, /*before_send=*/true);
-    run_on_threads(threads, [&](Thread thread) {
-      low_latency::CombineSendScratch scratch;
-      LowLatencyMover mover;
-      low_latency::run_combine_send(thread, mover, context, args, scratch);
-    });
-  }
-  if (!args.receive) return;
-  update_membership(context, args, /*before_send=*/false);
-  run_on_threads(threads, [&](Thread thread) {
-    LowLatencyMover mover;
-    low_latency::CombineReceiveScratch scratch;
-    low_latency::run_combine_receive(thread, mover, context, args, scratch);
-  });
 }
 
 class Executor final : public backend::Executor {
@@ -143,9 +65,16 @@ class Executor final : public backend::Executor {
   [[nodiscard]] CUstream_st* stream() const override { return nullptr; }
   [[nodiscard]] bool capturing(CUstream_st* /*stream*/) const override { return false; }
 
-  void run(const protocol::GroupContext& context, const backend::Task& task,
-           const Launch& /*launch*/, int blocks, std::optional<bool> /*capturing*/) override {
-    std::visit([&](const auto& args) { run_stages(context, args, blocks); }, task);
+  void run(const GroupContext& context, const backend::Task& task, const Launch& /*launch*/,
+           int blocks, std::optional<bool> /*capturing*/) override {
+    const auto run_stage = [&]<typename Stage, typename Work>(Stage, const auto& args, Work) {
+      if constexpr (std::is_same_v<Work, stage::OneBlock>) {
+        run_block<Stage>(Thread(0, 1), context, args);
+      } else {
+        run_on_threads(blocks, [&](Thread thread) { run_block<Stage>(thread, context, args); });
+      }
+    };
+    std::visit([&](const auto& args) { stage::for_each(context, args, run_stage); }, task);
   }
 
   bool idle() override { return true; }
@@ -154,7 +83,7 @@ class Executor final : public backend::Executor {
   void read(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
-  void copy_flight_recorder(const Context& context) override {
+  void copy_flight_recorder(const GroupContext& context) override {
     context.state().flight_recorder.copy_to(host_status_.flight_recorder, context.ranks);
   }
 

@@ -38,7 +38,8 @@ class LowLatencyMover {
     }
   }
 
-  static void weighted_sum(Type type, const protocol::low_latency::Summands& summands,
+  static void weighted_sum(Type type,
+                           const protocol::low_latency::Summands<protocol::AnyGroup>& summands,
                            std::byte* to) {
     using protocol::kVectorBytes;
     summands.packet_layout.for_runs(

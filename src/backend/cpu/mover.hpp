@@ -44,7 +44,7 @@ class Mover {
  private:
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;
-  // Two biases, and a row from each neighbour or each node.
+  // Two biases, and a row from each local peer or each node.
   std::array<const std::byte*, protocol::max(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
 };
 #endif

@@ -1,4 +1,4 @@
-// The protocol's teams on a CPU: a thread is a block of one warp of one member.
+// The protocol's thread groups on a CPU: a thread is a block with one warp of size 1.
 #pragma once
 
 #include <chrono>

@@ -4,7 +4,7 @@ if(SHUTTLE_CUDA)
     gpu_interface.cpp
     gpus.cpp
     graph_lease.cpp
-    kernel_table.cpp
+    launcher.cpp
     nvtx.cpp
     stream_order.cpp)
   add_subdirectory(kernels)

@@ -19,9 +19,6 @@ using transport::Device;
 using transport::device_attribute;
 using transport::require;
 
-// Linking leaves no PTX, so unlike the kernels for one node these do not run on later GPUs.
-constexpr const char* kBuildForGpu = "build Shuttle for this GPU (CMAKE_CUDA_ARCHITECTURES)";
-
 bool nics_can_register(const Device& device) {
   return device_attribute(device.ordinal(),
                           CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
@@ -81,7 +78,7 @@ void GpuInterface::expect_nic_writes_in_order() const {
 }
 
 /// A library serves every device. It is never unloaded, as ports and captured graphs point into
-/// it.
+/// it. Linking leaves no PTX, so unlike the kernels for one node these do not run on later GPUs.
 void GpuInterface::load_kernels(const void* image) {
   static std::mutex mutex;
   static std::map<const void*, cudaLibrary_t> loaded;
@@ -96,7 +93,7 @@ void GpuInterface::load_kernels(const void* image) {
   kernels_ = loaded[image];
 }
 
-const void* GpuInterface::kernel(const char* name) {
+CUfunction GpuInterface::kernel(const char* name) {
   const Device::Scope scope(device_);
   const std::string action = concat("load the kernel ", name);
   cudaKernel_t entry = nullptr;
@@ -110,7 +107,9 @@ const void* GpuInterface::kernel(const char* name) {
     require(cudaDeviceSetLimit(cudaLimitStackSize, attributes.localSizeBytes), action.c_str(),
             "free some of the GPU's memory");
   }
-  return entry;
+  CUfunction function = nullptr;
+  require(transport::driver().cuKernelGetFunction(&function, entry), action.c_str(), kBuildForGpu);
+  return function;
 }
 
 }  // namespace shuttle::cuda_backend

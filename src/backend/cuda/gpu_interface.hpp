@@ -10,6 +10,8 @@
 
 namespace shuttle::cuda_backend {
 
+inline constexpr const char* kBuildForGpu = "build Shuttle for this GPU (CMAKE_CUDA_ARCHITECTURES)";
+
 class GpuInterface final : public transport::GpuInterface {
  public:
   /// `stream` serves to clear new memory, so it need only last until start-up ends.
@@ -27,9 +29,8 @@ class GpuInterface final : public transport::GpuInterface {
   /// Loads a port's image of the kernels for several nodes or, given null, the one for a proxy.
   void load_kernels(const void* image);
   [[nodiscard]] void* kernels() const override { return kernels_; }
-  /// One of those kernels, by its `extern "C"` name, and loaded on the device. It serves wherever
-  /// the CUDA runtime takes a kernel's address, for as long as the process lives.
-  const void* kernel(const char* name);
+  /// One of those kernels, by its `extern "C"` name, and loaded on the device.
+  CUfunction kernel(const char* name);
 
  private:
   transport::Device device_;

@@ -1,29 +1,83 @@
-// All the kernels of one communicator, loaded and ready to launch.
+// The table of kernels: for each stage, how it is launched and which variants it has.
 #pragma once
 
-#include "backend/cuda/gpu_interface.hpp"
-#include "backend/cuda/kernels.hpp"
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
+
+#include "protocol/stages.hpp"
 
 namespace shuttle::cuda_backend {
 
-CopyPath choose_path(const transport::Device& device, bool force_vectors);
+namespace stage = protocol::stage;
 
-struct KernelTable {
-  /// Those for one node, or, with an accelerator, its set for several.
-  explicit KernelTable(CopyPath path, GpuInterface* across_nodes = nullptr);
+/// How rows move. A stage that moves throughput rows has a kernel for each; the others have one.
+enum class CopyPath : std::uint8_t { kTma, kVector };
 
-  Kernel layout;
-  Kernel plan;
-  Kernel dispatch;
-  Kernel deliver;
-  Kernel spread;
-  Kernel combine;
-  Kernel refuse;
-  Kernel connect_check;
-  Kernel masks;
-  Kernel membership;
-  low_latency::Kernels plain;
-  low_latency::Kernels masking;
+/// Every stage has a kernel for OneNode and one for AcrossNodes. One that moves low-latency rows
+/// has a third, for OneNodeWithoutMasks. Its shared memory is the stage's scratch, and its movers'.
+template <typename Stage>
+struct Row {
+  int threads = 0;        // With throughput rows, `threads_of` decides.
+  bool uses_pdl = false;  // It waits by itself for the kernel before it.
+  int piece_bytes = 0;    // With low-latency rows, the most that a warp holds in registers.
 };
+
+inline constexpr int kLowLatencyThreads = protocol::low_latency::kMaxWarps * 32;
+
+/// These last a few microseconds, of which one would go to the gap between kernels. So from sm_90
+/// on each is launched while the one before it still runs.
+template <typename Stage>
+constexpr Row<Stage> low_latency_row(int piece_bytes) {
+  return {.threads = kLowLatencyThreads, .uses_pdl = true, .piece_bytes = piece_bytes};
+}
+
+inline constexpr std::tuple kKernelTable{
+    Row<stage::Layout>{.threads = 512},  // One for each token.
+    Row<stage::Plan>{.threads = 512},    // More would leave too few registers for a header.
+    Row<stage::Dispatch>{},
+    Row<stage::Deliver>{.threads = 1024},  // Unpacking is bound by latency.
+    Row<stage::Spread>{},
+    Row<stage::Combine>{},
+    low_latency_row<stage::Membership>(0),
+    low_latency_row<stage::DispatchSend>(protocol::low_latency::kMaxPieceBytes),
+    low_latency_row<stage::DispatchReceive>(protocol::low_latency::kCopyPieceBytes),
+    low_latency_row<stage::CombineSend>(protocol::low_latency::kCopyPieceBytes),
+    low_latency_row<stage::CombineReceive>(protocol::low_latency::kMaxPieceBytes),
+    Row<stage::Refuse>{.threads = 32},
+    Row<stage::ConnectCheck>{.threads = 32},
+    Row<stage::Masks>{.threads = 32},
+};
+
+template <typename Stage>
+inline constexpr Row<Stage> kRow = std::get<Row<Stage>>(kKernelTable);
+
+/// With throughput rows a block has as many warps as its shared memory has room for. Their scratch
+/// is larger across nodes.
+template <typename Stage, protocol::Variant V>
+constexpr int threads_of(CopyPath path) {
+  if (Stage::kMoves != stage::Moves::kThroughputRows) return kRow<Stage>.threads;
+  if (path == CopyPath::kTma) return 32 * (V::kMaySpanNodes ? 11 : 12);
+  return 32 * (V::kMaySpanNodes ? 16 : 20);
+}
+
+/// What a block may have on sm_90, and on the smallest GPU that takes the vector path.
+constexpr std::size_t max_shared_bytes(CopyPath path) {
+  return std::size_t{path == CopyPath::kTma ? 227U : 99U} << 10U;
+}
+
+struct EntryPoint {
+  const void* address;
+  const char* name;
+  std::size_t shared_bytes;  // Dynamic.
+};
+
+/// Each SHUTTLE_KERNEL defines one, so a kernel that the table calls for and no file has fails to
+/// link. Those for AcrossNodes are in an image of their own, and are found there by name.
+template <typename Stage, protocol::Variant V, CopyPath kPath = CopyPath::kVector>
+EntryPoint entry_point();
+
+/// Not a stage: it takes only its Parts.
+EntryPoint add_parts_entry_point();
 
 }  // namespace shuttle::cuda_backend

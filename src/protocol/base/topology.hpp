@@ -7,23 +7,9 @@
 
 #include "protocol/base/fast_divisor.hpp"
 #include "protocol/base/limits.hpp"
+#include "protocol/base/variant.hpp"
 
 namespace shuttle::protocol {
-
-/// The kernels are compiled twice: for one node, and for several. In each set the other's branches
-/// fold away, and the first keeps its scratch memory small. The CPU's one set does both. What the
-/// host passes to a kernel depends on none of this.
-#ifdef __CUDACC__
-#ifdef SHUTTLE_ACROSS_NODES
-constexpr bool kMaySpanNodes = true;
-#else
-constexpr bool kMaySpanNodes = false;
-#endif
-constexpr bool kMustSpanNodes = kMaySpanNodes;
-#else
-constexpr bool kMaySpanNodes = true;
-constexpr bool kMustSpanNodes = false;
-#endif
 
 template <typename T>
 using PerRank = std::array<T, kMaxRanks>;
@@ -34,7 +20,8 @@ using PerNode = std::array<T, kMaxNodes>;
 template <typename T>
 using PerExpert = std::array<T, kMaxExperts>;
 
-struct RankTopology {
+template <Variant V>
+struct BasicTopology {
   int rank = 0;
   int ranks = 1;
   int node_size = ranks;
@@ -42,15 +29,15 @@ struct RankTopology {
   FastDivisor by_node_size{node_size};
 
   [[nodiscard]] SHUTTLE_HD bool spans_nodes() const {
-    return kMustSpanNodes || (kMaySpanNodes && node_size < ranks);
+    return V::kMustSpanNodes || (V::kMaySpanNodes && node_size < ranks);
   }
   [[nodiscard]] SHUTTLE_HD bool on_rails() const { return spans_nodes() && rails; }
   /// The number of ranks in a node, this one included.
-  [[nodiscard]] SHUTTLE_HD int local_ranks() const { return kMaySpanNodes ? node_size : ranks; }
-  [[nodiscard]] SHUTTLE_HD int nodes() const { return kMaySpanNodes ? ranks / by_node_size : 1; }
+  [[nodiscard]] SHUTTLE_HD int local_ranks() const { return V::kMaySpanNodes ? node_size : ranks; }
+  [[nodiscard]] SHUTTLE_HD int nodes() const { return V::kMaySpanNodes ? ranks / by_node_size : 1; }
 
   [[nodiscard]] SHUTTLE_HD int node_of(int peer) const {
-    return kMaySpanNodes ? peer / by_node_size : 0;
+    return V::kMaySpanNodes ? peer / by_node_size : 0;
   }
   [[nodiscard]] SHUTTLE_HD int local_rank_of(int peer) const {
     return peer - rank_at(node_of(peer), 0);
@@ -94,5 +81,6 @@ struct RankTopology {
     return wrap(node() + 1 + step, nodes());
   }
 };
+using RankTopology = BasicTopology<AnyGroup>;
 
 }  // namespace shuttle::protocol

@@ -11,16 +11,17 @@
 
 namespace shuttle::protocol::low_latency {
 
+template <Variant V>
 struct CombineReceiveScratch {
   static constexpr int kParts = 16;
-  std::array<Summand, kParts * kMaxTopK> summands;
+  std::array<Summand<V>, kParts * kMaxTopK> summands;
 };
 
-template <Block B, Mover M>
+template <Block B, Mover M, Variant V>
 class WeightedReducer {
  public:
-  SHUTTLE_HD WeightedReducer(const B& block, M& mover, const Context& context,
-                             const CombineArgs& args, CombineReceiveScratch& scratch)
+  SHUTTLE_HD WeightedReducer(const B& block, M& mover, const Context<V>& context,
+                             const CombineArgs& args, CombineReceiveScratch<V>& scratch)
       : block_(block),
         mover_(mover),
         context_(context),
@@ -46,7 +47,7 @@ class WeightedReducer {
   /// With flagged packets: waits for every row of this block's tokens, and returns whether they
   /// came. It also waits for a row whose id the caller has since set to -1, which could otherwise
   /// land late, on top of a later call's row.
-  [[nodiscard]] SHUTTLE_HD bool await_packets(const Receive& receive) const {
+  [[nodiscard]] SHUTTLE_HD bool await_packets(const Receive<V>& receive) const {
     const Routes& routes = args_.routes;
     const int packets = args_.sent_extent() / kPacketBytes;
     SpinWait spin_wait;
@@ -69,17 +70,17 @@ class WeightedReducer {
   SHUTTLE_HD void add_parts(const std::byte* staging) {
     for (int i = 0; has_part(i);) {
       const Part one = part(i);
-      const Summands summands{&scratch_.summands[i % kParts * kMaxTopK],
-                              args_.routes.topk,
-                              staging + slot_offset(one.token, 0),
-                              one.first_vector,
-                              one.last_vector,
-                              args_.packet_layout};
+      const Summands<V> summands{&scratch_.summands[i % kParts * kMaxTopK],
+                                 args_.routes.topk,
+                                 staging + slot_offset(one.token, 0),
+                                 one.first_vector,
+                                 one.last_vector,
+                                 args_.packet_layout.in<V>()};
       if (args_.verbatim) {
         mover_.weighted_sum(args_.type, summands, output(one));
       } else {
-        logfmt::weighted_sum(block_, logfmt::Wire(args_.hidden, args_.packet_layout), summands,
-                             output(one));
+        logfmt::weighted_sum(block_, logfmt::Wire(args_.hidden, args_.packet_layout.in<V>()),
+                             summands, output(one));
       }
       ++i;
       if (i % kParts == 0 && has_part(i)) {
@@ -111,7 +112,8 @@ class WeightedReducer {
   }
 
  private:
-  static constexpr int kParts = CombineReceiveScratch::kParts;
+  using SlotOffset = typename Summand<V>::Offset;
+  static constexpr int kParts = CombineReceiveScratch<V>::kParts;
 
   struct Part {
     int token;
@@ -132,8 +134,8 @@ class WeightedReducer {
     return part(i).token < args_.routes.tokens;
   }
 
-  [[nodiscard]] SHUTTLE_HD Summand look_up(int token, int k) const {
-    constexpr Summand kAbsent{Summand::kAbsent, 0};
+  [[nodiscard]] SHUTTLE_HD Summand<V> look_up(int token, int k) const {
+    constexpr Summand<V> kAbsent{Summand<V>::kAbsent, 0};
     if (k >= args_.routes.topk) return kAbsent;
     const int entry = token * args_.routes.topk + k;
     const float weight = args_.weights[entry];
@@ -147,9 +149,10 @@ class WeightedReducer {
   }
 
   /// The handle has not been checked yet, so `id` may be out of range.
-  [[nodiscard]] SHUTTLE_HD Summand in_source_region(std::int64_t id, int slot, float weight) const {
+  [[nodiscard]] SHUTTLE_HD Summand<V> in_source_region(std::int64_t id, int slot,
+                                                       float weight) const {
     const Placement& placement = args_.routes.placement;
-    if (!placement.holds(id) || is_lost(id)) return {Summand::kAbsent, 0};
+    if (!placement.holds(id) || is_lost(id)) return {Summand<V>::kAbsent, 0};
     const int owner = placement.owner(static_cast<int>(id));
     const int expert = static_cast<int>(id) - placement.first(owner);
     return {static_cast<SlotOffset>(args_.staging.in_source_region(owner, 0, slot, expert)),
@@ -161,7 +164,7 @@ class WeightedReducer {
   }
 
   [[nodiscard]] SHUTTLE_HD std::int64_t slot_offset(int token, int k) const {
-    return args_.staging.origin(context_.local_rank()) + args_.staging.slot(token, k);
+    return args_.staging.origin<V>(context_.local_rank()) + args_.staging.slot(token, k);
   }
 
   /// From this rank's RDMA buffer to the one that the expert's rows land in. The handle has not
@@ -182,9 +185,9 @@ class WeightedReducer {
 
   B block_;
   M& mover_;
-  const Context& context_;
+  const Context<V>& context_;
   const CombineArgs& args_;
-  CombineReceiveScratch& scratch_;
+  CombineReceiveScratch<V>& scratch_;
   int vectors_;       // Of a row.
   int halvings_ = 0;  // Each token has 2^halvings_ parts.
 };
@@ -211,7 +214,8 @@ SHUTTLE_HD int find_new_id(const C& threads, const CombineArgs& args) {
   return found;
 }
 
-SHUTTLE_HD void raise_new_id(const Call& call, const CombineArgs& args, int entry) {
+template <Variant V>
+SHUTTLE_HD void raise_new_id(const Call<V>& call, const CombineArgs& args, int entry) {
   const Routes& routes = args.routes;
   const std::int64_t id = args.ids[entry];
   call.raise({.cause = routes.placement.holds(id) ? Cause::kNewId : Cause::kBadId,
@@ -224,9 +228,9 @@ SHUTTLE_HD void raise_new_id(const Call& call, const CombineArgs& args, int entr
 
 }  // namespace detail
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context& context,
-                                    const CombineArgs& args, CombineReceiveScratch& scratch) {
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_combine_receive(const B& block, M& mover, const Context<V>& context,
+                                    const CombineArgs& args, CombineReceiveScratch<V>& scratch) {
   WeightedReducer reducer(block, mover, context, args, scratch);
   pdl_wait();
   const Receive receive(context, Operation::kLowLatencyCombine, args);

@@ -26,20 +26,23 @@ class SendBufferSlots {
       : warp_(warp), args_(args), first_(index), step_(warps), slot_(index) {}
 
   /// Frees a slot for the next row. False if the call has failed.
-  [[nodiscard]] SHUTTLE_HD bool reserve(const Call& call) {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool reserve(const Call<V>& call) {
     spilled_ = false;
     if (slot_ < args_.send_buffer_slots) return true;
     slot_ = first_;
     if (SHUTTLE_FAULT(send_buffer_reused_too_soon)) return true;
     return warp_.all(!is_leader(warp_) || await_delivery(call));
   }
-  [[nodiscard]] SHUTTLE_HD std::byte* slot(const Call& call) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD std::byte* slot(const Call<V>& call) const {
     return send_buffer(call) + offset();
   }
   SHUTTLE_HD void note(logfmt::Sent sent) { spilled_ |= sent.spilled; }
 
   /// Puts the row at offset `to` in the first hop's staging buffer.
-  SHUTTLE_HD void put_row(const Call& call, int first_hop, std::int64_t to) {
+  template <Variant V>
+  SHUTTLE_HD void put_row(const Call<V>& call, int first_hop, std::int64_t to) {
     const logfmt::Wire wire(args_.hidden, args_.packet_layout);
     const bool flagged = call.context().flagged_packets();
     const int first = !args_.verbatim && !flagged && !spilled_ ? wire.spill_bytes() : 0;
@@ -64,8 +67,8 @@ class SendBufferSlots {
   bool spilled_ = false;
 };
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& context,
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context<V>& context,
                                  const CombineArgs& args, CombineSendScratch& scratch) {
   const auto warp = block.warp();
   const Routes& routes = args.routes;
@@ -82,7 +85,7 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
   Return next = peek();
   const Summary summary = *routes.summary;
   const Send send(context, Operation::kLowLatencyCombine, args.pending_slot);
-  const Call& call = send.call();
+  const Call<V>& call = send.call();
   bool sending = warp.all(send.allowed());
   const bool valid = routes.matches(summary, context);
   if (is_index_block(block)) {
@@ -110,16 +113,17 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context& contex
         context.masking()
             ? args.staging.in_source_region(context.rank, back.token, back.slot(),
                                             back.row / routes.capacity())
-            : args.staging.origin(local_rank) + args.staging.slot(back.token, back.slot());
+            : args.staging.origin<V>(local_rank) + args.staging.slot(back.token, back.slot());
     const std::byte* row = args.x + back.row * args.row_stride;
+    const PacketLayout packet_layout = args.packet_layout.in<V>();
     std::byte* slot =
         far ? outgoing.slot(call) : context.staging_buffer(local_rank, call.epoch()) + to;
     if (args.verbatim) {
       mover.fetch(row + offset, bytes, false);
-      mover.scatter(1, [&](int /*only*/) { return slot; }, args.packet_layout(offset));
+      mover.scatter(1, [&](int /*only*/) { return slot; }, packet_layout(offset));
     } else {
       const logfmt::Sent sent =
-          logfmt::send_stretch(warp, logfmt::Wire(args.hidden, args.packet_layout), row,
+          logfmt::send_stretch(warp, logfmt::Wire(args.hidden, packet_layout), row,
                                offset / kVectorBytes, slot, scratch.logfmt[warp_in_block(block)]);
       outgoing.note(sent);
       bytes = sent.bytes;

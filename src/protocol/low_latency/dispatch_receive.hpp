@@ -12,15 +12,16 @@
 
 namespace shuttle::protocol::low_latency {
 
+template <Variant V>
 struct DispatchReceiveScratch {
-  std::array<std::int32_t, kMaxExperts + 2 * kScratchRanks> counts;  // As in a NodeHeaders.
+  std::array<std::int32_t, kMaxExperts + 2 * V::kRanks> counts;  // As in a NodeHeaders.
 };
 
-template <Block B>
+template <Block B, Variant V>
 class Packer {
  public:
-  SHUTTLE_HD Packer(const B& block, const Receive& receive, const DispatchArgs& args,
-                    DispatchReceiveScratch& scratch)
+  SHUTTLE_HD Packer(const B& block, const Receive<V>& receive, const DispatchArgs& args,
+                    DispatchReceiveScratch<V>& scratch)
       : block_(block),
         receive_(receive),
         context_(receive.call().context()),
@@ -48,7 +49,7 @@ class Packer {
   /// block will pack. The index block waits for all rows, since it declares the whole call
   /// received. False if the call has failed.
   [[nodiscard]] SHUTTLE_HD bool await_packets(PieceIterator piece) const {
-    const Call& call = receive_.call();
+    const Call<V>& call = receive_.call();
     SpinWait spin_wait;
     bool arrived = true;
     for (const int source : strided(block_, context_.ranks)) {
@@ -88,7 +89,7 @@ class Packer {
     const int line = block_.index() / args_.routes.placement.by_ranks;
     if (line * kLineEntries >= args_.routes.max_tokens * args_.routes.topk) return;
     prefetch(list_of(block_.index() - line * context_.ranks) +
-             args_.staging.entry(line * kLineEntries));
+             args_.staging.entry<V>(line * kLineEntries));
   }
 
   /// Returns a source that listed a row out of range, or -1. Such a row still gets a Return, so
@@ -101,7 +102,7 @@ class Packer {
       const Entry entry = entry_of(source, index);
       // The checks wait until the loads are in flight.
       const std::byte* slot = slot_of(source, entry);
-      mover.fetch(slot + args_.packet_layout(piece.offset()), piece.bytes(), false);
+      mover.fetch(slot + in_packets(piece.offset()), piece.bytes(), false);
       const Vector scales = load_scales(slot, block_.warp().thread_rank());
 
       const int packed = rows_before(source, min<int>(entry.expert, local_)) + entry.index;
@@ -155,6 +156,9 @@ class Packer {
   SHUTTLE_HD static bool in_range(int value, int bound) {
     return static_cast<unsigned>(value) < static_cast<unsigned>(bound);
   }
+  [[nodiscard]] SHUTTLE_HD int in_packets(int byte) const {
+    return args_.packet_layout.in<V>()(byte);
+  }
   /// The most entries that one source can list.
   [[nodiscard]] SHUTTLE_HD int max_entries() const {
     return args_.routes.max_tokens * min(args_.routes.topk, local_);
@@ -162,7 +166,7 @@ class Packer {
 
   [[nodiscard]] SHUTTLE_HD std::int32_t listed_count(int source, int expert) const {
     if (context_.masked(source)) return 0;
-    const auto rows = load_whole<std::int32_t>(list_of(source) + args_.staging.count(expert));
+    const auto rows = load_whole<std::int32_t>(list_of(source) + args_.staging.count<V>(expert));
     // An empty list does not cross the network, so what lies here may be an older call's.
     return !context_.spans_nodes() || receive_.call().net_header(source).rows > 0 ? rows : 0;
   }
@@ -172,7 +176,7 @@ class Packer {
            args_.staging.list(context_.pair_index(source, context_.rank));
   }
   [[nodiscard]] SHUTTLE_HD Entry entry_of(int source, int index) const {
-    return load_whole<Entry>(list_of(source) + args_.staging.entry(index));
+    return load_whole<Entry>(list_of(source) + args_.staging.entry<V>(index));
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot_of(int source, const Entry& entry) const {
     return receive_.staging_buffer(source) +
@@ -209,7 +213,7 @@ class Packer {
   /// A thread takes four groups' scales at a time, of which the last may lie past the row's end.
   [[nodiscard]] SHUTTLE_HD Vector load_scales(const std::byte* slot, int quad) const {
     return 4 * quad < args_.groups
-               ? Vector::load(slot + args_.packet_layout(args_.data_bytes + quad * kVectorBytes))
+               ? Vector::load(slot + in_packets(args_.data_bytes + quad * kVectorBytes))
                : Vector{};
   }
 
@@ -235,16 +239,16 @@ class Packer {
   }
 
   B block_;
-  const Receive& receive_;
-  const Context& context_;
+  const Receive<V>& receive_;
+  const Context<V>& context_;
   const DispatchArgs& args_;
-  DispatchReceiveScratch& scratch_;
+  DispatchReceiveScratch<V>& scratch_;
   int local_;  // The number of local experts.
 };
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context& context,
-                                     const DispatchArgs& args, DispatchReceiveScratch& scratch) {
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_dispatch_receive(const B& block, M& mover, const Context<V>& context,
+                                     const DispatchArgs& args, DispatchReceiveScratch<V>& scratch) {
   const PieceIterator piece(args.row_split, warp_index(block), warp_count(block));
   pdl_wait();
   const Receive receive(context, Operation::kLowLatencyDispatch, args);

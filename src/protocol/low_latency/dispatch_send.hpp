@@ -13,27 +13,29 @@
 namespace shuttle::protocol::low_latency {
 
 /// Where one warp writes its current token.
+template <Variant V>
 struct Destinations {
-  static constexpr int kFar = kMaySpanNodes ? kMaxTopK : 1;
+  static constexpr int kFar = V::kMaySpanNodes ? kMaxTopK : 1;
 
   std::array<std::byte*, kMaxTopK> slots;
   std::array<std::int16_t, kFar> first_hops;      // By top-k slot; -1 for none.
   std::array<std::int16_t, kFar> far_first_hops;  // Those in other nodes, once each.
 };
 
+template <Variant V>
 struct DispatchSendScratch {
-  IndexBuilderScratch index_builder;
-  std::array<Destinations, kMaxWarps> destinations;
+  IndexBuilderScratch<V> index_builder;
+  std::array<Destinations<V>, kMaxWarps> destinations;
   Traffic traffic;
 };
 
 /// Sends one warp's pieces of tokens.
-template <Warp W, Mover M>
+template <Warp W, Mover M, Variant V>
 class TokenSender {
  public:
   /// It touches no memory, so it may run before `pdl_wait`. This is warp `index` of `warps`.
-  SHUTTLE_HD TokenSender(const W& warp, int index, int warps, M& mover, const Context& context,
-                         const DispatchArgs& args, Destinations& to)
+  SHUTTLE_HD TokenSender(const W& warp, int index, int warps, M& mover, const Context<V>& context,
+                         const DispatchArgs& args, Destinations<V>& to)
       : warp_(warp),
         mover_(mover),
         context_(context),
@@ -62,14 +64,15 @@ class TokenSender {
       if (!warp_.all(send.allowed())) return false;
       const auto slot = [&](int i) { return to_.slots[i]; };
       int bytes = piece_.bytes();
+      const PacketLayout packet_layout = args_.packet_layout.in<V>();
       if (quantised) {
         const int channel = piece_.offset() / 2;
-        mover_.scatter_fp8(ranks.slots, slot, args_.packet_layout, channel,
+        mover_.scatter_fp8(ranks.slots, slot, packet_layout, channel,
                            args_.data_bytes + channel / kGroupChannels * 4,
                            args_.quantization != Quantization::kPlain);
         bytes = bytes / 2 + bytes / 2 / kGroupChannels * 4;
       } else {
-        mover_.scatter(ranks.slots, slot, args_.packet_layout(piece_.offset()));
+        mover_.scatter(ranks.slots, slot, packet_layout(piece_.offset()));
       }
       traffic_ += static_cast<std::uint64_t>(ranks.remote) * bytes;
       if (context_.spans_nodes() && ranks.far > 0 && piece_.ends_row())
@@ -110,7 +113,7 @@ class TokenSender {
 
   /// Lists the token's slot on each of its ranks, in staggered order. A bad id is skipped here, and
   /// reported by the index block.
-  SHUTTLE_HD Ranks list_slots(const Call& call, const Ids& ids) {
+  SHUTTLE_HD Ranks list_slots(const Call<V>& call, const Ids& ids) {
     const Placement& placement = args_.routes.placement;
     const int last = context_.ranks - 1;  // The step of this rank itself.
     const std::int64_t offset = args_.staging.slot(context_.rank, piece_.row());
@@ -139,7 +142,7 @@ class TokenSender {
   }
 
   /// The same across nodes. On rails a token goes to each node once.
-  SHUTTLE_HD Ranks list_first_hops(const Call& call, const Ids& ids) {
+  SHUTTLE_HD Ranks list_first_hops(const Call<V>& call, const Ids& ids) {
     const Placement& placement = args_.routes.placement;
     warp_.sync();  // Nobody still reads the last token's.
     for (int i = 0; i < static_cast<int>(ids.size()); ++i) {
@@ -173,7 +176,7 @@ class TokenSender {
     return {near + min(far, 1), near - (warp_.all(!own) ? 0 : 1), far};
   }
 
-  SHUTTLE_HD void put_token(const Call& call, int first_hops) const {
+  SHUTTLE_HD void put_token(const Call<V>& call, int first_hops) const {
     const DispatchStaging& staging = args_.staging;
     const std::int64_t from = staging.send_buffer_slot(piece_.row());
     if (context_.flagged_packets())
@@ -187,16 +190,16 @@ class TokenSender {
 
   W warp_;
   M& mover_;
-  const Context& context_;
+  const Context<V>& context_;
   const DispatchArgs& args_;
-  Destinations& to_;
+  Destinations<V>& to_;
   PieceIterator piece_;
   std::uint64_t traffic_ = 0;  // Bytes sent to other ranks.
 };
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_dispatch_send(const B& block, M& mover, const Context& context,
-                                  const DispatchArgs& args, DispatchSendScratch& scratch) {
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_dispatch_send(const B& block, M& mover, const Context<V>& context,
+                                  const DispatchArgs& args, DispatchSendScratch<V>& scratch) {
   // Building the index takes as long as sending a piece, so the index block sends no pieces unless
   // there are few blocks.
   constexpr int kFewBlocks = 3;

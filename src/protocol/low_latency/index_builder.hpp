@@ -11,6 +11,7 @@
 
 namespace shuttle::protocol::low_latency {
 
+template <Variant V>
 struct IndexBuilderScratch {
   static constexpr int kWordTokens = 32;
   static constexpr int kMaxWords = 4;
@@ -20,21 +21,21 @@ struct IndexBuilderScratch {
   std::array<std::int16_t, kMaxWords * kWordTokens * kMaxTopK> experts;
 
   PerExpert<std::uint16_t> counts;  // Of the chunks so far.
-  std::array<std::int32_t, kScratchRanks> listed;
+  std::array<std::int32_t, V::kRanks> listed;
 };
 
-template <Block B>
+template <Block B, Variant V>
 class IndexBuilder {
  public:
   /// It touches only the scratch, so it may run before `pdl_wait`.
-  SHUTTLE_HD IndexBuilder(const B& block, const Context& context, const DispatchArgs& args,
-                          IndexBuilderScratch& scratch)
+  SHUTTLE_HD IndexBuilder(const B& block, const Context<V>& context, const DispatchArgs& args,
+                          IndexBuilderScratch<V>& scratch)
       : block_(block),
         context_(context),
         args_(args),
         scratch_(scratch),
         ids_{args.ids, args.routes.tokens, args.routes.topk, args.routes.placement},
-        words_(min(min(kMaxExperts / ids_.placement.by_experts, IndexBuilderScratch::kMaxWords),
+        words_(min(min(kMaxExperts / ids_.placement.by_experts, IndexBuilderScratch<V>::kMaxWords),
                    ceil_div(ids_.tokens, kWordTokens))) {
     for (const int rank : strided(block_, context.ranks)) scratch_.listed[rank] = 0;
     for (const int expert : strided(block_, ids_.placement.experts)) start_chunk(expert, 0);
@@ -47,7 +48,7 @@ class IndexBuilder {
       ids_.ids.prefetch(second);
     bool valid = mark_chunk(0);
     const Send send(context_, Operation::kLowLatencyDispatch, args_.pending_slot);
-    const Call& call = send.call();
+    const Call<V>& call = send.call();
     send.post_headers(backwards(block_), args_.fields, handle_id(call));
     for (int first = 0; block_.all(valid && send.allowed());) {
       list_chunk(call, first);
@@ -68,7 +69,7 @@ class IndexBuilder {
   }
 
  private:
-  static constexpr int kWordTokens = IndexBuilderScratch::kWordTokens;
+  static constexpr int kWordTokens = IndexBuilderScratch<V>::kWordTokens;
 
   [[nodiscard]] SHUTTLE_HD std::uint32_t& word(unsigned number, int expert) const {
     return scratch_.chosen[number * ids_.placement.experts + expert];
@@ -81,7 +82,7 @@ class IndexBuilder {
   [[nodiscard]] SHUTTLE_HD int count(int expert, unsigned words) const {
     int rows = scratch_.counts[expert];
     SHUTTLE_UNROLL
-    for (unsigned w = 0; w < IndexBuilderScratch::kMaxWords; ++w)
+    for (unsigned w = 0; w < IndexBuilderScratch<V>::kMaxWords; ++w)
       rows += w < words ? popcount(word(w, expert)) : 0;
     return rows;
   }
@@ -112,7 +113,7 @@ class IndexBuilder {
 
   /// An atomic picks an entry's position in the list, but its row follows from the bitmap alone,
   /// and so is deterministic.
-  SHUTTLE_HD void list_chunk(const Call& call, int first_token) {
+  SHUTTLE_HD void list_chunk(const Call<V>& call, int first_token) {
     for (const int i : strided(block_, entries(first_token))) {
       const int expert = scratch_.experts[i];
       if (expert < 0) continue;
@@ -123,7 +124,7 @@ class IndexBuilder {
       const int owner = ids_.placement.owner(expert);
       if (!call.reaches(owner)) continue;
       const int position = tally(scratch_.listed[owner]);
-      store_whole(list_for(call, owner) + args_.staging.entry(position),
+      store_whole(list_for(call, owner) + args_.staging.entry<V>(position),
                   Entry{static_cast<std::uint16_t>(first_token + token),
                         static_cast<std::uint16_t>(i - token * ids_.topk),
                         static_cast<std::uint16_t>(expert - ids_.placement.first(owner)),
@@ -131,18 +132,19 @@ class IndexBuilder {
     }
   }
 
-  [[nodiscard]] SHUTTLE_HD std::byte* list_for(const Call& call, int owner) const {
+  [[nodiscard]] SHUTTLE_HD std::byte* list_for(const Call<V>& call, int owner) const {
     if (!context_.same_node(owner))
       return send_buffer(call) + args_.staging.send_buffer_list(owner);
     return context_.staging_buffer(context_.local_rank_of(owner), call.epoch()) +
            args_.staging.list(context_.rank);
   }
 
-  SHUTTLE_HD void post_counts(const Call& call) {
+  SHUTTLE_HD void post_counts(const Call<V>& call) {
     const Placement& placement = ids_.placement;
     const auto count_at = [&](int owner, int local) -> std::int32_t& {
       if (counts_in_lists(context_)) {
-        return *reinterpret_cast<std::int32_t*>(list_for(call, owner) + args_.staging.count(local));
+        return *reinterpret_cast<std::int32_t*>(list_for(call, owner) +
+                                                args_.staging.count<V>(local));
       }
       return call.node_headers(owner).counts[context_.rank * (placement.count(owner) + 1) + local];
     };
@@ -159,7 +161,7 @@ class IndexBuilder {
   }
 
   /// An empty list is not sent: the NetHeader says that it has no rows.
-  SHUTTLE_HD void put_lists(const Call& call) {
+  SHUTTLE_HD void put_lists(const Call<V>& call) {
     block_.sync();  // The lists and the headers are complete.
     if (context_.flagged_packets()) put_net_headers(backwards(block_), call);
     const auto warp = block_.warp();
@@ -176,9 +178,9 @@ class IndexBuilder {
   }
 
   B block_;
-  const Context& context_;
+  const Context<V>& context_;
   const DispatchArgs& args_;
-  IndexBuilderScratch& scratch_;
+  IndexBuilderScratch<V>& scratch_;
   CheckedIds ids_;
   int words_;  // Of the bitmap, for each expert.
 };

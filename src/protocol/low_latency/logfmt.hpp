@@ -170,8 +170,8 @@ SHUTTLE_HD Sent send_stretch(const W& warp, const Wire& wire, const std::byte* r
 }
 
 /// A mover's `weighted_sum`, for slots in this format.
-template <ThreadSet C>
-SHUTTLE_HD void weighted_sum(const C& threads, const Wire& wire, const Summands& summands,
+template <ThreadSet C, Variant V>
+SHUTTLE_HD void weighted_sum(const C& threads, const Wire& wire, const Summands<V>& summands,
                              std::byte* to) {
   for (const int offset : strided(threads, summands.last_vector - summands.first_vector)) {
     const int vector = summands.first_vector + offset;

@@ -23,7 +23,8 @@ struct MembershipArgs : CommonArgs {
 namespace detail {
 
 /// Only a peer that has just been unmasked can keep this waiting.
-SHUTTLE_HD bool await_free_staging_buffer(const Call& call, int peer) {
+template <Variant V>
+SHUTTLE_HD bool await_free_staging_buffer(const Call<V>& call, int peer) {
   if (call.epoch() <= 2 || SHUTTLE_FAULT(staging_reused_after_unmasking)) return true;
   const Call earlier(call.context(), call.operation(), call.epoch() - 2);
   SpinWait spin_wait;
@@ -33,12 +34,13 @@ SHUTTLE_HD bool await_free_staging_buffer(const Call& call, int peer) {
   return true;
 }
 
-template <Block B>
-SHUTTLE_HD void update_before_send(const B& block, const Context& context, const CommonArgs& args) {
+template <Block B, Variant V>
+SHUTTLE_HD void update_before_send(const B& block, const Context<V>& context,
+                                   const CommonArgs& args) {
   if (is_leader(block)) skip_missed_calls(context, args.call_record.operation);
   block.sync();  // Every thread must read the epoch that this leaves.
   const Send send(context, args.call_record.operation, args.pending_slot);
-  const Call& call = send.call();
+  const Call<V>& call = send.call();
   if (!block.all(send.allowed())) return;
 
   // A peer whose rows the dispatch went without must not be told that they have come back.
@@ -59,11 +61,11 @@ SHUTTLE_HD void update_before_send(const B& block, const Context& context, const
   }
 }
 
-template <Block B>
-SHUTTLE_HD void update_before_receive(const B& block, const Context& context,
+template <Block B, Variant V>
+SHUTTLE_HD void update_before_receive(const B& block, const Context<V>& context,
                                       const CommonArgs& args) {
   const Receive receive(context, args.call_record.operation, args);
-  const Call& call = receive.call();
+  const Call<V>& call = receive.call();
   if (!receive.await_sends(block)) return;
   for (const int peer : strided(block, context.ranks)) {
     if (peer == context.rank || context.masked(peer)) continue;
@@ -74,8 +76,9 @@ SHUTTLE_HD void update_before_receive(const B& block, const Context& context,
 
 }  // namespace detail
 
-template <Block B>
-SHUTTLE_HD void run_membership(const B& block, const Context& context, const MembershipArgs& args) {
+template <Block B, Variant V>
+SHUTTLE_HD void run_membership(const B& block, const Context<V>& context,
+                               const MembershipArgs& args) {
   pdl_wait();
   if (args.before_send) {
     detail::update_before_send(block, context, args);

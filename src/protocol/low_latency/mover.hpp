@@ -41,22 +41,23 @@ struct RowSplit {
 /// With few tokens, a sum is split into parts of at least this, so that more SMs read at once.
 inline constexpr int kMinPartVectors = 128;
 
-/// On rails a token's rows lie in several RDMA buffers, any distance apart.
-using SlotOffset = std::conditional_t<kMaySpanNodes, std::int64_t, std::int32_t>;
-
 /// One term of a token's sum.
-struct alignas(2 * sizeof(SlotOffset)) Summand {
-  static constexpr SlotOffset kAbsent = -1;
+template <Variant V>
+struct alignas(V::kMaySpanNodes ? 16 : 8) Summand {
+  /// On rails a token's rows lie in several RDMA buffers, any distance apart.
+  using Offset = std::conditional_t<V::kMaySpanNodes, std::int64_t, std::int32_t>;
+  static constexpr Offset kAbsent = -1;
 
-  SlotOffset offset;  // From the token's first slot.
-  float weight;       // Zero if it is absent.
+  Offset offset;  // From the token's first slot.
+  float weight;   // Zero if it is absent.
 
   [[nodiscard]] SHUTTLE_HD bool present() const { return offset != kAbsent; }
 };
 
 /// The rows that make up a part of one token's sum.
+template <Variant V>
 struct Summands {
-  const Summand* list;  // Filled up to kMaxTopK with absent ones.
+  const Summand<V>* list;  // Filled up to kMaxTopK with absent ones.
   int count;
   const std::byte* slots;
   int first_vector;
@@ -105,7 +106,7 @@ class PieceIterator {
 /// What a back end does to rows. Addresses and sizes are multiples of 16.
 template <typename T>
 concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes,
-                         Summands summands) {
+                         Summands<AnyGroup> summands) {
   // A warp starts to read one piece, and says whether it is to be quantised.
   mover.fetch(address, bytes, true);
   // It writes the piece at an offset from each of `count` addresses,

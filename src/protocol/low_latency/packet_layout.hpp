@@ -22,15 +22,20 @@ inline constexpr int kPacketPayload = kPacketBytes - sizeof(PacketFlag);
 struct PacketLayout {
   bool flagged = false;
 
+  /// The same, with a test that folds away on one node.
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD PacketLayout in() const {
+    return {V::kMaySpanNodes && flagged};
+  }
+
   /// The offset of a byte. An access of up to 16 aligned bytes never spans a flag.
   [[nodiscard]] SHUTTLE_HD int operator()(int byte) const {
     constexpr int kFlagBytes = sizeof(PacketFlag);
-    return kMaySpanNodes && flagged ? byte + byte / kPacketPayload * kFlagBytes : byte;
+    return flagged ? byte + byte / kPacketPayload * kFlagBytes : byte;
   }
   /// The room that `bytes` take, in whole packets, or else in whole `grain`s.
   [[nodiscard]] SHUTTLE_HD int extent(int bytes, int grain) const {
-    return kMaySpanNodes && flagged ? ceil_div(bytes, kPacketPayload) * kPacketBytes
-                                    : round_up(bytes, grain);
+    return flagged ? ceil_div(bytes, kPacketPayload) * kPacketBytes : round_up(bytes, grain);
   }
   /// Calls `use(first, count)` for each run of the bytes `first` to `last` that has no flag in it.
   template <typename Use>
@@ -49,15 +54,16 @@ SHUTTLE_HD PacketFlag& flag_of(std::byte* start, int packet) {
 }
 
 /// Writes the flags of the `extent` bytes from `start`, before they are sent.
-template <ThreadSet C>
-SHUTTLE_HD void write_flags(const C& threads, const Call& call, std::byte* start, int extent) {
+template <ThreadSet C, Variant V>
+SHUTTLE_HD void write_flags(const C& threads, const Call<V>& call, std::byte* start, int extent) {
   for (const int packet : strided(threads, extent / kPacketBytes)) {
     store_whole(&flag_of(start, packet), PacketFlag::of(call.epoch()));
   }
 }
 
 /// Waits for a packet that `source` has sent. False if the call has failed.
-[[nodiscard]] SHUTTLE_HD bool await_packet(const Call& call, SpinWait& spin_wait, int source,
+template <Variant V>
+[[nodiscard]] SHUTTLE_HD bool await_packet(const Call<V>& call, SpinWait& spin_wait, int source,
                                            std::byte* start, int packet) {
   while (!flag_of(start, packet).epoch.reached(call.epoch())) {
     if (!spin_wait.keep_waiting(call, source, Phase::kRows)) return false;

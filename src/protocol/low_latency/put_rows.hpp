@@ -19,7 +19,8 @@ struct RowPut {
   std::int64_t to;
 };
 
-SHUTTLE_HD std::byte* send_buffer(const Call& call) {
+template <Variant V>
+SHUTTLE_HD std::byte* send_buffer(const Call<V>& call) {
   const NetworkView& network = call.context().network();
   return network.rdma_buffers[call.context().local_rank()] +
          network.layout.send_buffer(call.epoch());
@@ -27,9 +28,9 @@ SHUTTLE_HD std::byte* send_buffer(const Call& call) {
 
 /// Issues `count` puts, which `row_put_at(i)` describes. With flagged packets, their flags must
 /// have been written.
-template <Warp W, typename RowPutAt>
-SHUTTLE_HD void put_rows(const W& warp, const Call& call, int count, RowPutAt row_put_at) {
-  const Context& context = call.context();
+template <Warp W, Variant V, typename RowPutAt>
+SHUTTLE_HD void put_rows(const W& warp, const Call<V>& call, int count, RowPutAt row_put_at) {
+  const Context<V>& context = call.context();
   const RdmaLayout& layout = context.network().layout;
   const bool signalled =
       !context.flagged_packets() && !SHUTTLE_FAULT(signal_counts_only_the_header);
@@ -44,7 +45,8 @@ SHUTTLE_HD void put_rows(const W& warp, const Call& call, int count, RowPutAt ro
   }
 }
 
-SHUTTLE_HD void withdraw_net_header(const Call& call, int target) {
+template <Variant V>
+SHUTTLE_HD void withdraw_net_header(const Call<V>& call, int target) {
   if (!SHUTTLE_FAULT(net_header_not_withdrawn)) call.net_header_for(target).packed_header.epoch = 0;
 }
 
@@ -56,9 +58,9 @@ SHUTTLE_HD void withdraw_net_header(const Call& call, int target) {
 /// have yet to read it. So with masks the header is fenced, which makes the NIC read it after the
 /// rows, and it is withdrawn before any such reuse. Rows that were overwritten then never arrive
 /// with a valid header.
-template <ThreadSet C>
-SHUTTLE_HD void put_net_headers(const C& threads, const Call& call) {
-  const Context& context = call.context();
+template <ThreadSet C, Variant V>
+SHUTTLE_HD void put_net_headers(const C& threads, const Call<V>& call) {
+  const Context<V>& context = call.context();
   const RdmaLayout& layout = context.network().layout;
   const int local_ranks = context.local_ranks();
   for (const int step : strided(threads, context.ranks - local_ranks)) {

@@ -10,14 +10,15 @@
 namespace shuttle::protocol::low_latency {
 
 /// The receive of the call that holds a pending slot.
+template <Variant V>
 class Receive {
  public:
-  SHUTTLE_HD Receive(const Context& context, Operation operation, const CommonArgs& args)
+  SHUTTLE_HD Receive(const Context<V>& context, Operation operation, const CommonArgs& args)
       : args_(args),
         pending_slot_(context.state().pending_slots[args.pending_slot]),
         call_(context, operation, pending_slot_.epoch) {}
 
-  [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
+  [[nodiscard]] SHUTTLE_HD const Call<V>& call() const { return call_; }
   /// The staging buffer in which the rows of `source` lie.
   [[nodiscard]] SHUTTLE_HD std::byte* staging_buffer(int source) const {
     return call_.context().staging_buffer(call_.context().ingress_local_rank(source),
@@ -48,7 +49,7 @@ class Receive {
   template <ThreadGroup T, typename Handle, typename Raise>
   [[nodiscard]] SHUTTLE_HD bool headers_match(const T& group, Handle handle, int suspect,
                                               Raise raise) const {
-    const Context& context = call_.context();
+    const Context<V>& context = call_.context();
 
     bool same = true;
     for (const int peer : strided(backwards(group), context.ranks)) {
@@ -128,7 +129,7 @@ class Receive {
 
   const CommonArgs& args_;
   PendingSlot& pending_slot_;
-  Call call_;
+  Call<V> call_;
 };
 
 }  // namespace shuttle::protocol::low_latency

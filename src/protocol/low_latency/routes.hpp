@@ -70,7 +70,8 @@ struct Routes : Shape {
     return -1;
   }
 
-  [[nodiscard]] SHUTTLE_HD Summary summarise(std::uint64_t id, const Context& context,
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD Summary summarise(std::uint64_t id, const Context<V>& context,
                                              int rows) const {
     return {id,
             static_cast<std::int16_t>(context.rank),
@@ -85,7 +86,8 @@ struct Routes : Shape {
 
   /// Whether `found`, read from `summary`, is of a dispatch that this rank received with this
   /// shape. If not, the rest of the handle means nothing.
-  [[nodiscard]] SHUTTLE_HD bool matches(const Summary& found, const Context& context) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool matches(const Summary& found, const Context<V>& context) const {
     return found.id != 0 && found == summarise(found.id, context, found.rows);
   }
 };

@@ -12,22 +12,23 @@ namespace shuttle::protocol::low_latency {
 
 /// The start of a send. Its loads are in flight together, and all blocks read the same state: only
 /// the last block to end changes any of it. If the rank fails meanwhile, nothing is signalled.
+template <Variant V>
 class Send {
  public:
-  SHUTTLE_HD Send(const Context& context, Operation operation, int pending_slot)
+  SHUTTLE_HD Send(const Context<V>& context, Operation operation, int pending_slot)
       : in_flight_(context.state().in_flight.read_cached()),
         failed_(context.state().failed.read_cached()),
         call_(context, operation),
         pending_slot_(pending_slot) {}
 
-  [[nodiscard]] SHUTTLE_HD const Call& call() const { return call_; }
+  [[nodiscard]] SHUTTLE_HD const Call<V>& call() const { return call_; }
   [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_order(); }
 
   /// For the index block. Writes the header for every rank, this one included, or fails a call that
   /// is out of order.
   template <ThreadSet C>
   SHUTTLE_HD void post_headers(const C& threads, std::uint64_t fields, std::uint64_t handle) const {
-    const Context& context = call_.context();
+    const Context<V>& context = call_.context();
     for (const int peer : strided(threads, allowed() ? context.ranks : 0)) {
       if (call_.reaches(peer))
         call_.packed_header_for(peer) = {fields, call_.sequence(), handle, call_.epoch()};
@@ -43,7 +44,7 @@ class Send {
 
   std::uint32_t in_flight_;
   std::uint32_t failed_;
-  Call call_;
+  Call<V> call_;
   int pending_slot_;
 };
 
@@ -55,10 +56,11 @@ namespace detail {
 /// For a block's first warp. The last block to arrive posts the signals, which cover the stores of
 /// all blocks. It posts none unless every block's work is `complete`. It learns that from the count
 /// of arrivals, and so without another round trip to memory.
-template <Block B>
-SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slot, bool complete) {
+template <Block B, Variant V>
+SHUTTLE_HD void signal_if_last(const B& block, const Call<V>& call, int pending_slot,
+                               bool complete) {
   constexpr int kIncomplete = 1 << 15;  // More than there are blocks.
-  const Context& context = call.context();
+  const Context<V>& context = call.context();
   State& state = context.state();
   const auto warp = block.warp();
   int arrivals = complete ? 1 : 1 + kIncomplete;
@@ -84,8 +86,8 @@ SHUTTLE_HD void signal_if_last(const B& block, const Call& call, int pending_slo
 }
 
 /// For a block's last thread.
-template <Block B>
-SHUTTLE_HD void keep_records(const B& block, const Call& call, const CallRecord& call_record,
+template <Block B, Variant V>
+SHUTTLE_HD void keep_records(const B& block, const Call<V>& call, const CallRecord& call_record,
                              bool complete, const Traffic& traffic) {
   std::uint64_t total = 0;
   for (int i = 0; i < warps_in_block(block); ++i) total += traffic[i];
@@ -96,8 +98,8 @@ SHUTTLE_HD void keep_records(const B& block, const Call& call, const CallRecord&
 }  // namespace detail
 
 /// Every block of a send ends here, each warp with the bytes that it `sent`.
-template <Block B>
-SHUTTLE_HD void end_send(const B& block, const Call& call, const CommonArgs& args, bool complete,
+template <Block B, Variant V>
+SHUTTLE_HD void end_send(const B& block, const Call<V>& call, const CommonArgs& args, bool complete,
                          std::uint64_t sent, Traffic& traffic) {
   if (is_leader(block.warp())) traffic[warp_in_block(block)] = sent;
   // This barrier also makes the leader's release cover the whole block's stores.

@@ -46,7 +46,7 @@ struct StagingOptions {
   bool source_regions = false;
   std::int64_t source_region_bytes = 0;
 
-  static StagingOptions of(const Context& context) {
+  static StagingOptions of(const GroupContext& context) {
     return {context.spans_nodes(),
             {context.flagged_packets()},
             context.on_rails() ? context.local_ranks() : 1,
@@ -58,7 +58,8 @@ struct StagingOptions {
 };
 
 /// Whether a dispatch's counts are at the start of its lists, and not in the NodeHeaders.
-SHUTTLE_HD bool counts_in_lists(const Context& context) {
+template <Variant V>
+SHUTTLE_HD bool counts_in_lists(const Context<V>& context) {
   return context.spans_nodes() || context.masking();
 }
 
@@ -92,9 +93,13 @@ class DispatchStaging {
     return pair_index * list_step_;
   }
   // These two are within a list.
-  [[nodiscard]] SHUTTLE_HD int count(int expert) const { return packet_layout_(4 * expert); }
+  template <Variant V = AnyGroup>
+  [[nodiscard]] SHUTTLE_HD int count(int expert) const {
+    return packet_layout_.in<V>()(4 * expert);
+  }
+  template <Variant V = AnyGroup>
   [[nodiscard]] SHUTTLE_HD int entry(int index) const {
-    return packet_layout_(counts_bytes_ + index * kEntryBytes);
+    return packet_layout_.in<V>()(counts_bytes_ + index * kEntryBytes);
   }
   /// The part of a list that is sent.
   [[nodiscard]] SHUTTLE_HD int list_extent(int entries) const {
@@ -148,8 +153,9 @@ class CombineStaging {
   SHUTTLE_HD static int bounds_bytes(int hidden) { return 4 * (hidden / kGroupChannels); }
 
   /// Where the slots of the origin with that local rank start.
+  template <Variant V = AnyGroup>
   [[nodiscard]] SHUTTLE_HD std::int64_t origin(int local_rank) const {
-    return kMaySpanNodes ? local_rank * origin_bytes_ : 0;
+    return V::kMaySpanNodes ? local_rank * origin_bytes_ : 0;
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t slot(int token, int lane) const {
     return (std::int64_t{token} * lanes_ + lane) * slot_bytes_;

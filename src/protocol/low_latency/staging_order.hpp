@@ -25,7 +25,8 @@ SHUTTLE_HD bool is_index_block(const B& block) {
   return block.index() == block.count() - 1;
 }
 
-SHUTTLE_HD void raise_out_of_order(const Call& call) {
+template <Variant V>
+SHUTTLE_HD void raise_out_of_order(const Call<V>& call) {
   call.raise({.cause = Cause::kOutOfOrder, .culprit = call.context().rank});
 }
 
@@ -35,7 +36,8 @@ SHUTTLE_HD std::uint32_t flight_bits(int pending_slot, std::uint64_t epoch) {
 }
 
 /// The same on every rank, different for every dispatch, and never 0.
-SHUTTLE_HD std::uint64_t handle_id(const Call& call) {
+template <Variant V>
+SHUTTLE_HD std::uint64_t handle_id(const Call<V>& call) {
   return (call.context().identity ^ call.epoch() << 1U) | 1U;
 }
 

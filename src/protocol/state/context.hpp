@@ -2,26 +2,16 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <variant>
 
 #include "protocol/state/control_block.hpp"
 #include "protocol/state/host_status.hpp"
 
 namespace shuttle::protocol {
-
-// What a block's scratch memory must have room for.
-constexpr int kScratchRanks = kMaySpanNodes ? kMaxRanks : kMaxRanksPerNode;
-constexpr int kScratchNodes = kMaySpanNodes ? kMaxNodes : 1;
-
-/// On one node the low-latency kernels also have a build in which the branches for masks fold away,
-/// so that a communicator without masks does not pay for them.
-#if defined(SHUTTLE_WITHOUT_MASKS) && !defined(SHUTTLE_ACROSS_NODES)
-constexpr bool kMayMask = false;
-#else
-constexpr bool kMayMask = true;
-#endif
 
 inline constexpr int kHeapPageBytes = 4096;
 
@@ -41,7 +31,7 @@ struct NetworkView {
 };
 
 /// A rank's view of its node. Every address is in its own mapping, and is indexed by local rank.
-struct Context : RankTopology {
+struct NodeView {
   std::uint64_t identity = 0;  // Random, and the same on every rank.
   std::uint64_t timeout_ns = 0;
   std::uint64_t warning_ns = 0;
@@ -54,13 +44,34 @@ struct Context : RankTopology {
   bool captured = false;        // Whether this launch is captured in a graph.
   std::uint32_t launch = 0;     // The low bits of this launch's number.
   PerLocalRank<ControlBlock*> controls{};
+};
 
-  /// Not in a low-latency stage.
-  [[nodiscard]] SHUTTLE_HD std::byte* heap(int owner) const;
-  [[nodiscard]] SHUTTLE_HD std::int64_t heap_bytes(int owner) const;
+/// A launch takes longer the more parameters it has, so a context holds only what its variant uses.
+template <Variant V>
+struct Context : BasicTopology<V>, NodeView {
+  using BasicTopology<V>::rank, BasicTopology<V>::local_rank, BasicTopology<V>::local_rank_of,
+      BasicTopology<V>::same_node, BasicTopology<V>::spans_nodes;
+
+  [[no_unique_address]] std::conditional_t<V::kMaySpanNodes, NetworkView, std::monostate>
+      network_view{};
+
+  static Context of(const Context<AnyGroup>& whole) {
+    const auto topology = std::bit_cast<BasicTopology<V>, RankTopology>(whole);
+    if constexpr (V::kMaySpanNodes) {
+      return {topology, whole, whole.network_view};
+    } else {
+      return {topology, whole};
+    }
+  }
 
   /// Only where the group spans nodes.
-  [[nodiscard]] SHUTTLE_HD const NetworkView& network() const;
+  [[nodiscard]] SHUTTLE_HD const NetworkView& network() const {
+    if constexpr (V::kMaySpanNodes) {
+      return network_view;
+    } else {
+      __builtin_unreachable();
+    }
+  }
   /// Whether this rank sends puts to `peer` over the network.
   [[nodiscard]] SHUTTLE_HD bool writes_to(int peer) const {
     return !same_node(peer) && (network().all_pairs || local_rank_of(peer) == local_rank());
@@ -69,7 +80,7 @@ struct Context : RankTopology {
     return spans_nodes() && network().flagged_packets;
   }
 
-  [[nodiscard]] SHUTTLE_HD bool masking() const { return kMayMask && masks; }
+  [[nodiscard]] SHUTTLE_HD bool masking() const { return V::kMayMask && masks; }
   /// A rank never counts itself as masked.
   [[nodiscard]] SHUTTLE_HD bool masked(int peer) const {
     return masking() && peer != rank && state().masked[peer].read() != 0;
@@ -92,31 +103,22 @@ struct Context : RankTopology {
   }
 };
 
-struct NodeContext : Context {
+/// For the stages that reach their local peers' tensors in place.
+template <Variant V>
+struct HeapContext : Context<V> {
   PerLocalRank<std::byte*> heaps{};
   PerLocalRank<std::uint32_t> heap_pages{};
+
+  static HeapContext of(const HeapContext<AnyGroup>& whole) {
+    return {Context<V>::of(whole), whole.heaps, whole.heap_pages};
+  }
+
+  [[nodiscard]] SHUTTLE_HD std::int64_t heap_bytes(int owner) const {
+    return std::int64_t{heap_pages[owner]} * kHeapPageBytes;
+  }
 };
 
-/// What the host holds. A launch takes longer the more parameters it has, so a kernel for one node
-/// takes only the base that it uses.
-struct GroupContext : NodeContext {
-  NetworkView network_view;
-};
-using KernelContext = std::conditional_t<kMaySpanNodes, GroupContext, NodeContext>;
-using LowLatencyContext = std::conditional_t<kMaySpanNodes, GroupContext, Context>;
-
-// NOLINTBEGIN(cppcoreguidelines-pro-type-static-cast-downcast): see GroupContext.
-SHUTTLE_HD std::byte* Context::heap(int owner) const {
-  return static_cast<const NodeContext*>(this)->heaps[owner];
-}
-
-SHUTTLE_HD std::int64_t Context::heap_bytes(int owner) const {
-  return std::int64_t{static_cast<const NodeContext*>(this)->heap_pages[owner]} * kHeapPageBytes;
-}
-
-SHUTTLE_HD const NetworkView& Context::network() const {
-  return static_cast<const GroupContext*>(this)->network_view;
-}
-// NOLINTEND(cppcoreguidelines-pro-type-static-cast-downcast)
+/// What the host holds. Each stage gets the part `of` it that it declares.
+using GroupContext = HeapContext<AnyGroup>;
 
 }  // namespace shuttle::protocol

@@ -10,7 +10,8 @@
 namespace shuttle::protocol {
 
 /// The text of the last call that `peer` refused.
-SHUTTLE_HD SharedReason& reason_of(const Context& context, int peer) {
+template <Variant V>
+SHUTTLE_HD SharedReason& reason_of(const Context<V>& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
   if (context.same_node(peer)) return context.controls[local_rank]->state.reason;
   const NetworkView& network = context.network();
@@ -29,7 +30,8 @@ SHUTTLE_HD void write_abort(AbortMessage& abort_message, const HostStatus& recor
   abort_message.raised.post(max<std::uint64_t>(position, 1));
 }
 
-SHUTTLE_HD void put_abort_on_rail(const Context& context, std::uint64_t position) {
+template <Variant V>
+SHUTTLE_HD void put_abort_on_rail(const Context<V>& context, std::uint64_t position) {
   const NetworkView& network = context.network();
   const std::int64_t offset = network.layout.abort_message(context.node());
   write_abort(network.at<AbortMessage>(context.local_rank(), offset), *context.host_status,
@@ -50,7 +52,8 @@ SHUTTLE_HD void put_abort_on_rail(const Context& context, std::uint64_t position
 /// Fails this rank in the call at `position`, unless it has failed already. A rank that only heard
 /// of the fault passes it on too: its local peers must know that it has stopped before its caller
 /// is free to reuse the memory that they may still read.
-SHUTTLE_COLD void broadcast_abort(const Context& context, std::uint64_t position, Fault fault,
+template <Variant V>
+SHUTTLE_COLD void broadcast_abort(const Context<V>& context, std::uint64_t position, Fault fault,
                                   SharedReason& reason) {
   if (context.state().failed.swap(1) != 0) return;
   HostStatus& host_status = *context.host_status;
@@ -79,7 +82,8 @@ namespace detail {
 
 /// Fails this rank if the message holds an abort for this call or an earlier one. A peer that
 /// failed in a later call did its part of this one, which can still succeed.
-SHUTTLE_HD bool accept_abort(const Context& context, CallPosition here, int from,
+template <Variant V>
+SHUTTLE_HD bool accept_abort(const Context<V>& context, CallPosition here, int from,
                              AbortMessage& abort_message) {
   const std::uint64_t raised = abort_message.raised.read();
   if (raised == 0 || raised > here.position) return false;
@@ -103,7 +107,8 @@ SHUTTLE_HD bool accept_abort(const Context& context, CallPosition here, int from
 }  // namespace detail
 
 /// Fails this rank if a local peer has failed in this call or before, and returns whether it did.
-SHUTTLE_HD bool accept_local_abort(const Context& context, CallPosition here) {
+template <Variant V>
+SHUTTLE_HD bool accept_local_abort(const Context<V>& context, CallPosition here) {
   for (const int local_rank : range(context.local_ranks())) {
     if (detail::accept_abort(context, here, context.local_peer(local_rank),
                              context.peer_signals().abort_messages[local_rank]))
@@ -113,13 +118,15 @@ SHUTTLE_HD bool accept_local_abort(const Context& context, CallPosition here) {
 }
 
 /// The same, not inlined, so that it adds little code to a stage's own body.
-SHUTTLE_COLD bool poll_abort(const Context& context, CallPosition here) {
+template <Variant V>
+SHUTTLE_COLD bool poll_abort(const Context<V>& context, CallPosition here) {
   return accept_local_abort(context, here);
 }
 
 /// The same for ranks of other nodes. It looks into the RDMA buffer of every local peer, since the
 /// one that an abort message landed on may not be in a call.
-SHUTTLE_HD bool accept_remote_abort(const Context& context, CallPosition here) {
+template <Variant V>
+SHUTTLE_HD bool accept_remote_abort(const Context<V>& context, CallPosition here) {
   const NetworkView& network = context.network();
   for (const int local_rank : range(context.local_ranks())) {
     if (here.tolerates_loss && context.masked(context.local_peer(local_rank))) continue;
@@ -143,7 +150,8 @@ SHUTTLE_HD bool accept_remote_abort(const Context& context, CallPosition here) {
 /// After a graph's replay no host code runs that could tell the caller. A captured stage therefore
 /// runs until the watchdog has ended the process, unless the caller has aborted and so expects
 /// invalid results.
-SHUTTLE_COLD void hold_stream(const Context& context) {
+template <Variant V>
+SHUTTLE_COLD void hold_stream(const Context<V>& context) {
   constexpr std::uint64_t kLongestNanos = 20'000'000'000;  // The watchdog acts well before.
   constexpr std::uint64_t kPollsPerCheck = 256;            // Of the host's memory.
   HostStatus& host_status = *context.host_status;

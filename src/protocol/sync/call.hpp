@@ -18,17 +18,18 @@ SHUTTLE_HD std::uint64_t whole_calls(std::uint64_t epoch) {
   return ceil_div<std::uint64_t>(epoch, kStagingBuffers) * kWholeCall;
 }
 
+template <Variant V>
 class Call {
  public:
   /// The rank's next call. Each mode counts its own epochs. They advance only in the last block of
   /// a stage, so all threads read the same.
-  SHUTTLE_HD Call(const Context& context, Operation operation)
+  SHUTTLE_HD Call(const Context<V>& context, Operation operation)
       : Call(context, operation,
              (is_low_latency(operation) ? context.state().sent : context.state().epoch) + 1) {}
-  SHUTTLE_HD Call(const Context& context, Operation operation, std::uint64_t epoch)
+  SHUTTLE_HD Call(const Context<V>& context, Operation operation, std::uint64_t epoch)
       : context_(&context), epoch_(epoch), operation_(operation) {}
 
-  [[nodiscard]] SHUTTLE_HD const Context& context() const { return *context_; }
+  [[nodiscard]] SHUTTLE_HD const Context<V>& context() const { return *context_; }
   [[nodiscard]] SHUTTLE_HD std::uint64_t epoch() const { return epoch_; }
   [[nodiscard]] SHUTTLE_HD Operation operation() const { return operation_; }
   /// Its number among the calls of both modes.
@@ -64,7 +65,7 @@ class Call {
   }
   [[nodiscard]] SHUTTLE_HD HeaderMessage& header_message(int from) const {
     if (!context_->spans_nodes()) return header_message(from, context_->rank);
-    return network().at<HeaderMessage>(
+    return network().template at<HeaderMessage>(
         context_->local_rank_of(from),
         network().layout.header_message(epoch_, context_->node_of(from)));
   }
@@ -79,13 +80,14 @@ class Call {
   [[nodiscard]] SHUTTLE_HD NetHeader& net_header_for(int to) const {
     const RdmaLayout& layout = network().layout;
     return context_->same_node(to)
-               ? network().at<NetHeader>(context_->local_rank_of(to),
-                                         layout.net_header(Side::kIn, epoch_, context_->rank))
-               : network().at<NetHeader>(context_->local_rank(),
-                                         layout.net_header(Side::kOut, epoch_, to));
+               ? network().template at<NetHeader>(
+                     context_->local_rank_of(to),
+                     layout.net_header(Side::kIn, epoch_, context_->rank))
+               : network().template at<NetHeader>(context_->local_rank(),
+                                                  layout.net_header(Side::kOut, epoch_, to));
   }
   [[nodiscard]] SHUTTLE_HD NetHeader& net_header(int from) const {
-    return network().at<NetHeader>(
+    return network().template at<NetHeader>(
         context_->ingress_local_rank(from),
         network().layout.net_header(Side::kIn, epoch_, context_->pair_index(from, context_->rank)));
   }
@@ -106,7 +108,7 @@ class Call {
   /// Whether that header has arrived. In a low-latency call the rows have then arrived too, unless
   /// they travel in flagged packets.
   [[nodiscard]] SHUTTLE_HD bool opened(int from) const {
-    const Context& context = *context_;
+    const Context<V>& context = *context_;
     if (!is_low_latency(operation_)) {
       if (!context.spans_nodes()) return header_message(from).posted.reached(epoch_);
       const int signal = network().layout.header_signal(epoch_, context.node_of(from));
@@ -169,7 +171,7 @@ class Call {
  private:
   [[nodiscard]] SHUTTLE_HD const NetworkView& network() const { return context_->network(); }
 
-  const Context* context_;
+  const Context<V>* context_;
   std::uint64_t epoch_;
   Operation operation_;
 };

@@ -11,8 +11,9 @@ namespace shuttle::protocol {
 /// Signals the calls that a peer missed while it was masked. They have no headers, so a peer that
 /// is still in one of them takes no rows from this rank. Across nodes the put is fenced: otherwise
 /// it could complete the count of an older call whose rows are still on their way.
-SHUTTLE_HD void catch_up(const Call& call, int peer) {
-  const Context& context = call.context();
+template <Variant V>
+SHUTTLE_HD void catch_up(const Call<V>& call, int peer) {
+  const Context<V>& context = call.context();
   std::uint64_t& told = context.state().told[peer];
   const std::uint64_t last = call.epoch() - 1;
   if (told == last) return;

@@ -25,7 +25,8 @@ struct CheckedIds {
 
   /// Fails the call if any block found a bad id, naming the first. For one thread of the last
   /// block.
-  SHUTTLE_HD void report(const Call& call) const {
+  template <Variant V>
+  SHUTTLE_HD void report(const Call<V>& call) const {
     const std::int64_t from_end = call.context().state().bad_id.swap(0);
     if (from_end == 0) return;
     const auto entry = static_cast<int>(entries() - from_end);

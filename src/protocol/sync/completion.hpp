@@ -23,9 +23,9 @@ SHUTTLE_HD bool ends_last(const B& block, State& state) {
 }
 
 /// Tells every local peer that this rank has finished with its memory. A failed rank never does.
-template <ThreadGroup T>
-SHUTTLE_HD void post_done(const T& group, const Call& call) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void post_done(const T& group, const Call<V>& call) {
+  const Context<V>& context = call.context();
   for (const int step : strided(group, context.local_ranks())) {
     if (call.failed()) continue;
     const int peer = context.staggered_local_rank(step);
@@ -34,9 +34,9 @@ SHUTTLE_HD void post_done(const T& group, const Call& call) {
 }
 
 /// Waits until every local peer has finished with this rank's memory. False if the call has failed.
-template <ThreadGroup T>
-SHUTTLE_HD bool await_done(const T& group, const Call& call) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD bool await_done(const T& group, const Call<V>& call) {
+  const Context<V>& context = call.context();
   SpinWait spin_wait;
   bool healthy = !call.failed();
   const int lag = SHUTTLE_FAULT(stale_done_accepted) ? 1 : 0;
@@ -50,7 +50,8 @@ SHUTTLE_HD bool await_done(const T& group, const Call& call) {
 }
 
 /// Adds what this thread counted to the rank's bytes between ranks.
-SHUTTLE_HD void count_traffic(const Context& context, std::uint64_t bytes) {
+template <Variant V>
+SHUTTLE_HD void count_traffic(const Context<V>& context, std::uint64_t bytes) {
   if (bytes != 0) context.state().bytes_between_ranks.add(bytes);
 }
 

@@ -8,8 +8,9 @@ namespace shuttle::protocol {
 
 struct ConnectCheckArgs {};
 
-template <ThreadSet C>
-SHUTTLE_HD void run_connect_check(const C& threads, const Context& context) {
+template <ThreadSet C, Variant V>
+SHUTTLE_HD void run_connect_check(const C& threads, const Context<V>& context,
+                                  const ConnectCheckArgs& /*args*/) {
   if (!context.spans_nodes()) return;
   const Call call(context, Operation::kPlan);
   const SignalOp signal_op = SignalOp::of(context.network().layout.connect_signal(context.rank));

@@ -13,7 +13,8 @@ namespace detail {
 
 /// The signal that holds `peer`'s refusal mark for this rank. On rails a node's ranks share one,
 /// which is safe because marks differ between ranks only with masks, and rails have none.
-SHUTTLE_HD Signal& refusals_of(const Context& context, int peer) {
+template <Variant V>
+SHUTTLE_HD Signal& refusals_of(const Context<V>& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
   if (context.same_node(peer)) return context.peer_signals().refused[local_rank];
   const NetworkView& network = context.network();
@@ -24,7 +25,8 @@ SHUTTLE_HD Signal& refusals_of(const Context& context, int peer) {
 /// Whether `peer` has refused the call of that number, or a later one. If so, its earlier calls
 /// have arrived: each RDMA buffer that they land in has its own refusal signal, which its proxy
 /// raises after the signals of those calls.
-SHUTTLE_HD bool has_refused(const Context& context, int peer, std::uint64_t sequence) {
+template <Variant V>
+SHUTTLE_HD bool has_refused(const Context<V>& context, int peer, std::uint64_t sequence) {
   const std::uint64_t mark = refusal_mark(sequence);
   if (!refusals_of(context, peer).reached(mark)) return false;
   if (context.same_node(peer)) return true;
@@ -35,7 +37,8 @@ SHUTTLE_HD bool has_refused(const Context& context, int peer, std::uint64_t sequ
 
 /// Waits briefly for the text of a refusal, which the rank's next header can overtake on the
 /// network. The call fails whether or not the text arrives.
-SHUTTLE_HD void await_reason(const Context& context, int peer, std::uint64_t sequence) {
+template <Variant V>
+SHUTTLE_HD void await_reason(const Context<V>& context, int peer, std::uint64_t sequence) {
   constexpr std::uint64_t kLongestNanos = 200'000'000;
   if (!context.spans_nodes()) return;
   const std::uint64_t end = now_ns() + kLongestNanos;
@@ -45,8 +48,9 @@ SHUTTLE_HD void await_reason(const Context& context, int peer, std::uint64_t seq
 
 /// Fails the call, and returns true, if a rank refused it, or if ranks made calls of different
 /// modes and enough headers have arrived to tell which ranks are in the minority.
-SHUTTLE_COLD bool ranks_diverged(Call call) {
-  const Context& context = call.context();
+template <Variant V>
+SHUTTLE_COLD bool ranks_diverged(Call<V> call) {
+  const Context<V>& context = call.context();
   const bool low_latency = is_low_latency(call.operation());
   const Call other(context, low_latency ? Operation::kPlan : Operation::kLowLatencyDispatch);
   // A receive may come after further calls, so it reads its number from its own header.
@@ -108,7 +112,8 @@ SHUTTLE_HD bool acceptable(const CallHeader& theirs, const CallHeader& mine) {
 }
 
 /// The lowest rank among those that hold the most common value of `field`.
-SHUTTLE_COLD int majority(const Call& call, Field field) {
+template <Variant V>
+SHUTTLE_COLD int majority(const Call<V>& call, Field field) {
   int best = 0;
   int best_votes = 0;
   for (const int rank : range(call.context().ranks)) {
@@ -126,9 +131,9 @@ SHUTTLE_COLD int majority(const Call& call, Field field) {
   return best;
 }
 
-template <ThreadGroup T>
-SHUTTLE_HD void post_in_node(const T& group, const Call& call, const CallHeader& header) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void post_in_node(const T& group, const Call<V>& call, const CallHeader& header) {
+  const Context<V>& context = call.context();
   for (const int step : strided(group, context.ranks)) {
     HeaderMessage& header_message = call.header_message(context.rank, context.staggered(step));
     header_message.header = header;
@@ -138,11 +143,11 @@ SHUTTLE_HD void post_in_node(const T& group, const Call& call, const CallHeader&
 
 /// One copy of the header serves all: local peers read it in this rank's RDMA buffer, and the ranks
 /// of another node in that of its rail peer there.
-template <Block B>
-SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call& call, const CallHeader& header,
+template <Block B, Variant V>
+SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call<V>& call, const CallHeader& header,
                                      int counts) {
   if (warp_in_block(block) != 0) return;
-  const Context& context = call.context();
+  const Context<V>& context = call.context();
   const RdmaLayout& layout = context.network().layout;
   const int signal = layout.header_signal(call.epoch(), context.node());
   if (is_leader(block)) {
@@ -157,8 +162,8 @@ SHUTTLE_HD void post_in_rdma_buffers(const B& block, const Call& call, const Cal
 
 /// Records how long this thread's missing headers have been awaited, since `start` or else from
 /// now. Returns the start.
-template <ThreadSet C>
-SHUTTLE_COLD std::uint64_t record_waits(C threads, Call call, std::uint64_t start) {
+template <ThreadSet C, Variant V>
+SHUTTLE_COLD std::uint64_t record_waits(C threads, Call<V> call, std::uint64_t start) {
   const std::uint64_t now = now_ns();
   if (start == 0) return now;
   for (const int peer : strided(threads, call.context().ranks)) {
@@ -172,7 +177,8 @@ SHUTTLE_COLD std::uint64_t record_waits(C threads, Call call, std::uint64_t star
 }  // namespace detail
 
 /// Why the headers are not acceptable. Every rank has the same ones, and so names the same culprit.
-SHUTTLE_COLD Fault diagnose(Call call) {
+template <Variant V>
+SHUTTLE_COLD Fault diagnose(Call<V> call) {
   const int ranks = call.context().ranks;
   for (const int i : range(kFields)) {
     const auto field = static_cast<Field>(i);
@@ -215,8 +221,8 @@ SHUTTLE_COLD Fault diagnose(Call call) {
 /// Waits for the headers of this thread's part of the ranks. False if the call has failed. One
 /// block of the rank `keeps_time`: in the flight recorder, and in the caller's `waits` if there are
 /// any.
-template <ThreadSet C>
-[[nodiscard]] SHUTTLE_HD bool await_headers(const C& threads, const Call& call, bool keeps_time,
+template <ThreadSet C, Variant V>
+[[nodiscard]] SHUTTLE_HD bool await_headers(const C& threads, const Call<V>& call, bool keeps_time,
                                             std::int64_t* waits = nullptr) {
   constexpr std::uint32_t kPollsPerRecord = 16;  // A wait that is soon over never reads the clock.
   SpinWait spin_wait;
@@ -243,10 +249,10 @@ template <ThreadSet C>
 /// Exactly one block of the rank `posts_header`. The header's signal covers all that the block
 /// wrote before, its `counts` included. Being in stream order, it also says that the rank's
 /// tensors, its window and its RDMA rings are ready for peers.
-template <Block B>
-SHUTTLE_HD bool handshake(const B& block, const Call& call, CallHeader header,
+template <Block B, Variant V>
+SHUTTLE_HD bool handshake(const B& block, const Call<V>& call, CallHeader header,
                           const CallRecord& call_record, bool posts_header, int counts = 0) {
-  const Context& context = call.context();
+  const Context<V>& context = call.context();
   header[Field::kSequence] = static_cast<std::int64_t>(call.sequence());
   header[Field::kOperation] = static_cast<std::int64_t>(call.operation());
   if (!block.all(!call.failed())) return false;

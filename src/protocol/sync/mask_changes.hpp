@@ -22,7 +22,8 @@ struct MaskArgs {
 namespace detail {
 
 /// A call that cannot go on without the peer fails, as if its own wait had expired.
-SHUTTLE_HD void lose_or_fail(const Context& context, const MaskArgs& args) {
+template <Variant V>
+SHUTTLE_HD void lose_or_fail(const Context<V>& context, const MaskArgs& args) {
   const Call call(context, args.operation);
   if (call.tolerates_loss()) return lose(context, args.peer, Mask::kTimedOut);
   call.raise({.cause = Cause::kTimeout,
@@ -35,8 +36,8 @@ SHUTTLE_HD void lose_or_fail(const Context& context, const MaskArgs& args) {
 
 }  // namespace detail
 
-template <ThreadSet C>
-SHUTTLE_HD void run_masks(const C& threads, const Context& context, const MaskArgs& args) {
+template <ThreadSet C, Variant V>
+SHUTTLE_HD void run_masks(const C& threads, const Context<V>& context, const MaskArgs& args) {
   for (const int peer : strided(threads, args.action == MaskArgs::kRead ? context.ranks : 0)) {
     args.out[peer] = static_cast<std::int32_t>(context.state().masked[peer].read());
   }

@@ -8,13 +8,15 @@
 namespace shuttle::protocol {
 
 /// Copies the flight recorder to the host, at most once for the call at `position`.
-SHUTTLE_HD void publish_flight_recorder(const Context& context, std::uint64_t position) {
+template <Variant V>
+SHUTTLE_HD void publish_flight_recorder(const Context<V>& context, std::uint64_t position) {
   State& state = context.state();
   if (state.flight_recorder_copied.swap(position) == position) return;
   state.flight_recorder.copy_to(context.host_status->flight_recorder, context.ranks);
 }
 
-SHUTTLE_HD void set_mask(const Context& context, int peer, Mask mask) {
+template <Variant V>
+SHUTTLE_HD void set_mask(const Context<V>& context, int peer, Mask mask) {
   const std::uint32_t masked = mask == Mask::kNone ? 0 : 1;
   context.state().masked[peer].write(masked);
   context.host_status->masks[peer].write(static_cast<std::uint64_t>(mask));
@@ -25,7 +27,8 @@ SHUTTLE_HD void set_mask(const Context& context, int peer, Mask mask) {
 
 /// Masks a peer that a call cannot count on. It ignores this rank itself, since a rank that has
 /// failed also finds its own abort message.
-SHUTTLE_COLD void lose(const Context& context, int peer, Mask why) {
+template <Variant V>
+SHUTTLE_COLD void lose(const Context<V>& context, int peer, Mask why) {
   if (peer == context.rank || context.masked(peer)) return;
   context.state().flight_recorder.copy_to(context.host_status->flight_recorder, context.ranks);
   set_mask(context, peer, why);

@@ -27,7 +27,8 @@ concept DevicePort = requires(const P port, const Put request, const SomeWarp& w
 /// watchdog has been seen to run.
 class ProxyDeadline {
  public:
-  [[nodiscard]] SHUTTLE_HD bool passed(const Context& context) {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool passed(const Context<V>& context) {
     constexpr std::uint64_t kLongestPollNanos = 10'000'000;
     constexpr std::uint64_t kResumptionNanos = 500'000'000;
     const std::uint64_t before = std::exchange(polled_, now_ns());
@@ -49,7 +50,8 @@ namespace detail {
 
 /// Waits until the proxy has taken `count` commands. It needs no peer for that, so a deadline that
 /// passes here means that the proxy has stopped, and no later wait is worth starting.
-SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
+template <Variant V>
+SHUTTLE_COLD bool await_room(const Context<V>& context, std::uint64_t count) {
   NetworkState& state = context.state().network;
   ProxyDeadline deadline;
   for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
@@ -65,7 +67,7 @@ SHUTTLE_COLD bool await_room(const Context& context, std::uint64_t count) {
 }
 
 /// Hands puts to the proxy thread, through its FIFO.
-template <typename C>
+template <Variant V>
 struct ProxyPort {
   [[nodiscard]] SHUTTLE_HD bool put(const Put& request) const {
     NetworkState& state = context->state().network;
@@ -100,12 +102,12 @@ struct ProxyPort {
     return true;
   }
 
-  const C* context;
+  const Context<V>* context;
 };
 
 #if defined(__CUDA_ARCH__) && defined(SHUTTLE_GPU_PORTS)
 /// Issues puts itself, through the port that is linked into this image.
-template <typename C>
+template <Variant V>
 struct GpuPort {
   [[nodiscard]] SHUTTLE_HD bool put(const Put& request) const {
     gpu_port::put(context->network().port, request);
@@ -129,30 +131,31 @@ struct GpuPort {
     return true;
   }
 
-  const C* context;
+  const Context<V>* context;
 };
 #endif
 
-template <typename C, typename Use>
-SHUTTLE_HD bool with_port(const C& context, Use use) {
+template <Variant V, typename Use>
+SHUTTLE_HD bool with_port(const Context<V>& context, Use use) {
 #if defined(__CUDA_ARCH__) && defined(SHUTTLE_GPU_PORTS)
-  if (!context.network().port.has_proxy) return use(GpuPort<C>{&context});
+  if (!context.network().port.has_proxy) return use(GpuPort<V>{&context});
 #endif
-  return use(ProxyPort<C>{&context});
+  return use(ProxyPort<V>{&context});
 }
 
 }  // namespace detail
 
 /// Starts a put of bytes that this thread has stored or acquired. False if the port is stuck.
-[[nodiscard]] SHUTTLE_HD bool put(const Context& context, const Put& request) {
+template <Variant V>
+[[nodiscard]] SHUTTLE_HD bool put(const Context<V>& context, const Put& request) {
   context.state().network.bytes.add(request.bytes);
   return detail::with_port(context, [&](DevicePort auto port) { return port.put(request); });
 }
 
 /// The same for `count` puts, which `put_at(i)` describes, of bytes that any of the warp has
 /// stored.
-template <Warp W, typename PutAt>
-[[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context& context, int count,
+template <Warp W, Variant V, typename PutAt>
+[[nodiscard]] SHUTTLE_HD bool put_each(const W& warp, const Context<V>& context, int count,
                                        PutAt put_at) {
   warp.sync();
   return detail::with_port(
@@ -160,13 +163,14 @@ template <Warp W, typename PutAt>
 }
 
 /// Returns once all of the rank's puts so far have landed, or when `keep_waiting(peer)` is false.
-template <typename KeepWaiting>
-[[nodiscard]] SHUTTLE_HD bool flush(const Context& context, KeepWaiting keep_waiting) {
+template <Variant V, typename KeepWaiting>
+[[nodiscard]] SHUTTLE_HD bool flush(const Context<V>& context, KeepWaiting keep_waiting) {
   return detail::with_port(context, [&](DevicePort auto port) { return port.flush(keep_waiting); });
 }
 
 /// The put that copies what lies at `offset` to the same offset on a rail peer.
-SHUTTLE_HD Put along_rail(const Context& context, int step, std::int64_t offset, int bytes,
+template <Variant V>
+SHUTTLE_HD Put along_rail(const Context<V>& context, int step, std::int64_t offset, int bytes,
                           SignalOp signal_op) {
   return {context.rail_peer(context.staggered_node(step)), bytes, offset, offset, signal_op};
 }

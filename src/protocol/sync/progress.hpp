@@ -20,7 +20,8 @@ struct ProgressReport {
 class Progress {
  public:
   /// Call after each piece that has moved.
-  SHUTTLE_HD void note(const Call& call) {
+  template <Variant V>
+  SHUTTLE_HD void note(const Call<V>& call) {
     const auto now = static_cast<std::uint32_t>(now_ticks() >> kTickBits) | 1U;
     if (last_ != 0 && now - last_ <= 2) return;
     if (last_ != 0) report(call, now);
@@ -28,7 +29,8 @@ class Progress {
   }
 
   /// For a stage that waits for nobody, and so can be slow only on a CPU.
-  SHUTTLE_HD void note_on_cpu([[maybe_unused]] const Call& call) {
+  template <Variant V>
+  SHUTTLE_HD void note_on_cpu([[maybe_unused]] const Call<V>& call) {
 #ifndef __CUDA_ARCH__
     note(call);
 #endif
@@ -37,7 +39,8 @@ class Progress {
  private:
   static constexpr int kTickBits = 23;
 
-  SHUTTLE_COLD static void report(Call call, std::uint32_t time) {
+  template <Variant V>
+  SHUTTLE_COLD static void report(Call<V> call, std::uint32_t time) {
     const ProgressReport report{static_cast<std::uint32_t>(call.position()), time};
     call.context().host_status->progress.write(std::bit_cast<std::uint64_t>(report));
   }

@@ -20,14 +20,15 @@ SHUTTLE_HD std::uint64_t refusal_mark(std::uint64_t sequence, bool masked = fals
 
 namespace detail {
 
-SHUTTLE_HD std::uint64_t mark_for(const Context& context, int peer, std::uint64_t sequence) {
+template <Variant V>
+SHUTTLE_HD std::uint64_t mark_for(const Context<V>& context, int peer, std::uint64_t sequence) {
   return refusal_mark(sequence, context.state().masked[peer].read() != 0);
 }
 
 /// Signals the missed calls first. Otherwise a peer that is still in one of them would take this
 /// refusal for that call's.
-template <ThreadGroup T>
-SHUTTLE_HD void catch_up_unmasked(const T& group, const Context& context) {
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void catch_up_unmasked(const T& group, const Context<V>& context) {
   const Call next(context, Operation::kLowLatencyDispatch);
   if (!context.masking() || next.failed()) return;
   for (const int peer : strided(group, context.ranks)) {
@@ -38,7 +39,8 @@ SHUTTLE_HD void catch_up_unmasked(const T& group, const Context& context) {
 /// Raises this rank's refusal signal to its mark, on every rank that it puts to. It first waits for
 /// the delivery of all earlier puts. So the refusal cannot overtake an earlier call and be taken
 /// for that call's, and the last refusal's text is free to be overwritten.
-SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& args,
+template <Variant V>
+SHUTTLE_HD void refuse_across_nodes(const Context<V>& context, const RefuseArgs& args,
                                     std::uint64_t sequence) {
   const Call call(context, Operation::kPlan);
   if (call.failed() || !await_delivery(call)) return;
@@ -70,8 +72,8 @@ SHUTTLE_HD void refuse_across_nodes(const Context& context, const RefuseArgs& ar
 
 /// A refusal takes a sequence number but no epoch. Peers that make the call fail on seeing it; if
 /// they all refuse it too, the numbers still agree and the next call goes ahead.
-template <ThreadGroup T>
-SHUTTLE_HD void run_refuse(const T& group, const Context& context, const RefuseArgs& args) {
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void run_refuse(const T& group, const Context<V>& context, const RefuseArgs& args) {
   State& state = context.state();
   if (is_leader(group)) skip_missed_calls(context, args.operation);
   group.sync();  // Every thread must read the numbers that this leaves.

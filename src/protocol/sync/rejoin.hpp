@@ -22,7 +22,8 @@ SHUTTLE_HD void write_rejoin_point(const State& state, RejoinPoint& point) {
 }
 
 /// What `peer` last told this rank, or null.
-SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context& context, int peer) {
+template <Variant V>
+SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context<V>& context, int peer) {
   if (context.same_node(peer))
     return &context.peer_signals().rejoin_points[context.local_rank_of(peer)];
   const NetworkView& network = context.network();
@@ -34,7 +35,8 @@ SHUTTLE_HD RejoinPoint* rejoin_point_of(const Context& context, int peer) {
 }  // namespace detail
 
 /// For one thread. Unmasks every rank, and sends its rejoin point to those that it had left out.
-SHUTTLE_HD void announce_rejoin(const Context& context) {
+template <Variant V>
+SHUTTLE_HD void announce_rejoin(const Context<V>& context) {
   constexpr std::uint64_t kLongestDeliveryNanos = 500'000'000;
   State& state = context.state();
   const Call call(context, Operation::kLowLatencyDispatch);
@@ -71,7 +73,8 @@ SHUTTLE_HD void announce_rejoin(const Context& context) {
 
 /// For one thread, before a low-latency send or a refusal takes its number. A combine belongs to a
 /// dispatch from before the rejoin, as does any call in flight, so with either nothing is skipped.
-SHUTTLE_HD void skip_missed_calls(const Context& context, Operation operation) {
+template <Variant V>
+SHUTTLE_HD void skip_missed_calls(const Context<V>& context, Operation operation) {
   State& state = context.state();
   if (!std::exchange(state.just_rejoined, false)) return;
   if (operation == Operation::kLowLatencyCombine || state.in_flight.read() != 0) return;

@@ -64,8 +64,9 @@ struct alignas(4) SlowWaitState {
 
 /// Inlined, so that it adds no frame to the deepest chain of calls, which must fit CUDA's default
 /// stack of 1 KiB. A larger stack would be reserved for every thread that the GPU can hold.
-SHUTTLE_HD bool accept_any_abort(const Call& call, bool remote_too) {
-  const Context& context = call.context();
+template <Variant V>
+SHUTTLE_HD bool accept_any_abort(const Call<V>& call, bool remote_too) {
+  const Context<V>& context = call.context();
   return (context.peer_signals().any_abort.reached(1) &&
           accept_local_abort(context, call.call_position())) ||
          (context.spans_nodes() && remote_too &&
@@ -73,9 +74,10 @@ SHUTTLE_HD bool accept_any_abort(const Call& call, bool remote_too) {
 }
 
 /// Reports a long wait to the host, reads the host's answer, and decides whether to wait on.
+template <Variant V>
 class HostCheck {
  public:
-  SHUTTLE_HD HostCheck(const Call& call, std::uint64_t waited)
+  SHUTTLE_HD HostCheck(const Call<V>& call, std::uint64_t waited)
       : call_(call), context_(call.context()), waited_(waited) {}
 
   /// Returns what `SlowWaitState::endings` becomes.
@@ -177,15 +179,16 @@ class HostCheck {
     return false;
   }
 
-  const Call& call_;
-  const Context& context_;
+  const Call<V>& call_;
+  const Context<V>& context_;
   std::uint64_t waited_;
 };
 
 // It takes the call by value: an address would force every kernel to keep it in memory.
-SHUTTLE_COLD SlowWaitState slow_path(Call call, Awaited awaited, std::uint64_t waited,
+template <Variant V>
+SHUTTLE_COLD SlowWaitState slow_path(Call<V> call, Awaited awaited, std::uint64_t waited,
                                      bool full_check, SlowWaitState slow_state) {
-  const Context& context = call.context();
+  const Context<V>& context = call.context();
   if (call.failed() || accept_any_abort(call, full_check)) return {0, SlowWaitState::kOver};
   if (waited < min(kLongWaitNanos, context.timeout_ns)) return {};
   const auto interval = static_cast<std::uint16_t>(
@@ -202,12 +205,14 @@ class SpinWait {
  public:
   /// Call after each failed poll. False means that the call has failed and the wait must end. A
   /// call that tolerates loss masks the peer instead, which the caller must look for as it polls.
-  [[nodiscard]] SHUTTLE_HD bool keep_waiting(const Call& call, int peer, Phase phase) {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool keep_waiting(const Call<V>& call, int peer, Phase phase) {
     Awaited awaited;
     awaited.add(peer, phase);
     return keep_waiting(call, awaited);
   }
-  [[nodiscard]] SHUTTLE_HD bool keep_waiting(const Call& call, Awaited awaited) {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool keep_waiting(const Call<V>& call, Awaited awaited) {
     back_off(++polls_);
     if (polls_ % kPollsPerCheck != 0) return true;
     const std::uint64_t now = now_ns();
@@ -218,7 +223,7 @@ class SpinWait {
     // would put this thread behind all the others, also when the host has an answer for it.
     if (now > start_ + kMaxYieldingNanos) polls_ = std::max(polls_, kPollsBeforeSleep);
 #endif
-    const Context& context = call.context();
+    const Context<V>& context = call.context();
     full_check_ = context.spans_nodes() &&
                   now > last_full_check_ + detail::kFullCheckNanosPerRank * context.ranks;
     if (full_check_) last_full_check_ = now;
@@ -228,7 +233,8 @@ class SpinWait {
   }
 
   /// Whether it is time for a full check, to which a caller may add checks of its own.
-  [[nodiscard]] SHUTTLE_HD bool full_check_due(const Call& call) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool full_check_due(const Call<V>& call) const {
     return (polls_ + 1) % kPollsPerCheck == 0 && (full_check_ || !call.context().spans_nodes());
   }
   [[nodiscard]] SHUTTLE_HD std::uint32_t polls() const { return polls_; }
@@ -254,7 +260,8 @@ class SpinWait {
 
 /// For one thread. Waits until the rank's puts so far have landed, except those to masked peers.
 /// False if the call has failed.
-[[nodiscard]] SHUTTLE_HD bool await_delivery(const Call& call) {
+template <Variant V>
+[[nodiscard]] SHUTTLE_HD bool await_delivery(const Call<V>& call) {
   SpinWait spin_wait;
   ProxyDeadline deadline;
   int awaited = -1;

@@ -17,9 +17,10 @@ struct LayoutArgs {
   std::int32_t* tokens_per_node;
 };
 
+template <Variant V>
 struct LayoutScratch {
-  std::array<std::int32_t, kScratchRanks> tokens_per_rank;
-  std::array<std::int32_t, kScratchNodes> tokens_per_node;
+  std::array<std::int32_t, V::kRanks> tokens_per_rank;
+  std::array<std::int32_t, V::kNodes> tokens_per_node;
   PerExpert<std::int32_t> tokens_per_expert;
 };
 
@@ -28,7 +29,8 @@ namespace detail {
 inline constexpr int kMaskRanks = 64;
 
 /// A bit for each of the token's ranks from `first` on. The first pass also counts its experts.
-SHUTTLE_HD std::uint64_t ranks_of(State& state, const LayoutArgs& args, LayoutScratch& scratch,
+template <Variant V>
+SHUTTLE_HD std::uint64_t ranks_of(State& state, const LayoutArgs& args, LayoutScratch<V>& scratch,
                                   int token, int first) {
   std::uint64_t mask = 0;
   for (int entry = token * args.ids.topk; entry < (token + 1) * args.ids.topk; ++entry) {
@@ -41,8 +43,9 @@ SHUTTLE_HD std::uint64_t ranks_of(State& state, const LayoutArgs& args, LayoutSc
   return mask;
 }
 
-SHUTTLE_HD void count_token(const Context& context, const LayoutArgs& args, LayoutScratch& scratch,
-                            int token) {
+template <Variant V>
+SHUTTLE_HD void count_token(const Context<V>& context, const LayoutArgs& args,
+                            LayoutScratch<V>& scratch, int token) {
   int counted_node = -1;
   for (int first = 0; first < context.ranks; first += kMaskRanks) {
     const std::uint64_t mask = ranks_of(context.state(), args, scratch, token, first);
@@ -71,9 +74,9 @@ SHUTTLE_HD void move_totals(const T& group, int count, Counter<std::int32_t>* to
 
 }  // namespace detail
 
-template <Block B>
-SHUTTLE_HD void run_layout(const B& block, const Context& context, const LayoutArgs& args,
-                           LayoutScratch& scratch) {
+template <Block B, Variant V>
+SHUTTLE_HD void run_layout(const B& block, const Context<V>& context, const LayoutArgs& args,
+                           LayoutScratch<V>& scratch) {
   // A bad id fails the epoch to come: that is the call in which peers would wait for this rank.
   const Call call(context, Operation::kLayout);
   State& state = context.state();

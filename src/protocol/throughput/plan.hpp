@@ -24,10 +24,11 @@ struct PlanArgs {
   std::uint64_t plan_number;              // If not 0, the host waits for the counts.
 };
 
+template <Variant V>
 struct PlanScratch {
   static constexpr int kPartials = 1024;
 
-  std::array<std::int32_t, kScratchRanks + kScratchNodes> per_rank;  // And then per node.
+  std::array<std::int32_t, V::kRanks + V::kNodes> per_rank;  // And then per node.
   PerExpert<std::int32_t> per_expert;
   std::array<std::int32_t, kPartials> partials;
 };
@@ -50,9 +51,9 @@ SHUTTLE_HD void clear_tiles(const T& group, const Bitmap& bitmap, int first, int
 }
 
 /// Sets the bits of this block's run of tiles.
-template <Block B>
-SHUTTLE_HD void mark_routes(const B& block, const Context& context, const PlanArgs& args,
-                            PlanScratch& scratch) {
+template <Block B, Variant V>
+SHUTTLE_HD void mark_routes(const B& block, const Context<V>& context, const PlanArgs& args,
+                            PlanScratch<V>& scratch) {
   State& state = context.state();
   const Routes& routes = args.routes;
   const int ranks = routes.placement.ranks;
@@ -110,11 +111,11 @@ struct SingleThread {
 
 /// Fills in each tile's `before`, and gives each target's total. With few targets, each one's tiles
 /// are split into runs so that the whole group has work.
-template <ThreadGroup T>
-SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratch& scratch,
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratch<V>& scratch,
                      std::int32_t* totals) {
   const int targets = bitmap.targets;
-  const int runs = max(min(min(PlanScratch::kPartials / targets, tiles / 4), 64), 1);
+  const int runs = max(min(min(PlanScratch<V>::kPartials / targets, tiles / 4), 64), 1);
   const int run_tiles = ceil_div(tiles, runs);
   const auto walk = [&](int job, auto visit) {
     const int first = job / targets * run_tiles;
@@ -145,9 +146,9 @@ SHUTTLE_HD void scan(const T& group, const Bitmap& bitmap, int tiles, PlanScratc
 }
 
 /// Leaves this rank's totals per rank and per expert in `scratch`.
-template <ThreadGroup T>
+template <ThreadGroup T, Variant V>
 SHUTTLE_HD void total_routes(const T& group, State& state, const PlanArgs& args,
-                             PlanScratch& scratch) {
+                             PlanScratch<V>& scratch) {
   const Routes& routes = args.routes;
   if (routes.expert_major) {
     scan(group, routes.by_expert, routes.tiles(), scratch, scratch.per_expert.data());
@@ -162,10 +163,10 @@ SHUTTLE_HD void total_routes(const T& group, State& state, const PlanArgs& args,
 
 /// Writes the totals after this call's headers. On one node a rank gets only its own experts'
 /// counts, unless it must work out rows in its peers' expert-major outputs.
-template <ThreadGroup T>
-SHUTTLE_HD void write_totals(const T& group, const Call& call, const Routes& routes,
-                             const PlanScratch& scratch) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void write_totals(const T& group, const Call<V>& call, const Routes& routes,
+                             const PlanScratch<V>& scratch) {
+  const Context<V>& context = call.context();
   const int ranks = context.ranks;
   const int experts = routes.placement.experts;
   if (context.spans_nodes()) {
@@ -189,8 +190,8 @@ SHUTTLE_HD void write_totals(const T& group, const Call& call, const Routes& rou
 
 /// Fails the call unless every count from which a row number will be computed is in range. In
 /// rank-major order the experts' counts give no row number, and may be the caller's own.
-template <ThreadGroup T>
-SHUTTLE_HD bool counts_in_range(const T& group, const Call& call, const Routes& routes) {
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD bool counts_in_range(const T& group, const Call<V>& call, const Routes& routes) {
   const int counts = routes.by_rank.targets + (routes.expert_major ? routes.placement.experts : 0);
   int culprit = -1;
   pipeline(
@@ -205,10 +206,10 @@ SHUTTLE_HD bool counts_in_range(const T& group, const Call& call, const Routes& 
 
 /// Sums the counts over their sources. Leaves in `scratch` the most tokens that each rank gets from
 /// one source, and each expert's total.
-template <ThreadGroup T>
-SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& routes,
-                           PlanScratch& scratch) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void sum_counts(const T& group, const Call<V>& call, const Routes& routes,
+                           PlanScratch<V>& scratch) {
+  const Context<V>& context = call.context();
   const Placement& placement = routes.placement;
   const int first_local = placement.first(context.rank);
   const int first = routes.expert_major ? 0 : first_local;
@@ -257,9 +258,9 @@ SHUTTLE_HD void sum_counts(const T& group, const Call& call, const Routes& route
 }
 
 /// Records how many tokens will pass through each of this rank's RDMA rings.
-template <ThreadGroup T>
-SHUTTLE_HD void count_rdma_tokens(const T& group, const Call& call, const Routes& routes) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void count_rdma_tokens(const T& group, const Call<V>& call, const Routes& routes) {
+  const Context<V>& context = call.context();
   const auto tokens = [&](int source, int node) {
     const bool crosses = context.node_of(source) != node;
     return crosses ? call.header_message(source).counts()[routes.node_target(node)] : 0;
@@ -271,9 +272,9 @@ SHUTTLE_HD void count_rdma_tokens(const T& group, const Call& call, const Routes
 }
 
 /// Lays out every rank's expert-major output: each expert starts at a multiple of the alignment.
-template <ThreadGroup T>
+template <ThreadGroup T, Variant V>
 SHUTTLE_HD void place_experts(const T& group, int rank, const Routes& routes,
-                              PlanScratch& scratch) {
+                              PlanScratch<V>& scratch) {
   const Placement& placement = routes.placement;
   for (const int owner : strided(group, placement.ranks)) {
     std::int64_t row = 0;
@@ -296,8 +297,8 @@ SHUTTLE_HD void place_experts(const T& group, int rank, const Routes& routes,
   }
 }
 
-template <ThreadGroup T>
-SHUTTLE_HD void report_counts(const T& group, const Context& context, const PlanArgs& args) {
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void report_counts(const T& group, const Context<V>& context, const PlanArgs& args) {
   const Routes& routes = args.routes;
   for (const int local : strided(group, routes.placement.count(context.rank))) {
     context.host_status->counts[local] = routes.counts[local];
@@ -318,9 +319,9 @@ SHUTTLE_HD void invalidate_routes(const T& group, int rank, const Routes& routes
   if (is_leader(group)) *routes.summary = {};
 }
 
-template <Block B>
-SHUTTLE_HD void run_plan(const B& block, const Context& context, const PlanArgs& args,
-                         PlanScratch& scratch) {
+template <Block B, Variant V>
+SHUTTLE_HD void run_plan(const B& block, const Context<V>& context, const PlanArgs& args,
+                         PlanScratch<V>& scratch) {
   const Call call(context, Operation::kPlan);
   State& state = context.state();
   const Routes& routes = args.routes;

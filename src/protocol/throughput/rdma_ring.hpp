@@ -25,7 +25,7 @@ struct RdmaRingShape {
   int chunk_slots;
   bool has_gather_lists;  // Whether credits carry gather lists.
 
-  static RdmaRingShape fit(const Context& context, int content_bytes, bool has_gather_lists) {
+  static RdmaRingShape fit(const GroupContext& context, int content_bytes, bool has_gather_lists) {
     if (!context.spans_nodes()) return {};
     const int slot_bytes = round_up(content_bytes, 128);
     const int slots = context.network().layout.chunk_bytes() / slot_bytes;
@@ -43,10 +43,10 @@ struct RdmaRingShape {
 };
 
 /// One call's use of one RDMA ring, seen from the `kSide` that this rank is on.
-template <Side kSide>
+template <Side kSide, Variant V>
 class RdmaRing {
  public:
-  SHUTTLE_HD RdmaRing(const Context& context, RdmaRingShape shape, int node, int pieces)
+  SHUTTLE_HD RdmaRing(const Context<V>& context, RdmaRingShape shape, int node, int pieces)
       : context_(context),
         layout_(context.network().layout),
         shape_(shape),
@@ -158,7 +158,7 @@ class RdmaRing {
     return layout_.chunk_signal(side, numbered(number));
   }
 
-  const Context& context_;
+  const Context<V>& context_;
   const RdmaLayout& layout_;
   RdmaRingShape shape_;
   int node_;

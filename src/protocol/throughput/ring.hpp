@@ -37,9 +37,10 @@ struct RingShape {
 /// One call's use of a ring from local rank `writer` to local rank `reader`, in the reader's
 /// window. Two local peers have one for each node that tokens come from, so that no source waits
 /// for another.
+template <Variant V>
 class Ring {
  public:
-  SHUTTLE_HD Ring(const Context& context, RingShape shape, std::uint64_t stamp, int node,
+  SHUTTLE_HD Ring(const Context<V>& context, RingShape shape, std::uint64_t stamp, int node,
                   int writer, int reader)
       : context_(context),
         shape_(shape),
@@ -84,7 +85,7 @@ class Ring {
     return context_.peer_signals(writer_).freed[numbered(reader_, index)];
   }
 
-  const Context& context_;
+  const Context<V>& context_;
   RingShape shape_;
   std::uint64_t stamp_;
   int node_;

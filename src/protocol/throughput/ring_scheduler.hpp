@@ -58,18 +58,16 @@ struct Rings {
 };
 
 /// The most rings that one warp serves. Where there are more, a block's warps divide them.
-#ifdef __CUDACC__
-constexpr int kSchedulerRings = min(kScratchRanks, 128);
-#else
-constexpr int kSchedulerRings = kMaxRanks;
-#endif
+template <Variant V>
+inline constexpr int kSchedulerRings = V::kMustSpanNodes ? 128 : V::kRanks;
 
 /// The window's rings that this thread's warp serves. Every block serves them all.
-template <Block B>
-SHUTTLE_HD Rings window_rings(const B& block, const Context& context, const Peers& peers) {
-  const int groups = kSchedulerRings < kScratchRanks ? ceil_div(context.ranks, kSchedulerRings) : 1;
-  const int first = warp_in_block(block) % groups * kSchedulerRings;
-  return {first, min(context.ranks - first, kSchedulerRings), peers.here.data(),
+template <Block B, Variant V>
+SHUTTLE_HD Rings window_rings(const B& block, const Context<V>& context, const Peers<V>& peers) {
+  constexpr int kRings = kSchedulerRings<V>;
+  const int groups = kRings < V::kRanks ? ceil_div(context.ranks, kRings) : 1;
+  const int first = warp_in_block(block) % groups * kRings;
+  return {first, min(context.ranks - first, kRings), peers.here.data(),
           context.state().next_in_ring.data()};
 }
 

@@ -66,7 +66,8 @@ struct alignas(16) Summary {
   std::int32_t dispatched;  // Whether a dispatch has completed, and so filled in the token rows.
 
   /// If not, the rest of the handle is laid out for another group and must not be touched.
-  [[nodiscard]] SHUTTLE_HD bool belongs_to(const RankTopology& topology) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool belongs_to(const BasicTopology<V>& topology) const {
     return rank == topology.rank && ranks == topology.ranks && nodes == topology.nodes();
   }
 };

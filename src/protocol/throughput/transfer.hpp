@@ -24,7 +24,8 @@ struct CommonArgs {
   int batch;  // Pieces that the ring role takes in one step.
 
   /// The header, with what only the device knows.
-  [[nodiscard]] SHUTTLE_HD CallHeader full_header(const Context& context) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD CallHeader full_header(const Context<V>& context) const {
     const Summary& summary = *routes.summary;
     CallHeader full = header;
     const bool fits = summary.belongs_to(context) && summary.tokens_out == routes.tokens;
@@ -59,18 +60,20 @@ struct TokenRange {
 /// What a block knows of its peers. A rank is the *relay*, in its node, of every source on its
 /// rail: it carries that source's tokens to its local peers and collects their rows, just as it
 /// does its own.
+template <Variant V>
 struct Peers {
   PerLocalRank<Tensors> tensors;
-  PerLocalRank<std::int32_t> rows;              // The rows that the call uses of those tensors.
-  std::array<TokenRange, kScratchRanks> there;  // [the source's node][the target's local rank]
-  std::array<TokenRange, kScratchRanks> here;   // By source, with this rank as the target.
+  PerLocalRank<std::int32_t> rows;          // The rows that the call uses of those tensors.
+  std::array<TokenRange, V::kRanks> there;  // [the source's node][the target's local rank]
+  std::array<TokenRange, V::kRanks> here;   // By source, with this rank as the target.
   // The pieces on the RDMA rings, by node.
-  std::array<std::int32_t, kScratchNodes> sent;
-  std::array<TokenRange, kScratchNodes> relayed;
+  std::array<std::int32_t, V::kNodes> sent;
+  std::array<TokenRange, V::kNodes> relayed;
 };
 
 /// Whether `rows` rows at `offset`, as a local peer's header gives them, lie in its heap.
-SHUTTLE_HD bool heap_holds(const Context& context, int local_rank, std::int64_t offset,
+template <Variant V>
+SHUTTLE_HD bool heap_holds(const HeapContext<V>& context, int local_rank, std::int64_t offset,
                            std::int64_t rows, std::int64_t row_bytes) {
   const std::int64_t bytes = context.heap_bytes(local_rank);
   return offset == kNotInHeap || (offset >= 0 && offset <= bytes && offset % kRowAlignment == 0 &&
@@ -80,8 +83,9 @@ SHUTTLE_HD bool heap_holds(const Context& context, int local_rank, std::int64_t 
 namespace detail {
 
 /// Whether a local peer has the rows that this rank's handle gives it.
-SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, int local_rank,
-                               const CallHeader& theirs) {
+template <Variant V>
+SHUTTLE_HD bool holds_its_rows(const HeapContext<V>& context, const CommonArgs& args,
+                               int local_rank, const CallHeader& theirs) {
   const std::int64_t tokens =
       args.routes.first_token(context.ranks, context.local_peer(local_rank));
   return tokens <= theirs.rows_needed && theirs.rows_needed <= INT32_MAX &&
@@ -95,11 +99,11 @@ SHUTTLE_HD bool holds_its_rows(const Context& context, const CommonArgs& args, i
 /// `valid(local_rank)` adds the caller's checks, `reach(local_rank)` gives the addresses of its
 /// tensors, and `uses_ring(target, relay)` says whether tokens use a ring between those two
 /// local ranks.
-template <ThreadGroup T, typename Valid, typename Reach, typename UsesRing>
-[[nodiscard]] SHUTTLE_HD bool resolve_peers(const T& group, const Call& call,
-                                            const CommonArgs& args, Valid valid, Reach reach,
-                                            UsesRing uses_ring, Peers& peers) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V, typename Valid, typename Reach, typename UsesRing>
+[[nodiscard]] SHUTTLE_HD bool resolve_peers(const T& group, const HeapContext<V>& context,
+                                            const Call<V>& call, const CommonArgs& args,
+                                            Valid valid, Reach reach, UsesRing uses_ring,
+                                            Peers<V>& peers) {
   const Routes& routes = args.routes;
   const auto token_range_of = [&](int source, int local_rank) -> TokenRange {
     const int target = context.local_peer(local_rank);
@@ -132,9 +136,9 @@ template <ThreadGroup T, typename Valid, typename Reach, typename UsesRing>
 }
 
 /// Makes the state ready for the next call.
-template <ThreadGroup T>
-SHUTTLE_HD void retire(const T& group, const Call& call, const CommonArgs& args) {
-  const Context& context = call.context();
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void retire(const T& group, const Call<V>& call, const CommonArgs& args) {
+  const Context<V>& context = call.context();
   const Routes& routes = args.routes;
   State& state = context.state();
   for (const int source : strided(group, context.ranks)) state.next_in_ring[source].write(0);
@@ -142,8 +146,8 @@ SHUTTLE_HD void retire(const T& group, const Call& call, const CommonArgs& args)
     const int own = args.pieces_sent(node);
     const int relayed = args.pieces_relayed(node);
     const bool returning = call.operation() == Operation::kCombine;
-    RdmaRing<Side::kOut>(context, args.rdma_ring, node, returning ? relayed : own).retire();
-    RdmaRing<Side::kIn>(context, args.rdma_ring, node, returning ? own : relayed).retire();
+    RdmaRing<Side::kOut, V>(context, args.rdma_ring, node, returning ? relayed : own).retire();
+    RdmaRing<Side::kIn, V>(context, args.rdma_ring, node, returning ? own : relayed).retire();
     state.network.next_from_node[node].write(0);
   }
   if (!is_leader(group)) return;

@@ -58,18 +58,19 @@ struct Hop {
 };
 
 /// The lists that a warp keeps from one step to the next.
+template <Variant V>
 struct WarpClaims {
-  std::array<std::int32_t, kSchedulerRings> in_rings;
-  std::array<std::int32_t, kScratchNodes> in_rdma_rings;
-  std::array<Hop, kScratchNodes> hops;
+  std::array<std::int32_t, kSchedulerRings<V>> in_rings;
+  std::array<std::int32_t, V::kNodes> in_rdma_rings;
+  std::array<Hop, V::kNodes> hops;
 };
 
 /// What a warp has to work with, in any role.
-template <Warp W, Mover M, typename Args, typename Scratch>
+template <Warp W, Mover M, Variant V, typename Args, typename Scratch>
 class Role {
  public:
-  SHUTTLE_HD Role(const W& warp, M& mover, const Call& call, const Args& args, const Peers& peers,
-                  Scratch& scratch)
+  SHUTTLE_HD Role(const W& warp, M& mover, const Call<V>& call, const Args& args,
+                  const Peers<V>& peers, Scratch& scratch)
       : warp_(warp),
         mover_(mover),
         call_(call),
@@ -81,10 +82,10 @@ class Role {
 
  protected:
   /// For the tokens that come from `node`.
-  [[nodiscard]] SHUTTLE_HD Ring ring_to(int node, int local_rank) const {
+  [[nodiscard]] SHUTTLE_HD Ring<V> ring_to(int node, int local_rank) const {
     return {context_, args_.ring, stamp_, node, context_.local_rank(), local_rank};
   }
-  [[nodiscard]] SHUTTLE_HD Ring ring_from(int node, int local_rank) const {
+  [[nodiscard]] SHUTTLE_HD Ring<V> ring_from(int node, int local_rank) const {
     return {context_, args_.ring, stamp_, node, local_rank, context_.local_rank()};
   }
   [[nodiscard]] SHUTTLE_HD const TokenRange& there(int node, int local_rank) const {
@@ -92,11 +93,11 @@ class Role {
   }
 
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide> own_rdma_ring(int node) const {
+  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide, V> own_rdma_ring(int node) const {
     return {context_, args_.rdma_ring, node, peers_.sent[node]};
   }
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide> relayed_rdma_ring(int node) const {
+  [[nodiscard]] SHUTTLE_HD RdmaRing<kSide, V> relayed_rdma_ring(int node) const {
     return {context_, args_.rdma_ring, node, peers_.relayed[node].pieces};
   }
 
@@ -179,17 +180,17 @@ class Role {
 
   /// Whether the one slot that the whole warp has worked on completes its chunk.
   template <Side kSide>
-  [[nodiscard]] SHUTTLE_HD bool completes(const RdmaRing<kSide>& rdma_ring, int index) const {
+  [[nodiscard]] SHUTTLE_HD bool completes(const RdmaRing<kSide, V>& rdma_ring, int index) const {
     warp_.sync();  // The leader's release must cover every thread's accesses.
     return !warp_.all(!is_leader(warp_) || !rdma_ring.completes(index));
   }
 
   W warp_;
   M& mover_;
-  const Call& call_;
-  const Context& context_;
+  const Call<V>& call_;
+  const Context<V>& context_;
   const Args& args_;
-  const Peers& peers_;
+  const Peers<V>& peers_;
   Scratch& scratch_;
 
  private:
@@ -198,8 +199,8 @@ class Role {
 
 /// Steps the roles until all have finished or the call has failed. They go downstream first: rows
 /// that leave a ring soon after they came are still in cache.
-template <Warp W, typename... Roles>
-SHUTTLE_HD void work(const W& warp, const Call& call, Roles&... roles) {
+template <Warp W, Variant V, typename... Roles>
+SHUTTLE_HD void work(const W& warp, const Call<V>& call, Roles&... roles) {
   SpinWait spin_wait;
   Progress progress;
   while (true) {

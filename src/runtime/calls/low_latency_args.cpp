@@ -11,7 +11,7 @@ namespace shuttle::runtime {
 namespace {
 
 namespace stages = protocol::low_latency;
-using protocol::Context;
+using Context = protocol::GroupContext;
 using protocol::Field;
 using protocol::Operation;
 using protocol::PackedHeader;

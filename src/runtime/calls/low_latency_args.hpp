@@ -12,12 +12,12 @@ std::size_t staging_bytes_for(const StagingShape& shape);
 
 protocol::low_latency::Shape shape_of(int ranks, const LowLatencyHandle& handle);
 
-protocol::low_latency::DispatchArgs low_latency_task(const protocol::Context& context,
+protocol::low_latency::DispatchArgs low_latency_task(const protocol::GroupContext& context,
                                                      const LowLatencyHandle& handle,
                                                      const LowLatencyDispatchInput& input,
                                                      const LowLatencyDispatchOutput& output);
 
-protocol::low_latency::CombineArgs low_latency_task(const protocol::Context& context,
+protocol::low_latency::CombineArgs low_latency_task(const protocol::GroupContext& context,
                                                     const LowLatencyHandle& handle,
                                                     const LowLatencyCombineInput& input,
                                                     const LowLatencyCombineOutput& output);

@@ -10,7 +10,7 @@
 namespace shuttle::runtime {
 namespace {
 
-using protocol::Context;
+using Context = protocol::GroupContext;
 using protocol::Field;
 using protocol::kNotInHeap;
 using protocol::throughput::RowSplit;

@@ -8,22 +8,24 @@
 
 namespace shuttle::runtime {
 
-protocol::throughput::LayoutArgs layout_task(const protocol::Context& context, const ExpertIds& ids,
-                                             std::int64_t tokens, int experts,
+protocol::throughput::LayoutArgs layout_task(const protocol::GroupContext& context,
+                                             const ExpertIds& ids, std::int64_t tokens, int experts,
                                              const LayoutOutput& output);
 
-protocol::throughput::RouteShape route_shape(const protocol::Context& context,
+protocol::throughput::RouteShape route_shape(const protocol::GroupContext& context,
                                              const Routing& routing);
 
-protocol::throughput::PlanArgs plan_task(const protocol::Context& context, const Routing& routing,
-                                         void* memory);
+protocol::throughput::PlanArgs plan_task(const protocol::GroupContext& context,
+                                         const Routing& routing, void* memory);
 
-protocol::throughput::DispatchArgs dispatch_task(const protocol::Context& context, const Heap& heap,
-                                                 const Handle& handle, const DispatchInput& input,
+protocol::throughput::DispatchArgs dispatch_task(const protocol::GroupContext& context,
+                                                 const Heap& heap, const Handle& handle,
+                                                 const DispatchInput& input,
                                                  const DispatchOutput& output);
 
-protocol::throughput::CombineArgs combine_task(const protocol::Context& context, const Heap& heap,
-                                               const Handle& handle, const CombineInput& input,
+protocol::throughput::CombineArgs combine_task(const protocol::GroupContext& context,
+                                               const Heap& heap, const Handle& handle,
+                                               const CombineInput& input,
                                                const CombineOutput& output);
 
 }  // namespace shuttle::runtime

@@ -31,7 +31,7 @@ int severity(const Blame& blame) {
 
 }  // namespace
 
-BlameTracker::BlameTracker(const protocol::Context& context, Heartbeat& heartbeat)
+BlameTracker::BlameTracker(const protocol::GroupContext& context, Heartbeat& heartbeat)
     : context_(context), heartbeat_(heartbeat), peers_(context.ranks) {
   context_.host_status->running_ns.write(1);
 }

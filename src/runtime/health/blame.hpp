@@ -27,7 +27,7 @@ class BlameTracker {
     protocol::Blame blame;
   };
 
-  BlameTracker(const protocol::Context& context, Heartbeat& heartbeat);
+  BlameTracker(const protocol::GroupContext& context, Heartbeat& heartbeat);
 
   /// Asks and answers for one tick, and then writes the blames that the stages read.
   void tick();
@@ -87,7 +87,7 @@ class BlameTracker {
   [[nodiscard]] bool unreachable(int peer) const;
   [[nodiscard]] protocol::Blame trace(const Wait& wait) const;
 
-  const protocol::Context& context_;
+  const protocol::GroupContext& context_;
   Heartbeat& heartbeat_;
   std::vector<Peer> peers_;
   std::vector<Wait> waits_;

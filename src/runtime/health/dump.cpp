@@ -17,7 +17,7 @@
 namespace shuttle::runtime {
 namespace {
 
-using protocol::Context;
+using Context = protocol::GroupContext;
 using protocol::FlightRecorder;
 using protocol::Operation;
 

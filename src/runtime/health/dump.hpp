@@ -12,13 +12,13 @@
 namespace shuttle::runtime {
 
 /// The rank's failure, if it has one, ending with its last calls.
-std::optional<Error> failure_of(const protocol::Context& context);
+std::optional<Error> failure_of(const protocol::GroupContext& context);
 
 /// JSON, as `docs/failures.md` describes it.
-std::string dump(const protocol::Context& context, std::span<const BlameTracker::Wait> waits);
+std::string dump(const protocol::GroupContext& context, std::span<const BlameTracker::Wait> waits);
 
 /// Replaces the rank's file in that folder, and returns its path. Throws a Failure.
-std::filesystem::path save_dump(const protocol::Context& context, const std::string& text,
+std::filesystem::path save_dump(const protocol::GroupContext& context, const std::string& text,
                                 const std::filesystem::path& folder);
 
 }  // namespace shuttle::runtime

@@ -63,7 +63,7 @@ class Connector {
 
   void map_node(const Footprint& footprint) {
     const Settings& settings = made_.settings;
-    protocol::NodeContext& context = made_.context;
+    protocol::GroupContext& context = made_.context;
     const transport::PeerMapping& node = resources_->node = transport::connect(
         bootstrap_, made_.executor->memory(),
         {footprint.segment_bytes, sizeof(protocol::ControlBlock), settings.heap_bytes,
@@ -145,7 +145,7 @@ class Connector {
   }
 
   void log(const std::string& way) const {
-    const protocol::Context& context = made_.context;
+    const protocol::GroupContext& context = made_.context;
     const std::string line = concat(
         "shuttle: ", context.nodes(), " nodes of ", context.local_ranks(),
         context.local_ranks() == 1 ? " rank" : " ranks", context.rails ? " on rails" : " in a mesh",

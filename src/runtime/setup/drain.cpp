@@ -36,7 +36,7 @@ class Waits {
 };
 
 /// One of this rank's. A proxy's are in host memory.
-std::uint64_t read_signal(const protocol::Context& context, backend::Executor& executor,
+std::uint64_t read_signal(const protocol::GroupContext& context, backend::Executor& executor,
                           int number) {
   protocol::Signal& signal = context.network().signals[context.local_rank()][number];
   if (context.network().port.signals_in_host_memory) return signal.read();
@@ -46,7 +46,7 @@ std::uint64_t read_signal(const protocol::Context& context, backend::Executor& e
 }
 
 /// Has the watchdog ask after a peer, as a stage's long wait does.
-PeerState ask_after(const protocol::Context& context, int peer, nanoseconds waited,
+PeerState ask_after(const protocol::GroupContext& context, int peer, nanoseconds waited,
                     std::uint64_t position = 0,
                     protocol::Operation operation = protocol::Operation::kPlan) {
   if (waited < 10ms) return PeerState::kUnknown;
@@ -63,7 +63,7 @@ bool all_landed(protocol::ProxyFifo& fifo) {
 }
 
 /// That of the rank's last call.
-std::uint64_t read_position(const protocol::Context& context, backend::Executor& executor) {
+std::uint64_t read_position(const protocol::GroupContext& context, backend::Executor& executor) {
   std::uint64_t epoch = 0;
   std::uint64_t sent = 0;
   executor.read(&epoch, &context.state().epoch, sizeof(epoch));
@@ -72,7 +72,7 @@ std::uint64_t read_position(const protocol::Context& context, backend::Executor&
 }
 
 /// Whatever is left at the end, the proxy need not wait for again.
-void await_last_writes(const protocol::Context& context, Waits& waits) {
+void await_last_writes(const protocol::GroupContext& context, Waits& waits) {
   protocol::ProxyFifo& fifo = context.network().port.fifo();
   waits.await([&] {
     if (all_landed(fifo)) return true;
@@ -86,7 +86,7 @@ void await_last_writes(const protocol::Context& context, Waits& waits) {
 }
 
 /// On rails, a receive would have waited for the rows that land here for the neighbours.
-void await_local_peers_rows(const protocol::Context& context, backend::Executor& executor,
+void await_local_peers_rows(const protocol::GroupContext& context, backend::Executor& executor,
                             Waits& waits) {
   std::uint64_t sent = 0;
   executor.read(&sent, &context.state().sent, sizeof(sent));
@@ -119,7 +119,7 @@ void check_connections(const protocol::GroupContext& context, backend::Executor&
   }
 }
 
-std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& context,
+std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::GroupContext& context,
                                                        backend::Executor& executor,
                                                        protocol::Operation last) {
   constexpr nanoseconds kGrace(protocol::kRemoteGraceNanos);
@@ -163,7 +163,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& 
   return losses;
 }
 
-void drain_network(const protocol::Context& context, backend::Executor& executor,
+void drain_network(const protocol::GroupContext& context, backend::Executor& executor,
                    bool unreceived) noexcept {
   if (!context.spans_nodes()) return;
   // After a failure only the alarm is still of use to anyone.

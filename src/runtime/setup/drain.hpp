@@ -14,14 +14,14 @@ void check_connections(const protocol::GroupContext& context, backend::Executor&
 /// Waits until the writes of this rank's calls have landed, or their peers have ended or missed the
 /// deadline, so that the process can end at once. Returns the stages that record each of the last.
 /// The calls must have ended, and `last` is the kind of the last.
-std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::Context& context,
+std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::GroupContext& context,
                                                        backend::Executor& executor,
                                                        protocol::Operation last);
 
 /// Waits, for some seconds at most, until what passes through this rank's port has landed. A graph
 /// may keep the port open until the process ends, so its own closing comes too late for that.
 /// `unreceived` says that there are calls which it only sent.
-void drain_network(const protocol::Context& context, backend::Executor& executor,
+void drain_network(const protocol::GroupContext& context, backend::Executor& executor,
                    bool unreceived) noexcept;
 
 }  // namespace shuttle::runtime

@@ -9,6 +9,8 @@
 
 namespace shuttle::test::fuzz {
 
+using Call = protocol::Call<protocol::AnyGroup>;
+using Context = protocol::Context<protocol::AnyGroup>;
 using Words = std::span<std::int32_t>;
 
 inline Words words_at(const void* start, std::size_t bytes) {
@@ -20,7 +22,7 @@ Words words_of(const T& object) {
 }
 
 /// Posts the abort message that the reader would get from `peer`, and returns its Fault.
-inline Words post_abort(const protocol::Context& context, int peer) {
+inline Words post_abort(const Context& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
   protocol::AbortMessage* abort_message = &context.peer_signals().abort_messages[local_rank];
   if (context.same_node(peer)) {
@@ -36,14 +38,14 @@ inline Words post_abort(const protocol::Context& context, int peer) {
   return words_of(abort_message->fault);
 }
 
-inline std::byte* ring_slot(const protocol::Context& context,
-                            const protocol::throughput::CommonArgs& args, const Damage& damage) {
+inline std::byte* ring_slot(const Context& context, const protocol::throughput::CommonArgs& args,
+                            const Damage& damage) {
   return protocol::throughput::Ring(context, args.ring, 0, context.node_of(damage.peer),
                                     context.local_rank_of(damage.peer), context.local_rank())
       .slot(damage.item);
 }
 
-inline Words locate(const protocol::Call& call, const protocol::throughput::PlanArgs& args,
+inline Words locate(const Call& call, const protocol::throughput::PlanArgs& args,
                     const Damage& damage) {
   const int counts = args.routes.by_rank.targets + args.routes.placement.experts;
   return damage.message_kind == MessageKind::kCounts
@@ -51,11 +53,11 @@ inline Words locate(const protocol::Call& call, const protocol::throughput::Plan
              : Words();
 }
 
-inline Words locate(const protocol::Call& call, const protocol::throughput::DispatchArgs& args,
+inline Words locate(const Call& call, const protocol::throughput::DispatchArgs& args,
                     const Damage& damage) {
-  const protocol::Context& context = call.context();
+  const Context& context = call.context();
   if (damage.message_kind == MessageKind::kForwardMeta && !context.same_node(damage.peer)) {
-    const protocol::throughput::RdmaRing<protocol::Side::kIn> rdma_ring(
+    const protocol::throughput::RdmaRing<protocol::Side::kIn, protocol::AnyGroup> rdma_ring(
         context, args.rdma_ring, context.node_of(damage.peer), 0);
     return words_at(
         rdma_ring.slot(damage.item) + args.record_in_slot(),
@@ -71,28 +73,27 @@ inline Words locate(const protocol::Call& call, const protocol::throughput::Disp
                   args.record.bytes());
 }
 
-inline Words locate(const protocol::Call& call, const protocol::throughput::CombineArgs& args,
+inline Words locate(const Call& call, const protocol::throughput::CombineArgs& args,
                     const Damage& damage) {
-  const protocol::Context& context = call.context();
+  const Context& context = call.context();
   if (damage.message_kind == MessageKind::kSlotMeta) {
     return words_at(&args.meta(ring_slot(context, args, damage)), args.meta_bytes());
   }
   if (damage.message_kind != MessageKind::kGatherList || context.same_node(damage.peer)) return {};
-  const protocol::throughput::RdmaRing<protocol::Side::kOut> rdma_ring(
+  const protocol::throughput::RdmaRing<protocol::Side::kOut, protocol::AnyGroup> rdma_ring(
       context, args.rdma_ring, context.node_of(damage.peer), 0);
   return {rdma_ring.gather_list(damage.item), static_cast<std::size_t>(context.local_ranks())};
 }
 
-inline Words in_staging(const protocol::Call& call, std::byte* slot, int bytes,
-                        MessageKind message_kind) {
+inline Words in_staging(const Call& call, std::byte* slot, int bytes, MessageKind message_kind) {
   if (message_kind == MessageKind::kSlot) return words_at(slot, bytes);
   if (message_kind != MessageKind::kPacketFlag || !call.context().flagged_packets()) return {};
   return words_of(protocol::low_latency::flag_of(slot, 0));
 }
 
-inline Words locate(const protocol::Call& call, const protocol::low_latency::DispatchArgs& args,
+inline Words locate(const Call& call, const protocol::low_latency::DispatchArgs& args,
                     const Damage& damage) {
-  const protocol::Context& context = call.context();
+  const Context& context = call.context();
   std::byte* staging =
       context.staging_buffer(context.ingress_local_rank(damage.peer), call.epoch());
   std::byte* list = staging + args.staging.list(context.pair_index(damage.peer, context.rank));
@@ -111,9 +112,9 @@ inline Words locate(const protocol::Call& call, const protocol::low_latency::Dis
                     args.wire_bytes(), damage.message_kind);
 }
 
-inline Words locate(const protocol::Call& call, const protocol::low_latency::CombineArgs& args,
+inline Words locate(const Call& call, const protocol::low_latency::CombineArgs& args,
                     const Damage& damage) {
-  const protocol::Context& context = call.context();
+  const Context& context = call.context();
   const int token = damage.item % args.routes.max_tokens;
   const std::int64_t offset =
       context.masks ? args.staging.in_source_region(damage.peer, token, 0, 0)
@@ -124,7 +125,7 @@ inline Words locate(const protocol::Call& call, const protocol::low_latency::Com
 }
 
 template <typename Args>
-Words find_message(const protocol::Call& call, const Args& args, const Damage& damage) {
+Words find_message(const Call& call, const Args& args, const Damage& damage) {
   if (damage.message_kind == MessageKind::kAbort) return post_abort(call.context(), damage.peer);
   if (damage.message_kind != MessageKind::kHeader) return locate(call, args, damage);
   if (!is_low_latency(call.operation())) return words_of(call.header_message(damage.peer).header);

@@ -84,7 +84,7 @@ class Group {
     return static_cast<T*>(middle);
   }
 
-  void add_memory(const protocol::Context& owner, const runtime::Footprint& footprint) {
+  void add_memory(const protocol::GroupContext& owner, const runtime::Footprint& footprint) {
     auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
     auto* heap = zeros<std::byte>(kHeapBytes);
     heaps.emplace_back(transport::Region{{mappings_.back(), heap}, kHeapBytes});
@@ -110,13 +110,13 @@ class Group {
     }
   }
 
-  void land(const protocol::Context& source, const protocol::Put& put) const {
+  void land(const protocol::GroupContext& source, const protocol::Put& put) const {
     const protocol::RdmaLayout& layout = source.network().layout;
     require(put.peer < source.ranks && source.writes_to(put.peer) &&
                 put.signal_op.index() < layout.signals() &&
                 std::max(put.from, put.to) + put.bytes <= layout.bytes(),
             "a write that no port could make");
-    const protocol::Context& target = contexts[put.peer];
+    const protocol::GroupContext& target = contexts[put.peer];
     std::memcpy(target.network().rdma_buffers[target.local_rank()] + put.to,
                 source.network().rdma_buffers[source.local_rank()] + put.from, put.bytes);
     target.network().signals[target.local_rank()][put.signal_op.index()].word +=

@@ -110,7 +110,8 @@ bool fuzz_heartbeat(Input input) {
   expect_reply(lone, first);
 
   const auto host_status = std::make_unique<protocol::HostStatus>();
-  protocol::Context context{{0, kGroupRanks}};
+  protocol::GroupContext context;
+  static_cast<protocol::RankTopology&>(context) = {0, kGroupRanks};
   context.host_status = host_status.get();
   context.masks = input.flag();
   runtime::BlameTracker blame_tracker(context, lone.heartbeat);

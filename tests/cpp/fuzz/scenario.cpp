@@ -210,7 +210,7 @@ std::vector<std::optional<Error>> play(const Scenario& scenario) {
   turns.run([&](int rank) { Caller(scenario, group, turns, rank).run(); });
 
   std::vector<std::optional<Error>> errors(scenario.ranks);
-  for (const protocol::Context& context : group.contexts) {
+  for (const protocol::GroupContext& context : group.contexts) {
     protocol::HostStatus& host_status = *context.host_status;
     if (!host_status.failed.reached(1)) continue;
     errors[context.rank] = runtime::describe(context.rank, host_status.fault, host_status.reason);

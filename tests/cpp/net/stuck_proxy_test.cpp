@@ -28,7 +28,7 @@ class StuckProxy : public testing::Test {
     context_.state().network.commands.write(protocol::ProxyFifo::kDepth);
   }
 
-  [[nodiscard]] const protocol::Context& context() const { return context_; }
+  [[nodiscard]] const protocol::GroupContext& context() const { return context_; }
 
  private:
   struct alignas(128) Line {};

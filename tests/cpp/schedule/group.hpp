@@ -97,7 +97,7 @@ class Group {
     return static_cast<T*>(std::memset(memory.take(bytes, kPageBytes), 0, bytes));
   }
 
-  void add_memory(const protocol::Context& owner, const runtime::Footprint& footprint) {
+  void add_memory(const protocol::GroupContext& owner, const runtime::Footprint& footprint) {
     auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
     std::byte* heap = memory.take(kHeapBytes, kPageBytes);
     heaps.emplace_back(transport::Region{{std::shared_ptr<void>(), heap}, kHeapBytes});

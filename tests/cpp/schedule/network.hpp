@@ -18,7 +18,8 @@ namespace shuttle::test::schedule {
 /// The puts from one rank to another.
 class Wire final : public Actor {
  public:
-  Wire(Scheduler& scheduler, const protocol::Context& source, const protocol::Context& target)
+  Wire(Scheduler& scheduler, const protocol::GroupContext& source,
+       const protocol::GroupContext& target)
       : Actor(source.rank), scheduler_(scheduler), source_(source), target_(target) {
     peer = target.rank;
     carries = true;
@@ -100,8 +101,8 @@ class Wire final : public Actor {
   }
 
   Scheduler& scheduler_;
-  const protocol::Context& source_;
-  const protocol::Context& target_;
+  const protocol::GroupContext& source_;
+  const protocol::GroupContext& target_;
   std::vector<Flight> flights_;
   std::uint64_t abandoned_ = 0;
 };
@@ -114,7 +115,7 @@ class Proxy final : public Actor {
     peer = rank;
     carries = ready = true;
     scheduler.add(*this);
-    for (const protocol::Context& target : contexts) {
+    for (const protocol::GroupContext& target : contexts) {
       wires_.emplace_back(scheduler, contexts[rank], target).proxy = this;
       if (!target.same_node(rank)) scheduler.add(wires_.back());
     }

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
+KERNELS = ROOT / "src/backend/cuda/kernels"
 ATOMICS = Path("protocol/base/atomics.hpp")
 NVCC = shutil.which("nvcc")
 
@@ -36,46 +37,44 @@ INSTRUCTIONS = {
 
 # The signals that a kernel must post, and those it must read, as the calling statements name them.
 # Only its own body counts: the functions for faults, which it calls, touch most signals too.
-ACROSS_NODES = {
+THROUGHPUT = {
     "combine": ("signals filled freed done source", "signals filled freed done signal"),
     "deliver": ("done", "done"),
     "dispatch": ("signals filled freed source", "signals filled freed signal"),
-    "connect_check": ("source", ""),
     "layout": ("", ""),
-    "masks": ("sent_and_rejoins source", "delivered"),
     "plan": ("signals source planned", "signals"),
-    "refuse": ("refused source", "delivered"),
     "spread": ("", ""),
-    "low_latency/combine_receive": ("", "sent sent_signal skipped_signal flag"),
-    "low_latency/combine_send": ("sent source", "delivered"),
-    "low_latency/dispatch_receive": ("", "sent sent_signal skipped_signal flag"),
-    "low_latency/dispatch_send": ("sent source", "taken"),
-    "low_latency/membership": ("sent source", "sent sent_signal skipped_signal sent_and_rejoins"),
 }
-# Compiling is slow, and these have all that is not in the set above.
-ONE_NODE = {"plan": ("posted planned", "posted"), "low_latency/masking": ("", "")}
-
-
-@dataclass(frozen=True)
-class Build:
-    sources: tuple[str, ...]
-    across_nodes: bool
-    planted: bool = False
-
-
+LOW_LATENCY = {
+    "combine_receive": ("", "sent sent_signal skipped_signal flag"),
+    "combine_send": ("sent source", "delivered"),
+    "connect_check": ("source", ""),
+    "dispatch_receive": ("", "sent sent_signal skipped_signal flag"),
+    "dispatch_send": ("sent source", "taken"),
+    "masks": ("sent_and_rejoins source", "delivered"),
+    "membership": ("sent source", "sent sent_signal skipped_signal sent_and_rejoins"),
+    "refuse": ("refused source", "delivered"),
+}
+MASKING = ("membership", "dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
+# By source file and stage. Compiling is slow, and the two for one node have all that is not in the
+# kernels for several.
 SIGNALS = {
-    Build(tuple(ACROSS_NODES), True): ACROSS_NODES,
-    Build(tuple(ONE_NODE), False): ONE_NODE,
+    "across_nodes/throughput": THROUGHPUT,
+    "across_nodes/low_latency": LOW_LATENCY,
+    "one_node/plan": {"plan": ("posted planned", "posted")},
+    "one_node/masking": dict.fromkeys(MASKING, ("", "")),
 }
-PLANTED = Build(("refuse",), True, planted=True)  # The smallest that has all of INSTRUCTIONS.
+# The smallest kernel that has all of INSTRUCTIONS, in a build with a planted fault.
+PLANTED = "planted"
+PLANTED_SOURCE = """
+#include "backend/cuda/kernels/kernel.cuh"
+namespace shuttle::cuda_backend {
+SHUTTLE_KERNEL(shuttle_refuse, stage::Refuse, AcrossNodes)
+}
+"""
 
-each_source = pytest.mark.parametrize(
-    ("build", "source"),
-    [
-        pytest.param(build, source, id=source + ("" if build.across_nodes else " on one node"))
-        for build in SIGNALS
-        for source in build.sources
-    ],
+each_stage = pytest.mark.parametrize(
+    ("source", "stage"), [(source, stage) for source in SIGNALS for stage in SIGNALS[source]]
 )
 
 
@@ -141,7 +140,7 @@ LOCATION = re.compile(r"\s*\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?"
 MEMORY = re.compile(r"(?:^|[{;])\s*(?:@\S+\s+)?((?:ld|st|atom|red|fence|membar)\.[\w.:]+)")
 PRIVATE = re.compile(r"\.(?:param|local|const)\b")
 DETAIL = re.compile(r"\.(?:global|[bsu]\d+)\b")
-KERNEL = re.compile(r"__global__[^;{]*?\b(shuttle_\w+)\(")
+KERNEL = re.compile(r"\bSHUTTLE_KERNEL\((\w+),\s*stage::(\w+)")
 CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^)]*\),\s*)?([\w$]+)")
 
 
@@ -194,31 +193,34 @@ def accesses_by_kernel(ptx, atomics):
     }
 
 
-def path_of(source):
-    return ROOT / "src/backend/cuda/kernels" / f"{source}.cu"
+def stages_in(path):
+    """The stage of each kernel that a source file defines, by the kernel's name."""
+    return {
+        kernel: re.sub(r"\B(?=[A-Z])", "_", stage).lower()
+        for kernel, stage in KERNEL.findall(code_of(path))
+    }
 
 
-def compile_kernels(build, folder):
-    """The accesses by source and kernel, and the PTX."""
-    unit, output = folder / "kernels.cu", folder / "kernels.ptx"
-    unit.write_text("".join(f'#include "{path_of(source)}"\n' for source in build.sources))
+def compile_kernels(source, folder):
+    """The accesses by stage and kernel, and the PTX."""
+    unit, output = KERNELS / f"{source}.cu", folder / "kernels.ptx"
     command = [NVCC, "-ptx", "-lineinfo", "-arch=sm_90", "-std=c++20", "--expt-relaxed-constexpr"]
-    command += ["-DSHUTTLE_ACROSS_NODES"] if build.across_nodes else []
     command += [f"-I{ROOT / path}" for path in ("src", "include")]
-    if build.planted:
+    if source == PLANTED:
+        unit = folder / "planted.cu"
+        unit.write_text(PLANTED_SOURCE)
         command += [f"-I{ROOT / 'tests/cpp'}", '-DSHUTTLE_TEST_FAULTS="support/one_fault.hpp"']
         command += ['-DSHUTTLE_PLANTED_FAULT="device_scope_across_ranks"']
     command += [unit, "-o", output]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = accesses_by_kernel(output.read_text(), ROOT / "src" / ATOMICS)
-    by_source = {
-        source: {name: kernels[name] for name in KERNEL.findall(code_of(path_of(source)))}
-        for source in build.sources
-    }
-    assert all(by_source.values())
-    assert set().union(*by_source.values()) == set(kernels)
-    return by_source, output.read_text()
+    stages = stages_in(unit)
+    assert set(stages) == set(kernels)
+    by_stage = {}
+    for kernel, stage in stages.items():
+        by_stage.setdefault(stage, {})[kernel] = kernels[kernel]
+    return by_stage, output.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -226,35 +228,35 @@ def compiled(tmp_path_factory):
     """All builds start at once, and a test waits only for its own."""
     executor = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     futures = {
-        build: executor.submit(compile_kernels, build, tmp_path_factory.mktemp("ptx"))
-        for build in (*SIGNALS, PLANTED)
+        source: executor.submit(compile_kernels, source, tmp_path_factory.mktemp("ptx"))
+        for source in (*SIGNALS, PLANTED)
     }
-    yield lambda build: futures[build].result()
+    yield lambda source: futures[source].result()
     executor.shutdown(cancel_futures=True)
 
 
 @pytest.fixture
 def kernels_of(compiled):
-    return lambda build, source: compiled(build)[0][source]
+    return lambda source, stage: compiled(source)[0][stage]
 
 
-@each_source
-def test_every_access_across_ranks_has_system_scope_and_its_order(kernels_of, build, source):
+@each_stage
+def test_every_access_across_ranks_has_system_scope_and_its_order(kernels_of, source, stage):
     faults = [
         f"{kernel}: {access.function} at {access.caller.path}:{access.caller.line}"
         f" is {access.instruction}, not {INSTRUCTIONS[access.function]}"
-        for kernel, accesses in kernels_of(build, source).items()
+        for kernel, accesses in kernels_of(source, stage).items()
         for access in accesses
         if not access.sound
     ]
     assert not faults, "\n".join(sorted(faults))
 
 
-@each_source
-def test_each_kernel_posts_and_reads_its_signals(kernels_of, build, source):
-    for kernel, accesses in kernels_of(build, source).items():
+@each_stage
+def test_each_kernel_posts_and_reads_its_signals(kernels_of, source, stage):
+    for kernel, accesses in kernels_of(source, stage).items():
         own = [access for access in accesses if access.routine == kernel]
-        for function, signals in zip((POST, READ), SIGNALS[build][source], strict=True):
+        for function, signals in zip((POST, READ), SIGNALS[source][stage], strict=True):
             callers = [access.caller for access in own if access.function == function]
             missing = set(signals.split()).difference(*map(words_of_statement, callers))
             assert not missing, f"{kernel} has no {function} of {sorted(missing)}"
@@ -301,13 +303,17 @@ def loads_of_the_bulk_buffer(ptx):
 
 
 def test_a_proxy_fence_lies_between_loads_from_shared_memory_and_its_next_bulk_copy(compiled):
-    _, ptx = compiled(Build(tuple(ACROSS_NODES), True))
+    _, ptx = compiled("across_nodes/throughput")
     assert set(loads_of_the_bulk_buffer(ptx)) == {False}
     assert set(loads_of_the_bulk_buffer(ptx.replace("fence.proxy.async.shared", ""))) == {True}
 
 
 def test_no_kernel_is_left_out():
-    folder = ROOT / "src/backend/cuda/kernels"
-    sources = [path for path in folder.rglob("*.cu") if "__global__" in code_of(path)]
-    names = {str(path.relative_to(folder).with_suffix("")) for path in sources}
-    assert names == {*ACROSS_NODES, *ONE_NODE, "add_parts"}  # That one never leaves its rank.
+    stages = {
+        str(path.relative_to(KERNELS).with_suffix("")): set(stages_in(path).values())
+        for path in KERNELS.rglob("*.cu")
+    }
+    assert all(stages[source] == set(SIGNALS[source]) for source in SIGNALS)
+    assert set().union(*stages.values()) == {*THROUGHPUT, *LOW_LATENCY}
+    by_hand = [path.stem for path in KERNELS.rglob("*.cu") if "__global__" in code_of(path)]
+    assert by_hand == ["add_parts"]  # That one never leaves its rank.

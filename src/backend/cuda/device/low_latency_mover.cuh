@@ -1,5 +1,5 @@
 // Low-latency rows on a GPU. A warp holds its piece in registers, so there is one path for all
-// cards.
+// GPUs.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -13,17 +13,13 @@
 #include "backend/cuda/device/threads.cuh"
 #include "protocol/low_latency/mover.hpp"
 
-namespace shuttle::cuda_backend::low_latency {
+namespace shuttle::cuda_backend {
 
-namespace stages = protocol::low_latency;
-
-inline constexpr int kThreads = stages::kMaxWarps * kWarpSize;
-
-/// It holds a piece of at most `kPieceBytes`.
-template <int kPieceBytes>
-class Mover {
+/// It holds a piece of at most `kPieceBytes`, in a block of `kThreads`.
+template <int kPieceBytes, int kThreads>
+class LowLatencyMover {
  public:
-  /// To be quantised, a lane's two vectors of a step are neighbours, and become one. Otherwise they
+  /// To be quantised, a lane's two vectors of a step are adjacent, and become one. Otherwise they
   /// lie a warp apart, so that each store fills whole sectors.
   __device__ void fetch(const std::byte* from, int bytes, bool quantised) {
     vectors_ = bytes / kVectorBytes;
@@ -46,8 +42,8 @@ class Mover {
   }
 
   template <typename To>
-  __device__ void scatter_fp8(int count, To to, stages::PacketLayout packet_layout, int offset,
-                              int scales_offset, bool power_of_two) const {
+  __device__ void scatter_fp8(int count, To to, protocol::low_latency::PacketLayout packet_layout,
+                              int offset, int scales_offset, bool power_of_two) const {
 #pragma unroll
     for (int step = 0; step < kHeld / 2; ++step) {
       if (step * kStepVectors >= vectors_) break;
@@ -68,7 +64,9 @@ class Mover {
     }
   }
 
-  __device__ static void weighted_sum(Type type, const stages::Summands& summands, std::byte* to) {
+  template <protocol::Variant V>
+  __device__ static void weighted_sum(Type type, const protocol::low_latency::Summands<V>& summands,
+                                      std::byte* to) {
     with_accumulator(type, [&](const auto empty) {
       for (int vector = summands.first_vector + Block<kThreads>::thread_rank();
            vector < summands.last_vector; vector += kThreads) {
@@ -84,8 +82,8 @@ class Mover {
   }
 
  private:
-  static constexpr int kStepVectors = stages::kStepBytes / kVectorBytes;
-  static constexpr int kHeld = 2 * kPieceBytes / stages::kStepBytes;
+  static constexpr int kStepVectors = protocol::low_latency::kStepBytes / kVectorBytes;
+  static constexpr int kHeld = 2 * kPieceBytes / protocol::low_latency::kStepBytes;
   static constexpr int kGroupLanes = protocol::kGroupChannels / kVectorBytes;
   static constexpr int kTerms = 8;
   static_assert(kMaxTopK % kTerms == 0);
@@ -135,14 +133,13 @@ class Mover {
   }
 
   /// Adds one vector of several rows, whose loads are in flight together. An absent one adds zero.
-  template <typename Total>
-  __device__ static void add_rows(Total& total, const stages::Summand* list,
-                                  const std::byte* slots) {
-    std::array<stages::Summand, kTerms> terms{};
+  template <typename Total, typename Summand>
+  __device__ static void add_rows(Total& total, const Summand* list, const std::byte* slots) {
+    std::array<Summand, kTerms> terms{};
     std::array<uint4, kTerms> rows{};
 #pragma unroll
     for (int i = 0; i < kTerms; ++i) {
-      terms[i] = protocol::load_whole<stages::Summand>(list + i);
+      terms[i] = protocol::load_whole<Summand>(list + i);
       if (terms[i].present())
         rows[i] = __ldcs(reinterpret_cast<const uint4*>(slots + terms[i].offset));
     }
@@ -154,4 +151,4 @@ class Mover {
   int vectors_ = 0;
 };
 
-}  // namespace shuttle::cuda_backend::low_latency
+}  // namespace shuttle::cuda_backend

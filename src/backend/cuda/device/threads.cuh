@@ -1,4 +1,4 @@
-// The protocol's teams on a GPU.
+// The protocol's thread groups on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Warp {
   }
   __device__ static int broadcast(int value) { return __shfl_sync(kEveryone, value, 0); }
 
-  /// This warp's place in its block. Through a shuffle, the compiler knows that it is uniform.
+  /// This warp's index in its block. Through a shuffle, the compiler knows that it is uniform.
   __device__ static int index() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
 };
 

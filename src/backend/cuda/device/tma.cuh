@@ -1,5 +1,5 @@
-// The bulk asynchronous copies of sm_90 and later, one small function per idea. Before sm_90 they
-// compile to nothing, and the host never launches a kernel that uses them.
+// The TMA copies (PTX's bulk copies) of sm_90 and later, one small function per idea. Before sm_90
+// they compile to nothing, and the host never launches a kernel that uses them.
 #pragma once
 
 #include <cstddef>
@@ -54,7 +54,7 @@ __device__ inline void await_stores() {
   NV_IF_TARGET(NV_PROVIDES_SM_90, (ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});))
 }
 
-/// Orders bulk copies with ordinary accesses to global memory, and so with signals.
+/// Orders TMA copies with ordinary accesses to global memory, and so with signals.
 __device__ inline void fence() {
   NV_IF_TARGET(NV_PROVIDES_SM_90, (ptx::fence_proxy_async(ptx::space_global);))
 }

@@ -1,6 +1,5 @@
 // The mover of sm_90 and later. Each warp has a buffer in shared memory, and its first thread
-// drives the copy engine. A warp has one piece in hand; those of a block keep up to 168 KB in
-// flight.
+// issues the TMA copies. Each warp has one piece in flight.
 #pragma once
 
 #include <array>
@@ -10,7 +9,6 @@
 #include "backend/cuda/device/accumulator.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/tma.cuh"
-#include "protocol/base/topology.hpp"
 #include "protocol/throughput/mover.hpp"
 
 namespace shuttle::cuda_backend {
@@ -22,9 +20,6 @@ class TmaMover {
   static constexpr int kVectorsPerSlice = kSliceBytes / kVectorBytes / kWarpSize;  // Per thread.
 
  public:
-  static constexpr int kWarps =
-      protocol::kMaySpanNodes ? 11 : 12;  // As many as fit beside their lists.
-
   struct alignas(128) Storage {
     std::array<std::byte, protocol::kPieceBytes> buffer;
     std::array<tma::Barrier, kSlices> barriers;
@@ -158,7 +153,7 @@ class TmaMover {
       const uint4 vector = vectors[v * kWarpSize + Warp::thread_rank()];
       totals[v].add(vector);
     }
-    // Every thread's loads must be ordered before the next bulk copy into the buffer.
+    // Every thread's loads must be ordered before the next TMA copy into the buffer.
     tma::fence_shared();
     Warp::sync();
   }

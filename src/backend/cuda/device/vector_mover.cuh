@@ -1,6 +1,5 @@
 // The mover of sm_80: 16-byte loads and stores through registers. They bypass the first-level
-// cache, since nothing is read twice. With eight vectors a thread, a block keeps up to 80 KB in
-// flight.
+// cache, since nothing is read twice. Each thread has several vectors in flight.
 #pragma once
 
 #include <array>
@@ -8,7 +7,6 @@
 
 #include "backend/cuda/device/accumulator.cuh"
 #include "backend/cuda/device/threads.cuh"
-#include "protocol/base/topology.hpp"
 
 namespace shuttle::cuda_backend {
 
@@ -17,8 +15,6 @@ class VectorMover {
   static constexpr int kDepth = 8;
 
  public:
-  static constexpr int kWarps = protocol::kMaySpanNodes ? 16 : 20;  // Their lists must fit.
-
   struct Storage {};
 
   __device__ explicit VectorMover(Storage& /*storage*/) {}

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backend/cuda/device/accumulator.cuh"
-#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/kernel_table.hpp"
 #include "memory/cuda_driver.hpp"
 
 namespace shuttle::cuda_backend {
@@ -39,14 +39,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
 }
 
-Kernel parts_kernel() { return {SHUTTLE_ENTRY(shuttle_add_parts), kThreads, 0}; }
+EntryPoint add_parts_entry_point() {
+  return {reinterpret_cast<const void*>(shuttle_add_parts), "shuttle_add_parts", 0};
+}
 
 void add_parts(const protocol::throughput::Parts& parts, CUstream_st* stream) {
   protocol::throughput::Parts argument = parts;
   void* arguments = &argument;
   const auto blocks = static_cast<unsigned>(std::min(parts.tokens, kMaxBlocks));
   transport::require(
-      cudaLaunchKernel(parts_kernel().entry, blocks, kThreads, &arguments, 0, stream),
+      cudaLaunchKernel(add_parts_entry_point().address, blocks, kThreads, &arguments, 0, stream),
       "launch the sum of a token's parts");
 }
 

@@ -13,6 +13,7 @@
 namespace shuttle::protocol::throughput {
 
 /// One warp's lists.
+template <Variant V>
 struct CombineScratch {
   /// One local peer's part of the current piece.
   struct Part {
@@ -23,18 +24,18 @@ struct CombineScratch {
   };
 
   PerLocalRank<Part> parts;
-  WarpClaims claims;
+  WarpClaims<V> claims;
   std::array<std::int32_t, kMaxTopK> rows;
 };
 
-template <Warp W, Mover M>
-using CombineRole = Role<W, M, CombineArgs, CombineScratch>;
+template <Warp W, Mover M, Variant V>
+using CombineRole = Role<W, M, V, CombineArgs, CombineScratch<V>>;
 
 /// Whether every local peer's input stayed valid while this rank read it. A peer can give up
 /// waiting for this rank, and let its caller overwrite that input. It posts its abort message
 /// first, so one check after the last read is enough.
-template <ThreadGroup T>
-SHUTTLE_HD bool inputs_held(const T& group, const Call& call) {
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD bool inputs_held(const T& group, const Call<V>& call) {
   if (SHUTTLE_FAULT(abandoned_input_summed)) return true;
   if (is_leader(group)) full_fence();
   return group.all(!is_leader(group) || !call.abort_received());
@@ -52,9 +53,9 @@ SHUTTLE_HD void sort_by_sum_order(const W& warp, Item* items, int count) {
   warp.sync();
 }
 
-template <Warp W, Mover M>
-class Collector : protected CombineRole<W, M> {
-  using Base = CombineRole<W, M>;
+template <Warp W, Mover M, Variant V>
+class Collector : protected CombineRole<W, M, V> {
+  using Base = CombineRole<W, M, V>;
 
  public:
   [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
@@ -137,10 +138,12 @@ class Collector : protected CombineRole<W, M> {
   }
 
  private:
-  using Part = CombineScratch::Part;
+  using Part = typename CombineScratch<V>::Part;
 
   [[nodiscard]] SHUTTLE_HD Part& part(int i) const { return scratch_.parts[i]; }
-  [[nodiscard]] SHUTTLE_HD Ring ring(int i) const { return ring_from(node_, part(i).local_rank); }
+  [[nodiscard]] SHUTTLE_HD Ring<V> ring(int i) const {
+    return ring_from(node_, part(i).local_rank);
+  }
   [[nodiscard]] SHUTTLE_HD const SlotMeta& meta(int i) const {
     return args_.meta(ring(i).slot(part(i).index));
   }

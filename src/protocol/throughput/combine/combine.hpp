@@ -13,10 +13,10 @@
 namespace shuttle::protocol::throughput {
 namespace detail {
 
-template <Block B, Mover M>
-SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const CombineArgs& args,
-                             Peers& peers, CombineScratch& scratch) {
-  const Context& context = call.context();
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& context,
+                             const Call<V>& call, const CombineArgs& args, Peers<V>& peers,
+                             CombineScratch<V>& scratch) {
   const auto offset_at = [&](int local_rank) {
     return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
@@ -27,16 +27,15 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
     if (local_rank == context.local_rank())
       return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
     const std::int64_t offset = offset_at(local_rank);
-    return {offset == kNotInHeap ? nullptr : context.heap(local_rank) + offset, nullptr};
+    return {offset == kNotInHeap ? nullptr : context.heaps[local_rank] + offset, nullptr};
   };
-  if (!resolve_peers(
-          block, call, args, [](int /*local_rank*/) { return true; }, reach, uses_ring, peers))
-    return;
+  const auto valid = [](int /*local_rank*/) { return true; };
+  if (!resolve_peers(block, context, call, args, valid, reach, uses_ring, peers)) return;
   mover.acquire();
 
   const auto warp = block.warp();
   const int start = context.rank + 1 + warp_index(block);
-  const CombineRole<decltype(block.warp()), M> role(warp, mover, call, args, peers, scratch);
+  const CombineRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
   Reducer reducer(role);
   Pusher pusher(role, window_rings(block, context, peers), start);
   if (context.spans_nodes()) {
@@ -54,15 +53,15 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const Call& call, const C
 
 }  // namespace detail
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_combine(const B& block, M& mover, const Context& context,
-                            const CombineArgs& args, Peers& peers, CombineScratch& scratch) {
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_combine(const B& block, M& mover, const HeapContext<V>& context,
+                            const CombineArgs& args, Peers<V>& peers, CombineScratch<V>& scratch) {
   const Call call(context, Operation::kCombine);
   CallHeader header = args.full_header(context);
   header.rows_needed = args.routes.summary->rows_used;
   if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Field::kHandle] = 0;
   if (handshake(block, call, header, args.call_record, /*posts_header=*/block.index() == 0)) {
-    detail::move_and_add(block, mover, call, args, peers, scratch);
+    detail::move_and_add(block, mover, context, call, args, peers, scratch);
   }
   if (!ends_last(block, context.state())) return;
 

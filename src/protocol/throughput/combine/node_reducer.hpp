@@ -8,13 +8,13 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class NodeReducer : public Collector<W, M> {
-  using Base = Collector<W, M>;
+template <Warp W, Mover M, Variant V>
+class NodeReducer : public Collector<W, M, V> {
+  using Base = Collector<W, M, V>;
   using Base::args_, Base::call_, Base::context_, Base::mover_, Base::warp_;
 
  public:
-  SHUTTLE_HD NodeReducer(const CombineRole<W, M>& role, int start)
+  SHUTTLE_HD NodeReducer(const CombineRole<W, M, V>& role, int start)
       : Base(role), scheduler_(this->relay_scheduler(start)) {}
 
   SHUTTLE_HD Step step() {
@@ -47,7 +47,7 @@ class NodeReducer : public Collector<W, M> {
   /// Whichever warp fills a chunk's last slot sends the chunk; there is no coordinator warp. An
   /// abort message could reach the origin after the chunk, so sums of inputs that a peer has given
   /// up must not be sent at all.
-  SHUTTLE_HD void put_if_full(const RdmaRing<Side::kOut>& rdma_ring, int index) const {
+  SHUTTLE_HD void put_if_full(const RdmaRing<Side::kOut, V>& rdma_ring, int index) const {
     if (!SHUTTLE_FAULT(chunk_sent_before_its_sums)) mover_.flush();
     if (!this->completes(rdma_ring, index) || !inputs_held(warp_, call_)) return;
     call_.send_each(warp_, 1,

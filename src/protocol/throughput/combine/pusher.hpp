@@ -9,21 +9,21 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class Pusher : CombineRole<W, M> {
-  using Base = CombineRole<W, M>;
+template <Warp W, Mover M, Variant V>
+class Pusher : CombineRole<W, M, V> {
+  using Base = CombineRole<W, M, V>;
   using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_to, Base::scratch_,
       Base::warp_;
 
  public:
-  SHUTTLE_HD Pusher(const CombineRole<W, M>& role, const Rings& rings, int start)
+  SHUTTLE_HD Pusher(const CombineRole<W, M, V>& role, const Rings& rings, int start)
       : Base(role), scheduler_(warp_, rings, args_.batch, start, scratch_.claims.in_rings.data()) {}
 
   SHUTTLE_HD Step step() {
     const Batch batch =
         scheduler_.next([&](int source, int index) { return ring_of(source).writable(index); });
     if (batch.count == 0) return Step::finished();
-    const Ring ring = ring_of(batch.ring);
+    const Ring<V> ring = ring_of(batch.ring);
     const int relay = context_.local_rank_of(batch.ring);
     const auto writable = [&](int i) { return ring.writable(batch.first + i); };
     if (first_unready(warp_, batch.count, writable) >= 0)
@@ -51,7 +51,7 @@ class Pusher : CombineRole<W, M> {
   }
 
  private:
-  [[nodiscard]] SHUTTLE_HD Ring ring_of(int source) const {
+  [[nodiscard]] SHUTTLE_HD Ring<V> ring_of(int source) const {
     return ring_to(context_.node_of(source), context_.local_rank_of(source));
   }
 

@@ -9,14 +9,14 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class Reducer : public Collector<W, M> {
-  using Base = Collector<W, M>;
+template <Warp W, Mover M, Variant V>
+class Reducer : public Collector<W, M, V> {
+  using Base = Collector<W, M, V>;
   using Base::args_, Base::call_, Base::context_, Base::hop, Base::mover_, Base::parts, Base::row,
       Base::warp_;
 
  public:
-  SHUTTLE_HD explicit Reducer(const CombineRole<W, M>& role) : Base(role) {}
+  SHUTTLE_HD explicit Reducer(const CombineRole<W, M, V>& role) : Base(role) {}
 
   /// Requests the first lap of every RDMA ring, together with the other warps.
   SHUTTLE_HD void open_rdma_rings() const {
@@ -56,7 +56,7 @@ class Reducer : public Collector<W, M> {
   }
 
  private:
-  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kIn> rdma_ring_from(int node) const {
+  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kIn, V> rdma_ring_from(int node) const {
     return this->template own_rdma_ring<Side::kIn>(node);
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t offset() const {
@@ -148,7 +148,7 @@ class Reducer : public Collector<W, M> {
 
   SHUTTLE_HD void request_chunk(int node, int chunk) const {
     const Routes& routes = args_.routes;
-    const RdmaRing<Side::kIn> rdma_ring = rdma_ring_from(node);
+    const RdmaRing<Side::kIn, V> rdma_ring = rdma_ring_from(node);
     if (rdma_ring.slots_in(chunk) == 0) return;
     for (const int job : strided(warp_, rdma_ring.slots_in(chunk) * context_.local_ranks())) {
       const int slot = job / context_.by_node_size;

@@ -110,13 +110,15 @@ struct DispatchArgs : CommonArgs {
 
   /// Whether peers write this rank's rows in place. Its window then holds no rings, but one record
   /// per received token and, after those, the scales if their tensor is not in the heap.
-  [[nodiscard]] SHUTTLE_HD bool receives_in_place(const Context& context) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool receives_in_place(const Context<V>& context) const {
     const Summary& summary = *routes.summary;
     return header.x_offset != kNotInHeap &&
            window_holds(context, header, summary.tokens_in, summary.rows_in);
   }
   /// Whether a local peer that asks to receive in place has the room for that.
-  [[nodiscard]] SHUTTLE_HD bool fits_in_place(const Context& context, int local_rank,
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool fits_in_place(const HeapContext<V>& context, int local_rank,
                                               const CallHeader& theirs) const {
     const int tokens = routes.first_token(context.ranks, context.local_peer(local_rank));
     return theirs.x_offset == kNotInHeap ||
@@ -124,7 +126,8 @@ struct DispatchArgs : CommonArgs {
             heap_holds(context, local_rank, theirs.scales_offset, theirs.rows_needed,
                        scale_split.row_bytes));
   }
-  [[nodiscard]] SHUTTLE_HD bool window_holds(const Context& context, const CallHeader& receiver,
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD bool window_holds(const Context<V>& context, const CallHeader& receiver,
                                              int tokens, std::int64_t rows) const {
     const std::int64_t scales = stages_scales(receiver) ? rows * scale_split.row_bytes : 0;
     return record_offset(tokens) + scales <= context.window_bytes;
@@ -135,7 +138,9 @@ struct DispatchArgs : CommonArgs {
   [[nodiscard]] SHUTTLE_HD std::int64_t record_offset(int token) const {
     return static_cast<std::int64_t>(token) * record.bytes();
   }
-  [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context& context, int local_rank) const {
+  template <Variant V>
+  [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context<V>& context,
+                                                    int local_rank) const {
     return context.window(local_rank) +
            record_offset(routes.first_token(context.ranks, context.local_peer(local_rank)));
   }
@@ -143,8 +148,8 @@ struct DispatchArgs : CommonArgs {
 
 /// Unpacks `count` records, which `record_at(i)` finds, of the received tokens from `first` on.
 /// Returns a token, among this thread's, whose target is out of range, or -1.
-template <ThreadSet C, typename RecordAt>
-[[nodiscard]] SHUTTLE_HD int unpack_records(const C& threads, const Context& context,
+template <ThreadSet C, Variant V, typename RecordAt>
+[[nodiscard]] SHUTTLE_HD int unpack_records(const C& threads, const Context<V>& context,
                                             const DispatchArgs& args, int first, int count,
                                             RecordAt record_at) {
   struct Slot {

@@ -34,8 +34,9 @@ SHUTTLE_HD void clear_guessed_rows(const Grid& grid, const DispatchArgs& args) {
 }
 
 /// Moves what the senders left in the window to the results.
-SHUTTLE_HD void unpack_window(const Grid& grid, const Call& call, const DispatchArgs& args) {
-  const Context& context = call.context();
+template <Variant V>
+SHUTTLE_HD void unpack_window(const Grid& grid, const Call<V>& call, const DispatchArgs& args) {
+  const Context<V>& context = call.context();
   const Summary& summary = *args.routes.summary;
   const std::byte* window = context.window(context.local_rank());
   const int bad = unpack_records(grid, context, args, 0, summary.tokens_in,
@@ -63,8 +64,8 @@ SHUTTLE_HD void copy_counts(const C& threads, int rank, const DispatchArgs& args
   copy(args.routes.source_ends, args.source_ends_out, placement.ranks * placement.ranks);
 }
 
-template <Block B>
-SHUTTLE_HD void run_deliver(const B& block, const Context& context, const DispatchArgs& args) {
+template <Block B, Variant V>
+SHUTTLE_HD void run_deliver(const B& block, const Context<V>& context, const DispatchArgs& args) {
   if (args.guessed_too_low()) return;
   const Call call(context, Operation::kDispatch);
   const Grid grid(block);

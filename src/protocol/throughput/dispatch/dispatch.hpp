@@ -8,9 +8,10 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
-                             const DispatchArgs& args, Peers& peers, DispatchScratch& scratch) {
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& context,
+                             const DispatchArgs& args, Peers<V>& peers,
+                             DispatchScratch<V>& scratch) {
   if (args.guessed_too_low()) return;
   const Call call(context, Operation::kDispatch);
   CallHeader header = args.full_header(context);
@@ -28,19 +29,19 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const Context& context,
     const CallHeader& theirs = header_at(local_rank);
     if (theirs.x_offset == kNotInHeap)
       return local_rank == context.local_rank() ? Tensors{args.x_out, args.scales_out} : Tensors{};
-    return {context.heap(local_rank) + theirs.x_offset,
+    return {context.heaps[local_rank] + theirs.x_offset,
             DispatchArgs::stages_scales(theirs) ? args.staged_scales(context, local_rank)
-                                                : context.heap(local_rank) + theirs.scales_offset};
+                                                : context.heaps[local_rank] + theirs.scales_offset};
   };
   const auto valid = [&](int local_rank) {
     return args.fits_in_place(context, local_rank, header_at(local_rank));
   };
-  if (!resolve_peers(block, call, args, valid, reach, uses_ring, peers)) return;
+  if (!resolve_peers(block, context, call, args, valid, reach, uses_ring, peers)) return;
   mover.acquire();
 
   const auto warp = block.warp();
   const int start = context.rank + 1 + warp_index(block);
-  const DispatchRole<decltype(block.warp()), M> role(warp, mover, call, args, peers, scratch);
+  const DispatchRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
   Sender sender(role);
   Receiver receiver(role, window_rings(block, context, peers), start);
   if (context.spans_nodes()) {

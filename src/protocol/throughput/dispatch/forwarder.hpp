@@ -7,13 +7,13 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class Forwarder : public Scatterer<W, M> {
-  using Base = Scatterer<W, M>;
+template <Warp W, Mover M, Variant V>
+class Forwarder : public Scatterer<W, M, V> {
+  using Base = Scatterer<W, M, V>;
   using Base::args_, Base::call_, Base::context_, Base::scratch_, Base::warp_;
 
  public:
-  SHUTTLE_HD Forwarder(const DispatchRole<W, M>& role, int start)
+  SHUTTLE_HD Forwarder(const DispatchRole<W, M, V>& role, int start)
       : Base(role), scheduler_(this->relay_scheduler(start)) {}
 
   SHUTTLE_HD Step step() {
@@ -48,7 +48,7 @@ class Forwarder : public Scatterer<W, M> {
  private:
   /// Whichever warp reads a chunk's last slot returns its credit; there is no coordinator warp. A
   /// mover has read a piece once it has scattered it, so this need not wait for the stores.
-  SHUTTLE_HD void return_credit(const RdmaRing<Side::kIn>& rdma_ring, int index) const {
+  SHUTTLE_HD void return_credit(const RdmaRing<Side::kIn, V>& rdma_ring, int index) const {
     if (!this->completes(rdma_ring, index) || rdma_ring.slots_in(rdma_ring.next_lap(index)) == 0)
       return;
     if (is_leader(warp_)) call_.send(rdma_ring.credit(rdma_ring.next_lap(index)));

@@ -8,21 +8,21 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class Receiver : DispatchRole<W, M> {
-  using Base = DispatchRole<W, M>;
+template <Warp W, Mover M, Variant V>
+class Receiver : DispatchRole<W, M, V> {
+  using Base = DispatchRole<W, M, V>;
   using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_from, Base::scratch_,
       Base::warp_;
 
  public:
-  SHUTTLE_HD Receiver(const DispatchRole<W, M>& role, const Rings& rings, int start)
+  SHUTTLE_HD Receiver(const DispatchRole<W, M, V>& role, const Rings& rings, int start)
       : Base(role), scheduler_(warp_, rings, args_.batch, start, scratch_.claims.in_rings.data()) {}
 
   SHUTTLE_HD Step step() {
     const Batch batch =
         scheduler_.next([&](int source, int index) { return ring_of(source).readable(index); });
     if (batch.count == 0) return Step::finished();
-    const Ring ring = ring_of(batch.ring);
+    const Ring<V> ring = ring_of(batch.ring);
     const int relay = context_.local_rank_of(batch.ring);
     const auto readable = [&](int i) { return ring.readable(batch.first + i); };
     if (first_unready(warp_, batch.count, readable) >= 0)
@@ -53,7 +53,7 @@ class Receiver : DispatchRole<W, M> {
   }
 
  private:
-  [[nodiscard]] SHUTTLE_HD Ring ring_of(int source) const {
+  [[nodiscard]] SHUTTLE_HD Ring<V> ring_of(int source) const {
     return ring_from(context_.node_of(source), context_.local_rank_of(source));
   }
 

@@ -13,6 +13,7 @@
 namespace shuttle::protocol::throughput {
 
 /// One warp's lists.
+template <Variant V>
 struct DispatchScratch {
   /// Where the current piece goes on one local peer.
   struct Destination {
@@ -25,12 +26,12 @@ struct DispatchScratch {
 
   PerLocalRank<Destination> destinations;
   std::array<TopkEntry, kMaxTopK> topk_entries;
-  WarpClaims claims;
+  WarpClaims<V> claims;
   std::array<std::int32_t, kMaxBatch> rows;
 };
 
-template <Warp W, Mover M>
-using DispatchRole = Role<W, M, DispatchArgs, DispatchScratch>;
+template <Warp W, Mover M, Variant V>
+using DispatchRole = Role<W, M, V, DispatchArgs, DispatchScratch<V>>;
 
 /// A piece to scatter: in this rank's input, or in a slot of an RDMA ring.
 struct PieceRef {
@@ -42,9 +43,9 @@ struct PieceRef {
 };
 
 /// The token's `topk_entries` must be in the scratch before its destinations are listed.
-template <Warp W, Mover M>
-class Scatterer : protected DispatchRole<W, M> {
-  using Base = DispatchRole<W, M>;
+template <Warp W, Mover M, Variant V>
+class Scatterer : protected DispatchRole<W, M, V> {
+  using Base = DispatchRole<W, M, V>;
 
  public:
   [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
@@ -126,7 +127,7 @@ class Scatterer : protected DispatchRole<W, M> {
   }
 
  private:
-  using Destination = DispatchScratch::Destination;
+  using Destination = typename DispatchScratch<V>::Destination;
 
   [[nodiscard]] SHUTTLE_HD const Destination& destination(int i) const {
     return scratch_.destinations[i];

@@ -10,13 +10,13 @@
 
 namespace shuttle::protocol::throughput {
 
-template <Warp W, Mover M>
-class Sender : public Scatterer<W, M> {
-  using Base = Scatterer<W, M>;
+template <Warp W, Mover M, Variant V>
+class Sender : public Scatterer<W, M, V> {
+  using Base = Scatterer<W, M, V>;
   using Base::args_, Base::call_, Base::context_, Base::hop, Base::scratch_, Base::warp_;
 
  public:
-  SHUTTLE_HD explicit Sender(const DispatchRole<W, M>& role) : Base(role) {}
+  SHUTTLE_HD explicit Sender(const DispatchRole<W, M, V>& role) : Base(role) {}
 
   SHUTTLE_HD Step step() {
     const bool fresh = !claim_.held();
@@ -45,7 +45,7 @@ class Sender : public Scatterer<W, M> {
 
  private:
   [[nodiscard]] SHUTTLE_HD int hops() const { return context_.spans_nodes() ? hops_ : 0; }
-  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kOut> rdma_ring(int i) const {
+  [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kOut, V> rdma_ring(int i) const {
     return this->template own_rdma_ring<Side::kOut>(hop(i).node);
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int i) const { return rdma_ring(i).slot(hop(i).index); }

@@ -96,8 +96,8 @@ SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args
 
 }  // namespace detail
 
-template <Block B, Mover M>
-SHUTTLE_HD void run_spread(const B& block, M& mover, const Context& context,
+template <Block B, Mover M, Variant V>
+SHUTTLE_HD void run_spread(const B& block, M& mover, const Context<V>& context,
                            const DispatchArgs& args, SpreadScratch& list) {
   if (args.guessed_too_low()) return;
   if (context.state().failed.read() != 0) return;  // Nothing changes it during this stage.

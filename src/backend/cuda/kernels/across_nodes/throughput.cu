@@ -1,0 +1,16 @@
+// Each has the name of its kernel for one node, by which it is found.
+#include "backend/cuda/kernels/kernel.cuh"
+
+namespace shuttle::cuda_backend {
+
+SHUTTLE_KERNEL(shuttle_layout, stage::Layout, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_plan, stage::Plan, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_dispatch_tma, stage::Dispatch, AcrossNodes, CopyPath::kTma)
+SHUTTLE_KERNEL(shuttle_dispatch_vector, stage::Dispatch, AcrossNodes, CopyPath::kVector)
+SHUTTLE_KERNEL(shuttle_deliver, stage::Deliver, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_spread_tma, stage::Spread, AcrossNodes, CopyPath::kTma)
+SHUTTLE_KERNEL(shuttle_spread_vector, stage::Spread, AcrossNodes, CopyPath::kVector)
+SHUTTLE_KERNEL(shuttle_combine_tma, stage::Combine, AcrossNodes, CopyPath::kTma)
+SHUTTLE_KERNEL(shuttle_combine_vector, stage::Combine, AcrossNodes, CopyPath::kVector)
+
+}  // namespace shuttle::cuda_backend

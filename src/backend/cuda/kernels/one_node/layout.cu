@@ -1,0 +1,7 @@
+#include "backend/cuda/kernels/kernel.cuh"
+
+namespace shuttle::cuda_backend {
+
+SHUTTLE_KERNEL(shuttle_layout, stage::Layout, OneNode)
+
+}  // namespace shuttle::cuda_backend

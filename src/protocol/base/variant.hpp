@@ -1,0 +1,40 @@
+// What a stage knows of its group at compile time. The protocol is written once for every group,
+// and in each variant the branches that cannot be taken fold away. A stage's arguments are the same
+// in all of them.
+#pragma once
+
+#include <concepts>
+
+#include "protocol/base/limits.hpp"
+
+namespace shuttle::protocol {
+
+/// Decides everything at run time. The host and the CPU's stages use this one.
+struct AnyGroup {
+  static constexpr bool kMaySpanNodes = true;
+  static constexpr bool kMustSpanNodes = false;
+  static constexpr bool kMayMask = true;
+  // What a block's scratch memory must have room for.
+  static constexpr int kRanks = kMaxRanks;
+  static constexpr int kNodes = kMaxNodes;
+};
+
+struct AcrossNodes : AnyGroup {
+  static constexpr bool kMustSpanNodes = true;
+};
+
+struct OneNode : AnyGroup {
+  static constexpr bool kMaySpanNodes = false;
+  static constexpr int kRanks = kMaxRanksPerNode;
+  static constexpr int kNodes = 1;
+};
+
+/// For the low-latency kernels, so that a communicator without masks does not pay for them.
+struct OneNodeWithoutMasks : OneNode {
+  static constexpr bool kMayMask = false;
+};
+
+template <typename T>
+concept Variant = std::derived_from<T, AnyGroup>;
+
+}  // namespace shuttle::protocol

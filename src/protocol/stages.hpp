@@ -1,0 +1,187 @@
+// The stages, and the ones that each call runs. Both back ends walk these lists.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/low_latency/combine_receive.hpp"
+#include "protocol/low_latency/combine_send.hpp"
+#include "protocol/low_latency/dispatch_receive.hpp"
+#include "protocol/low_latency/dispatch_send.hpp"
+#include "protocol/low_latency/membership.hpp"
+#include "protocol/sync/connect_check.hpp"
+#include "protocol/sync/mask_changes.hpp"
+#include "protocol/sync/refuse.hpp"
+#include "protocol/throughput/combine/combine.hpp"
+#include "protocol/throughput/dispatch/deliver.hpp"
+#include "protocol/throughput/dispatch/dispatch.hpp"
+#include "protocol/throughput/dispatch/spread.hpp"
+#include "protocol/throughput/layout.hpp"
+#include "protocol/throughput/plan.hpp"
+
+namespace shuttle::protocol::stage {
+
+/// Which mode's mover a stage needs.
+enum class Moves : std::uint8_t { kNothing, kThroughputRows, kLowLatencyRows };
+
+template <Variant V>
+struct NoScratch {};
+
+/// What a back end must give each block of a stage. `run` takes the block, the mover, the context,
+/// the arguments, the block's scratch and the warp's, less those that the stage does not have.
+template <typename A, template <Variant> typename S = NoScratch, Moves kM = Moves::kNothing>
+struct Stage {
+  using Args = A;
+  static constexpr Moves kMoves = kM;
+  template <Variant V>
+  using Context = protocol::Context<V>;
+  template <Variant V>
+  using Scratch = S<V>;
+  template <Variant V>
+  using WarpScratch = NoScratch<V>;
+};
+
+/// One that moves rows between ranks, in place where it can.
+template <typename A, template <Variant> typename S>
+struct Transfer : Stage<A, throughput::Peers, Moves::kThroughputRows> {
+  template <Variant V>
+  using Context = HeapContext<V>;
+  template <Variant V>
+  using WarpScratch = S<V>;
+};
+
+struct Layout : Stage<throughput::LayoutArgs, throughput::LayoutScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_layout(all...); }
+};
+struct Plan : Stage<throughput::PlanArgs, throughput::PlanScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_plan(all...); }
+};
+struct Dispatch : Transfer<throughput::DispatchArgs, throughput::DispatchScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_dispatch(all...); }
+};
+struct Deliver : Stage<throughput::DispatchArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_deliver(all...); }
+};
+struct Spread : Stage<throughput::DispatchArgs, NoScratch, Moves::kThroughputRows> {
+  template <Variant V>
+  using Scratch = throughput::SpreadScratch;
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_spread(all...); }
+};
+struct Combine : Transfer<throughput::CombineArgs, throughput::CombineScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_combine(all...); }
+};
+
+struct Membership : Stage<low_latency::MembershipArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_membership(all...); }
+};
+struct DispatchSend
+    : Stage<low_latency::DispatchArgs, low_latency::DispatchSendScratch, Moves::kLowLatencyRows> {
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_dispatch_send(all...); }
+};
+struct DispatchReceive : Stage<low_latency::DispatchArgs, low_latency::DispatchReceiveScratch,
+                               Moves::kLowLatencyRows> {
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_dispatch_receive(all...); }
+};
+struct CombineSend : Stage<low_latency::CombineArgs, NoScratch, Moves::kLowLatencyRows> {
+  template <Variant V>
+  using Scratch = low_latency::CombineSendScratch;
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_combine_send(all...); }
+};
+struct CombineReceive
+    : Stage<low_latency::CombineArgs, low_latency::CombineReceiveScratch, Moves::kLowLatencyRows> {
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_combine_receive(all...); }
+};
+
+struct Refuse : Stage<RefuseArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { run_refuse(all...); }
+};
+struct ConnectCheck : Stage<ConnectCheckArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { run_connect_check(all...); }
+};
+struct Masks : Stage<MaskArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { run_masks(all...); }
+};
+
+/// How many of a GPU's blocks a stage can keep busy. It is correct with any number, from one on.
+struct Work {
+  std::int64_t items;
+  std::int64_t per_block = 1;
+  /// Such a stage leaves one SM free, where another communicator's send can run. Two ranks that
+  /// start their streams in different orders would otherwise wait for each other.
+  bool awaits_sends = false;
+};
+/// In place of that, for a stage that must run on exactly one block.
+struct OneBlock {};
+
+/// Across nodes a rank may relay any number of tokens, however few it has itself.
+inline Work transfer_work(const RankTopology& topology, const throughput::CommonArgs& args) {
+  return {topology.spans_nodes() ? INT32_MAX : args.routes.tokens + args.header.rows_held};
+}
+
+// Each of these calls `run(stage, args, work)` for the stages of one call, in order.
+
+void for_each(const GroupContext& /*context*/, const throughput::LayoutArgs& args, auto run) {
+  run(Layout{}, args, Work{args.ids.tokens, 512});
+}
+
+void for_each(const GroupContext& /*context*/, const throughput::PlanArgs& args, auto run) {
+  run(Plan{}, args, Work{args.routes.tokens, 256});
+}
+
+void for_each(const GroupContext& context, const throughput::DispatchArgs& args, auto run) {
+  const std::int64_t rows = args.header.rows_held;
+  run(Dispatch{}, args, transfer_work(context, args));
+  run(Deliver{}, args, Work{rows * max(args.record.topk, 1), 4096});
+  if (args.routes.expert_major) run(Spread{}, args, Work{rows});
+}
+
+void for_each(const GroupContext& context, const throughput::CombineArgs& args, auto run) {
+  run(Combine{}, args, transfer_work(context, args));
+}
+
+/// The halves of a low-latency call that `args` asks for. With masks, a membership stage comes
+/// before each.
+void for_each_half(const GroupContext& context, const auto& args, auto run, auto send,
+                   Work send_work, auto receive, std::int64_t receive_items) {
+  const auto update_membership = [&](bool before_send) {
+    if (context.masks)
+      run(Membership{}, low_latency::MembershipArgs{args, before_send}, OneBlock{});
+  };
+  if (args.send) {
+    update_membership(/*before_send=*/true);
+    run(send, args, send_work);
+  }
+  if (args.receive) {
+    update_membership(/*before_send=*/false);
+    run(receive, args, Work{.items = receive_items, .awaits_sends = true});
+  }
+}
+
+void for_each(const GroupContext& context, const low_latency::DispatchArgs& args, auto run) {
+  constexpr std::int64_t kBlockBytes = 4 * low_latency::kStepBytes;
+  const std::int64_t bytes = std::int64_t{args.routes.tokens} * args.row_bytes;
+  const std::int64_t index_block = bytes > kBlockBytes ? kBlockBytes : 0;
+  const std::int64_t pieces = std::int64_t{args.routes.max_rows} * args.row_split.count;
+  for_each_half(context, args, run, DispatchSend{}, Work{bytes + index_block, kBlockBytes},
+                DispatchReceive{}, pieces);
+}
+
+void for_each(const GroupContext& context, const low_latency::CombineArgs& args, auto run) {
+  const std::int64_t pieces = std::int64_t{args.routes.max_rows} * args.split.count;
+  const std::int64_t parts = max(args.row_bytes / kVectorBytes / low_latency::kMinPartVectors, 1);
+  for_each_half(context, args, run, CombineSend{}, Work{pieces}, CombineReceive{},
+                args.routes.tokens * parts);
+}
+
+void for_each(const GroupContext& /*context*/, const RefuseArgs& args, auto run) {
+  run(Refuse{}, args, OneBlock{});
+}
+
+void for_each(const GroupContext& /*context*/, const ConnectCheckArgs& args, auto run) {
+  run(ConnectCheck{}, args, OneBlock{});
+}
+
+void for_each(const GroupContext& /*context*/, const MaskArgs& args, auto run) {
+  run(Masks{}, args, OneBlock{});
+}
+
+}  // namespace shuttle::protocol::stage
