@@ -1,6 +1,6 @@
-// Start-up, as rounds of the caller's all-gather. Each round also carries whether a rank's work
-// before it failed, so a failure on one rank is the same error on all of them, and none is left
-// waiting in a round that the others never reach.
+// Start-up, as a series of the caller's all-gathers. Each also carries whether a rank's work before
+// it failed. So a failure on one rank is the same error on all of them, and none is left waiting in
+// an all-gather that the others never reach.
 #pragma once
 
 #include <algorithm>
@@ -103,7 +103,7 @@ class Bootstrap {
       }
       if (record.rank != rank) {
         throw StartupFailure(rank, concat("it calls itself rank ", record.rank,
-                                          "; pass each rank its place in the all-gather"));
+                                          "; pass each rank its index in the all-gather"));
       }
       if (record.failed == kFailed) throw StartupFailure(rank, record.body.data());
       if (record.failed != 0) throw StartupFailure(rank, kOutOfRange);

@@ -17,7 +17,7 @@ class FdExchange {
   /// Random, and known only to the ranks of the communicator.
   struct Address {
     std::uint64_t name;
-    std::uint64_t password;  // Socket names are public; a delivery must also know this.
+    std::uint64_t password;  // Socket names are public; a sender must also know this.
   };
   struct Received {
     int rank = -1;
@@ -30,9 +30,9 @@ class FdExchange {
 
   [[nodiscard]] const Address& address() const { return address_; }
 
-  /// Returns without waiting for the receiver to take the parcel.
+  /// Returns without waiting for the receiver to take the descriptors.
   static void send(const Address& to, int from_rank, std::span<const int> descriptors);
-  /// The next parcel, or one of rank -1 at the deadline. Strangers' connections are dropped.
+  /// The next message, or one of rank -1 at the deadline. Drops any that lacks the password.
   Received receive(Deadline deadline);
 
  private:

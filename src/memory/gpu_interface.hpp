@@ -21,8 +21,8 @@ class GpuInterface {
   virtual MemorySystem& registrable_memory() = 0;
   /// A region of that memory as a dma-buf; none if the driver cannot make one.
   [[nodiscard]] virtual FileDescriptor dma_buf(const Region& region) const = 0;
-  /// Makes what a NIC has written to the GPU visible to kernels, on this GPU and on its neighbours.
-  /// Any thread may call it.
+  /// Makes what a NIC has written to the GPU visible to kernels, on this GPU and on the node's
+  /// others. Any thread may call it.
   virtual void publish_nic_writes() const noexcept = 0;
 
   /// Throws a Failure unless this GPU's kernels see them in order without that, as eager delivery

@@ -14,7 +14,7 @@ using Bytes = std::span<std::byte>;
 /// process, it also unmaps them, so that a peer's late write holds no memory here.
 void discard_pages(Bytes part, bool unused);
 
-/// While this lives, a forked child finds a private copy in the place of a mapping that it does not
+/// While this lives, a forked child finds a private copy instead of a mapping that it does not
 /// inherit. The copy is made before the fork, so nothing that either process does later reaches the
 /// other.
 class CopyOnFork {

@@ -45,8 +45,8 @@ Hello introduce(const MemorySystem& memory, bool allow_fabric) {
           allow_fabric && memory.has_fabric()};
 }
 
-/// Ranks that are threads of one process use one mapping. Each lists its regions here while the
-/// others look them up.
+/// Ranks that are threads of one process use one mapping. Each registers its regions here while
+/// the others look them up.
 class Registration {
  public:
   Registration(std::uint64_t key, const SegmentAndHeap<Region>& regions) : key_(key) {
@@ -91,7 +91,7 @@ class Connector {
     hellos_ = of_members(all);
     choose_sharing(all);
     offers_ = of_members(bootstrap_.gather([&] { return create_regions(); }));
-    // Also the barrier that keeps every rank's listing and socket open until all have mapped.
+    // Also the barrier that keeps every rank's registration and socket until all have mapped.
     bootstrap_.run([&] { map_peers(); });
 
     // Handle ids count up from the identity, and must never be 0.
@@ -107,7 +107,7 @@ class Connector {
     return {all.begin() + first_, all.begin() + first_ + size_};
   }
 
-  /// Every rank looks at every domain, so that all fail alike.
+  /// Every rank checks every block of ranks, so that all fail alike.
   void choose_sharing(const std::vector<Hello>& all) {
     const auto like_first = [&](const Hello& hello) { return hello.process == hellos_[0].process; };
     one_process_ = std::ranges::all_of(hellos_, like_first);
@@ -150,7 +150,8 @@ class Connector {
   }
 
   /// Sends and receives in turn, because the kernel limits the descriptors in flight per user. An
-  /// error waits until the end, so that the peers still get their parcels and reach the next round.
+  /// error waits until the end, so that the peers still get their descriptors and reach the next
+  /// all-gather.
   void trade_descriptors(FdExchange& fd_exchange) {
     const auto deadline = std::chrono::steady_clock::now() +
                           std::min<std::chrono::nanoseconds>(request_.timeout, kExchangeTimeout) +
@@ -232,7 +233,7 @@ class Connector {
     }
   }
 
-  // Every rank has just left the same all-gather, so a parcel is never long in coming.
+  // Every rank has just left the same all-gather, so descriptors are never long in coming.
   static constexpr std::chrono::seconds kExchangeTimeout{50};
   static constexpr std::chrono::seconds kExchangeGrace{10};
 
@@ -240,7 +241,7 @@ class Connector {
   MemorySystem& memory_;
   const PeerMappingRequest& request_;
   int size_;
-  int me_;  // Like every peer here, it is counted from the first rank of the domain.
+  int me_;  // Like every peer here, it is counted from the first rank of its block.
   int first_;
   std::vector<Hello> hellos_;
   std::vector<Offer> offers_;

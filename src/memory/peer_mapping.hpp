@@ -1,4 +1,4 @@
-// A peer-memory domain: ranks that have all mapped each other's memory.
+// Lets each block of consecutive ranks, such as a node, map each other's memory.
 #pragma once
 
 #include <chrono>
@@ -17,11 +17,11 @@ struct PeerMappingRequest {
   std::size_t heap_bytes;     // May be 0, and may differ between ranks.
   bool allow_fabric;
   std::chrono::nanoseconds timeout;
-  int together;  // Each block of this many consecutive ranks is a domain.
+  int together;  // The ranks in each block.
 };
 
 struct PeerMapping {
-  std::vector<Region> segments;  // By place in the domain.
+  std::vector<Region> segments;  // By index in the block.
   std::vector<Region> heaps;
   std::uint64_t identity = 0;  // Random, and the same on every rank.
   int ranks_on_device = 0;     // Of the whole group, this one included.

@@ -18,7 +18,7 @@ namespace shuttle::transport {
 
 struct PortRequest {
   protocol::RankTopology topology;
-  bool all_pairs;  // Whether it writes to every rank of the other nodes, or only along its rail.
+  bool all_pairs;  // Whether it puts to every rank of the other nodes, or only along its rail.
   std::size_t rdma_bytes;
   int signals;
   bool in_order;  // Each packet's bytes must land in order; a port that cannot promise it refuses.
@@ -43,7 +43,7 @@ struct PortRequest {
 
 /// Opening one is collective, and throws the same StartupFailure on every rank. Closing one is not.
 struct Port {
-  // Of each neighbour, by its place. They start as zeros, and are aligned to a packet.
+  // Of each local peer, by its local rank. They start as zeros, and are aligned to a packet.
   std::vector<std::byte*> rdma_buffers;
   std::vector<protocol::Signal*> signals;
 
@@ -67,13 +67,13 @@ struct PortReport {
   std::optional<std::vector<Offer>> offers;  // Nothing if the library has no such list.
 };
 
-/// How long start-up waits for a peer's greeting.
+/// How long start-up waits for a peer's connect check.
 inline std::chrono::nanoseconds connect_timeout(std::chrono::nanoseconds timeout) {
   return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(3),
                                               std::chrono::seconds(20));
 }
 
-/// How long a rank that ends waits for a peer to take its last writes.
+/// How long a rank that ends waits for a peer to take its last puts.
 inline std::chrono::nanoseconds linger_for(std::chrono::nanoseconds timeout) {
   return std::clamp<std::chrono::nanoseconds>(timeout, std::chrono::seconds(1),
                                               std::chrono::seconds(10));

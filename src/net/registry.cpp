@@ -48,6 +48,8 @@ constexpr std::array kProviders{
     PortProvider{.name = "wire", .title = "the test wire", .open = wire::open},
 };
 
+static_assert(kProviders.back().suits == nullptr, "the search for a default must end");
+
 constexpr auto kNetworkNames = [] {
   constexpr auto kCount = std::ranges::count_if(
       kProviders, [](const PortProvider& provider) { return provider.network.has_value(); });

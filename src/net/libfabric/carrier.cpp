@@ -55,7 +55,7 @@ RmaCarrier::RmaCarrier(const Library& library, fi_info& info, const Plan& plan)
       free_requests_(addresses_of(requests_)),
       receives_(receives_for(info)),
       spent_receives_(addresses_of(receives_)),
-      // Room for this rank's own writes, and for as many chimes.
+      // Room for this rank's own writes, and for as many signals from peers.
       endpoint_(library, info,
                 {plan.rdma_buffer, plan.gpu, plan.peers.size(), 2 * requests_.size()}) {
   post_receives();
@@ -70,7 +70,7 @@ void RmaCarrier::meet(std::span<const Contact> contacts) {
 }
 
 bool RmaCarrier::start(const protocol::Put& put, std::uint64_t id, bool more) {
-  // A batch leaves a place in the window, and is far shorter than the send queue. So there is
+  // A batch leaves room in the window, and is far shorter than the send queue. So there is
   // always room, or soon will be, for the write that ends it.
   more = more && batches_ && batched_ + 1 < kLongestBatch && peers_[put.peer].room > 1;
   if (post(put, id, more)) return true;
@@ -112,7 +112,7 @@ bool RmaCarrier::post(protocol::Put put, std::optional<std::uint64_t> id, bool m
   return true;
 }
 
-/// FI_MORE promised a write that did not come. An empty one takes its place.
+/// FI_MORE promised a write that did not come. An empty one stands in for it.
 void RmaCarrier::end_batch() {
   if (batched_ > 0) post({batch_peer_, 0, 0, 0, {}}, std::nullopt, false);
 }

@@ -1,5 +1,5 @@
-// A write is one RMA write, and its chime the completion data that the target reads once the
-// write's bytes have landed.
+// A put is one RMA write. Its signal operation is the completion data, which the target reads once
+// the write's bytes have landed.
 #pragma once
 
 #include <optional>
@@ -13,21 +13,21 @@ namespace shuttle::transport::libfabric {
 
 class RmaCarrier final : public Carrier {
  public:
-  /// Providers differ on writes of no bytes, so a chime alone carries a few from one half of a
-  /// *sink*, which follows the dock, to the other.
+  /// Providers differ on writes of no bytes, so a signal alone carries a few from one half of a
+  /// *sink*, which follows the RDMA buffer, to the other.
   static constexpr std::size_t kSinkBytes = 32;
 
   struct Plan {
     Region rdma_buffer;  // With its sink.
     std::size_t sink;
-    const GpuInterface* gpu;  // Null if the dock is in host memory.
+    const GpuInterface* gpu;  // Null if the RDMA buffer is in host memory.
     std::vector<int> peers;
   };
 
   RmaCarrier(const Library& library, fi_info& info, const Plan& plan);
 
   [[nodiscard]] const Endpoint& endpoint() const { return endpoint_; }
-  /// Takes every rank's card, and keeps only the peers'.
+  /// Takes every rank's contact, and keeps only the peers'.
   void meet(std::span<const Contact> contacts);
 
   bool start(const protocol::Put& put, std::uint64_t id, bool more) override;
@@ -52,7 +52,7 @@ class RmaCarrier final : public Carrier {
   void post_receives();
   void complete(const fi_cq_data_entry& entry, Events& events);
   void read_error();
-  /// Takes back what an operation held. The ticket, if it was one of this rank's writes.
+  /// Takes back what an operation held. The request, if it was one of this rank's writes.
   const Request* release(void* context);
 
   Library library_;
@@ -70,7 +70,7 @@ class RmaCarrier final : public Carrier {
   int batch_peer_ = 0;  // and the last one's peer.
   bool broken_ = false;
 
-  Endpoint endpoint_;  // Last, so that it is closed before the tickets go.
+  Endpoint endpoint_;  // Last, so that it is closed before the requests go.
 };
 
 }  // namespace shuttle::transport::libfabric

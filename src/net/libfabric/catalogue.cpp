@@ -15,7 +15,7 @@ namespace {
 constexpr std::uint32_t kNewestInterface = FI_VERSION(1, 20);
 
 void fill_hints(fi_info& hints, Catalogue::Extras extras) {
-  // No message is ever sent, but with FI_RX_CQ_DATA a chime uses up a receive.
+  // No message is ever sent, but with FI_RX_CQ_DATA a signal uses up a receive.
   hints.caps = FI_RMA | FI_MSG | (extras.gpu_memory ? FI_HMEM : 0);
   hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints.ep_attr->type = FI_EP_RDM;

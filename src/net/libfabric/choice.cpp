@@ -36,7 +36,7 @@ std::set<std::string> nic_names(const Candidates& candidates) {
 }
 
 std::string list_nics(const Candidates& candidates) {
-  constexpr std::size_t kLongest = 160;  // A round's record must still have room for the remedy.
+  constexpr std::size_t kLongest = 160;  // A bootstrap record must also hold the remedy.
   std::string list;
   for (const std::string& name : nic_names(candidates)) {
     if (list.size() > kLongest) return list + " and more";
@@ -177,7 +177,7 @@ void check_order(const Offer& offer, const Site& site) {
   }
   if (!offer.ordered) refuse(concat("libfabric may relax the order of writes on ", offer.nic));
   if (offer.mtu != protocol::kPacketBytes) {
-    refuse(concat("the active MTU of ", offer.nic, " is ", offer.mtu, ", which splits a tile"),
+    refuse(concat("the active MTU of ", offer.nic, " is ", offer.mtu, ", which splits a packet"),
            concat("raise it to ", protocol::kPacketBytes, " on every NIC and switch, or "));
   }
 }

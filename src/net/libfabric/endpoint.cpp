@@ -28,7 +28,7 @@ static_assert(kCudaCallsPermitted == FI_OPT_CUDA_API_PERMITTED &&
               kIsDmaBuf == FI_MR_DMABUF && sizeof(DmaBuf) == sizeof(fi_mr_dmabuf));
 #endif
 
-/// Over tcp, the key is all that keeps a stranger from writing to the dock.
+/// Over tcp, the key is all that keeps a stranger from writing to the RDMA buffer.
 std::uint64_t random_key(std::size_t bytes) {
   const bool whole = bytes == 0 || bytes >= sizeof(std::uint64_t);
   return whole ? random_word() : random_word() % (std::uint64_t{1} << (8 * bytes));

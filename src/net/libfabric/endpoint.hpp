@@ -1,5 +1,5 @@
 // A rank's libfabric objects: one endpoint, its completion queue and peers, and the registered
-// dock.
+// RDMA buffer.
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -14,11 +14,11 @@
 
 namespace shuttle::transport::libfabric {
 
-/// What a peer needs to write to a dock.
+/// What a peer needs to write to a rank's RDMA buffer.
 struct Contact {
   std::array<std::byte, 256> name;
   std::uint64_t key;
-  std::uint64_t start;  // The dock's first byte, as the provider addresses it.
+  std::uint64_t start;  // Its first byte, as the provider addresses it.
 
   /// Some providers read the name as text.
   [[nodiscard]] bool valid() const { return name.back() == std::byte{0}; }
@@ -28,7 +28,7 @@ class Endpoint {
  public:
   struct Plan {
     Region rdma_buffer;
-    const GpuInterface* gpu;  // Null if the dock is in host memory.
+    const GpuInterface* gpu;  // Null if the RDMA buffer is in host memory.
     std::size_t peers;
     std::size_t completions;  // That may be waiting to be read.
   };

@@ -32,18 +32,18 @@ std::string variable(const char* name) {
 }
 
 /// What must be the same on every rank, in words.
-struct Terms : std::array<char, 128> {
+struct Summary : std::array<char, 128> {
   [[nodiscard]] bool valid() const { return back() == '\0'; }
 };
 
-Terms terms_of(const Offer& offer) {
+Summary summary_of(const Offer& offer) {
   std::string text = offer.provider;
   if (offer.addressing == Addressing::kIpv4) text += " over IPv4";
   if (offer.addressing == Addressing::kIpv6) text += " over IPv6";
   if (offer.gpu_memory) text += " with GPU memory";
-  Terms terms{};
-  text.copy(terms.data(), terms.size() - 1);
-  return terms;
+  Summary chosen{};
+  text.copy(chosen.data(), chosen.size() - 1);
+  return chosen;
 }
 
 /// The steps in which the ranks agree on a provider, open their endpoints and exchange addresses.
@@ -81,7 +81,7 @@ class Opener {
   }
 
  private:
-  Terms select(bool one_host) {
+  Summary select(bool one_host) {
     library_ = Library::load();
     const GpuInterface* gpu = request_.gpu.get();
     const Preferences preferences{.providers = variable("FI_PROVIDER"),
@@ -102,7 +102,8 @@ class Opener {
     const Choice choice = choose(catalogue.offers(), preferences, site);
     if (preferences.in_order && request_.topology.rails) {
       throw Failure(
-          "with eager delivery on rails, a rank cannot tell when its neighbours' rows have landed, "
+          "with eager delivery on rails, a rank cannot tell when its local peers' rows have "
+          "landed, "
           "and so when its endpoint may close",
           "turn it off (SHUTTLE_EAGER=0), or set SHUTTLE_NETWORK=nvshmem");
     }
@@ -110,7 +111,7 @@ class Opener {
     if (offer_.gpu_memory && preferences.in_order) gpu->expect_nic_writes_in_order();
     info_ = &catalogue.info(choice.offer);
     if (choice.low_latency_class) info_->tx_attr->tclass = FI_TC_LOW_LATENCY;
-    return terms_of(offer_);
+    return summary_of(offer_);
   }
 
   void check_nodes(const std::vector<HostId>& hosts) const {
@@ -123,13 +124,14 @@ class Opener {
     }
   }
 
-  static void check_agreement(const std::vector<Terms>& terms) {
-    for (int rank = 1; rank < std::ssize(terms); ++rank) {
-      if (terms[rank] == terms[0]) continue;
+  static void check_agreement(const std::vector<Summary>& chosen) {
+    for (int rank = 1; rank < std::ssize(chosen); ++rank) {
+      if (chosen[rank] == chosen[0]) continue;
       throw StartupFailure(
-          rank, concat("libfabric gives it ", terms[rank].data(), ", and rank 0 ", terms[0].data(),
-                       "; install the same libfabric on every host, and give all ranks the same "
-                       "FI_PROVIDER and the same kind of NIC (SHUTTLE_NIC)"));
+          rank,
+          concat("libfabric gives it ", chosen[rank].data(), ", and rank 0 ", chosen[0].data(),
+                 "; install the same libfabric on every host, and give all ranks the same "
+                 "FI_PROVIDER and the same kind of NIC (SHUTTLE_NIC)"));
     }
   }
 

@@ -17,9 +17,9 @@
 
 namespace shuttle::transport::nvshmem {
 
-/// Symmetric memory that the rank's neighbours have mapped too.
+/// Symmetric memory that the rank's local peers have mapped too.
 struct Slab {
-  std::vector<Region> regions;  // By place.
+  std::vector<Region> regions;  // By local rank.
   std::byte* symmetric = nullptr;
   std::size_t bytes = 0;
   std::weak_ptr<void> user;

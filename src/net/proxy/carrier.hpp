@@ -16,17 +16,17 @@ class Carrier {
     std::string reason;
   };
   struct Events {
-    std::vector<std::uint64_t> delivered;        // Ids of writes that are in their targets' memory.
-    std::vector<protocol::SignalOp> signal_ops;  // Of peers' writes that have landed here.
-    std::vector<Loss> losses;                    // Peers that a write failed to reach.
+    std::vector<std::uint64_t> delivered;        // Ids of puts that are in their targets' memory.
+    std::vector<protocol::SignalOp> signal_ops;  // Of peers' puts that have landed here.
+    std::vector<Loss> losses;                    // Peers that a put failed to reach.
   };
 
   virtual ~Carrier() = default;
 
-  /// False if it cannot take the write yet, which may hold for one peer only, and for ever. `more`
+  /// False if it cannot take the put yet, which may hold for one peer only, and for ever. `more`
   /// says that another `start` follows at once.
   virtual bool start(const protocol::Put& put, std::uint64_t id, bool more) = 0;
-  /// Moves writes along, in both directions, and appends what has happened.
+  /// Moves puts along, in both directions, and appends what has happened.
   virtual void progress(Events& events) = 0;
 };
 

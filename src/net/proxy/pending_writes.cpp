@@ -8,7 +8,7 @@ namespace {
 using protocol::Put;
 using protocol::SignalOp;
 
-/// Eager writes are whole packets, so that joining them moves no packet's start.
+/// Flagged packets carry no signal. They join only after whole packets, so no packet's start moves.
 bool join(Put& put, const Put& next) {
   constexpr int kMaxBytes = 1 << 20;
   const int amount = put.signal_op.amount() + next.signal_op.amount();
@@ -34,8 +34,8 @@ void PendingWrites::add(const Put& put, std::uint64_t commands_before) {
   } else if (join(queue.waiting.back().put, put)) {
     return;
   }
-  queue.waiting.push_back({put, first_number_ + flights_.size()});
-  flights_.push_back({put.peer, false, commands_before});
+  queue.waiting.push_back({put, first_number_ + outstanding_.size()});
+  outstanding_.push_back({put.peer, false, commands_before});
 }
 
 bool PendingWrites::start(Carrier& carrier) {
@@ -69,13 +69,13 @@ bool PendingWrites::start_queue(int peer, Carrier& carrier) {
 void PendingWrites::land(std::uint64_t id) {
   --queues_[id % kMaxRanks].started;
   const std::uint64_t number = id / kMaxRanks;
-  if (number < first_number_) return;  // It was excused or given up.
-  flights_[number - first_number_].over = true;
+  if (number < first_number_) return;  // It was abandoned or dropped.
+  outstanding_[number - first_number_].over = true;
   forget_finished();
 }
 
 void PendingWrites::abandon(int peer) {
-  for (Flight& one : flights_) one.over |= one.peer == peer;
+  for (Outstanding& one : outstanding_) one.over |= one.peer == peer;
   forget_finished();
 }
 
@@ -88,12 +88,13 @@ bool PendingWrites::drop(int peer) {
 }
 
 std::optional<PendingWrites::Oldest> PendingWrites::oldest() const {
-  if (flights_.empty()) return std::nullopt;
-  return Oldest{flights_.front().peer, flights_.front().commands_before};
+  if (outstanding_.empty()) return std::nullopt;
+  return Oldest{outstanding_.front().peer, outstanding_.front().commands_before};
 }
 
 void PendingWrites::forget_finished() {
-  for (; !flights_.empty() && flights_.front().over; ++first_number_) flights_.pop_front();
+  for (; !outstanding_.empty() && outstanding_.front().over; ++first_number_)
+    outstanding_.pop_front();
 }
 
 }  // namespace shuttle::transport

@@ -1,4 +1,4 @@
-// A proxy's writes, from when it takes them until they have landed. Each peer has its own line, so
+// A proxy's writes, from when it takes them until they have landed. Each peer has its own queue, so
 // that one which is slow to connect, or dead, holds up no other.
 #pragma once
 
@@ -22,7 +22,7 @@ class PendingWrites {
   explicit PendingWrites(int ranks) : queues_(ranks) {}
 
   /// Joins the write to the last one for its peer if it continues that. It comes after
-  /// `commands_before` of the queue's commands.
+  /// `commands_before` of the FIFO's commands.
   void add(const protocol::Put& put, std::uint64_t commands_before);
   /// Starts what the carrier will take, and returns whether there was any.
   bool start(Carrier& carrier);
@@ -36,14 +36,14 @@ class PendingWrites {
   [[nodiscard]] std::optional<Oldest> oldest() const;
 
  private:
-  struct Flight {
+  struct Outstanding {
     int peer;
     bool over;
     std::uint64_t commands_before;
   };
   struct Waiting {
     protocol::Put put;
-    std::uint64_t number;  // Of its flight.
+    std::uint64_t number;  // Its index in `outstanding_`, plus `first_number_`.
   };
   struct PeerQueue {
     std::vector<Waiting> waiting;  // A deque would allocate for every twelfth write.
@@ -55,10 +55,10 @@ class PendingWrites {
   bool start_queue(int peer, Carrier& carrier);
   void forget_finished();
 
-  std::deque<Flight> flights_;
+  std::deque<Outstanding> outstanding_;
   std::uint64_t first_number_ = 0;
   std::vector<PeerQueue> queues_;
-  std::vector<int> busy_;  // The peers whose lines are not empty.
+  std::vector<int> busy_;  // The peers whose queues are not empty.
 };
 
 }  // namespace shuttle::transport

@@ -18,7 +18,7 @@ using protocol::ProxyFifo;
 using protocol::SignalOp;
 using Clock = std::chrono::steady_clock;
 
-// Their amount is the rank that rings them.
+// Their amount is the rank that sends them.
 constexpr int kConnectSignal = kMaxSignals;
 constexpr int kDisconnectSignal = kMaxSignals + 1;
 
@@ -38,7 +38,7 @@ class Proxy {
         carrier_(std::move(parts.carrier)) {}
 
   /// Writes to every peer, which also opens the connections, and then starts the thread: the peers'
-  /// own greetings need it. Returns a peer that could not be reached, and why.
+  /// own connect checks need it. Returns a peer that could not be reached, and why.
   std::optional<Carrier::Loss> start(Clock::duration limit) {
     tell_peers(kConnectSignal);
     finish_writes(limit);
@@ -167,7 +167,7 @@ class Proxy {
   bool rdma_buffers_on_gpu_;
   Clock::duration linger_;
 
-  std::vector<std::uint64_t> signal_values_;  // What each bell holds.
+  std::vector<std::uint64_t> signal_values_;  // What each signal holds.
   std::uint64_t taken_ = 0;
   PendingWrites pending_;
   Carrier::Events events_;
@@ -177,7 +177,7 @@ class Proxy {
   std::optional<ServiceThread> thread_;  // Last, so that it ends first.
 };
 
-/// A domain may be wider than the node.
+/// A mapping may be wider than the node, as the wire's is.
 const Region& segment_at(const PeerMapping& mapping, const protocol::RankTopology& topology,
                          int local_rank) {
   return mapping.segments[topology.local_peer(local_rank) % mapping.segments.size()];

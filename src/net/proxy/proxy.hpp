@@ -1,5 +1,5 @@
 // The host thread between the stages and a carrier. It takes their commands, joins those that
-// continue each other, hands them over in batches, and rings the bells of the writes that land.
+// continue each other, hands them over in batches, and raises the signals of the puts that land.
 //
 // It makes no CUDA call that could wait for a kernel: the kernels may be waiting for it.
 #pragma once
@@ -12,10 +12,10 @@
 
 namespace shuttle::transport {
 
-/// The last two bells are the proxies' own.
+/// The last two signals are the proxies' own.
 inline constexpr int kMaxSignals = protocol::SignalOp::kSignals - 2;
 
-/// The host memory that a port with a proxy needs beside its dock. It starts as zeros.
+/// The host memory that a port with a proxy needs beside its RDMA buffer. It starts as zeros.
 class ProxyMemory {
  public:
   static std::size_t bytes(int signals) {

@@ -20,9 +20,9 @@ struct WireSpec {
   std::uint64_t seed = 0;
   std::chrono::nanoseconds latency{};
   std::chrono::nanoseconds jitter{};  // The most that is added to it, for each packet.
-  std::chrono::nanoseconds signal{};  // From a write's last packet to its chime.
-  std::chrono::nanoseconds
-      lag{};           // From then, when the sender is told, until a node's first rank is.
+  std::chrono::nanoseconds signal{};  // From a put's last packet to its signal.
+  // From then, when the sender is told, until the signal reaches a node's first rank.
+  std::chrono::nanoseconds lag{};
   bool split = false;  // Whether the parts of a packet land in any order.
   bool lie = false;    // Whether it denies that.
 };
@@ -119,8 +119,8 @@ class Wire final : public Carrier {
  private:
   struct Event {
     Clock::time_point due;
-    Put put;                            // A part of one, its chime, or nothing.
-    std::optional<std::uint64_t> ends;  // The id of the write that is then complete.
+    Put put;                            // A part of one, its signal, or nothing.
+    std::optional<std::uint64_t> ends;  // The id of the put that is then complete.
 
     bool operator>(const Event& other) const { return due > other.due; }
   };
@@ -147,7 +147,7 @@ class Wire final : public Carrier {
     reinterpret_cast<protocol::Signal*>(to + body)->post(last);
   }
 
-  /// It adds to the bell itself, as a NIC's atomics do, so proxies hear nothing of each other.
+  /// It adds to the signal itself, as a NIC's atomics do, so proxies hear nothing of each other.
   void apply_signal(const Put& put) const {
     if (put.signal_op.empty() || put.signal_op.index() >= kMaxSignals) return;
     protocol::Signal& signal =

@@ -1,5 +1,5 @@
 // The test wire: a network between the ranks of one host that does the worst that a real one may.
-// It delays each packet at random, and so reorders packets and writes. It reads a packet only when
+// It delays each packet at random, and so reorders packets and puts. It reads a packet only when
 // that lands, and on rails it has no way to another rail.
 #pragma once
 

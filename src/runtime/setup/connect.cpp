@@ -18,7 +18,7 @@ using transport::Bootstrap;
 using transport::PortRequest;
 
 /// All that a stage can touch or count on. The port closes first, so that peers hear of this rank's
-/// end only after its last writes.
+/// end only after its last puts.
 struct Resources {
   transport::PeerMapping node;
   std::optional<Watchdog> watchdog;

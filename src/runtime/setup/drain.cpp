@@ -35,7 +35,7 @@ class Waits {
   transport::RunningClock clock_;
 };
 
-/// One of this rank's. A proxy's are in host memory.
+/// One of this rank's.
 std::uint64_t read_signal(const protocol::GroupContext& context, backend::Executor& executor,
                           int number) {
   protocol::Signal& signal = context.network().signals[context.local_rank()][number];
@@ -85,7 +85,7 @@ void await_last_writes(const protocol::GroupContext& context, Waits& waits) {
   for (protocol::RelaxedWord& abandoned : fifo.abandoned) abandoned.write(1);
 }
 
-/// On rails, a receive would have waited for the rows that land here for the neighbours.
+/// On rails, a receive would have waited for the rows that land here for the local peers.
 void await_local_peers_rows(const protocol::GroupContext& context, backend::Executor& executor,
                             Waits& waits) {
   std::uint64_t sent = 0;
@@ -148,7 +148,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::GroupCont
     const bool known = peer_state == PeerState::kSilent || peer_state == PeerState::kLate;
     const bool expired = waited >= timeout + (known ? 0ns : kGrace);
     if (peer_state != PeerState::kEnded && !expired) continue;
-    // A proxy that had been told to pass over these writes, and has not, is stuck.
+    // A proxy that had been told to abandon these puts, and has not, is stuck.
     const bool stuck = fifo.abandoned[peer].read() != 0 && waited >= timeout + 2 * kGrace;
     if (stuck) throw Failure("this rank's proxy thread is stuck", "make a new communicator");
     if (peer_state != PeerState::kEnded && fifo.abandoned[peer].read() == 0) {
@@ -166,7 +166,7 @@ std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::GroupCont
 void drain_network(const protocol::GroupContext& context, backend::Executor& executor,
                    bool unreceived) noexcept {
   if (!context.spans_nodes()) return;
-  // After a failure only the alarm is still of use to anyone.
+  // After a failure only the abort message is still of use to anyone.
   const bool failed = context.host_status->failed_or_aborted();
   Waits waits(failed ? 500ms : transport::linger_for(nanoseconds(context.timeout_ns)));
   if (context.network().port.has_proxy) await_last_writes(context, waits);

@@ -7,11 +7,11 @@
 
 namespace shuttle::runtime {
 
-/// For a port without a proxy; every rank calls it at once. Throws a Failure if a peer's greeting
-/// does not come.
+/// For a port without a proxy; every rank calls it at once. Throws a Failure if a peer's connect
+/// check does not arrive.
 void check_connections(const protocol::GroupContext& context, backend::Executor& executor);
 
-/// Waits until the writes of this rank's calls have landed, or their peers have ended or missed the
+/// Waits until the puts of this rank's calls have landed, or their peers have ended or missed the
 /// deadline, so that the process can end at once. Returns the stages that record each of the last.
 /// The calls must have ended, and `last` is the kind of the last.
 std::vector<protocol::MaskArgs> await_delivery_on_host(const protocol::GroupContext& context,

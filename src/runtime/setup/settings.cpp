@@ -68,7 +68,7 @@ void expect_maskable(const Settings& settings, const protocol::RankTopology& top
   const char* obstacle = nullptr;
   if (topology.on_rails()) {
     obstacle =
-        "masks (enable_shrink) do not work on rails, where a lost rank cuts its neighbours off "
+        "masks (enable_shrink) do not work on rails, where a lost rank cuts its local peers off "
         "from its whole rail; set SHUTTLE_TOPOLOGY=mesh, or go without masks";
   } else if (topology.spans_nodes() && settings.network.eager) {
     obstacle =

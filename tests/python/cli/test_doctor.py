@@ -52,7 +52,7 @@ def report(gpu=0, sharers=0, paths=IBGDA, libfabric=VERBS, nvshmem=NVSHMEM, **ho
     return RankReport(replace(HEALTHY, ports=ports, **host), gpu, sharers, paths)
 
 
-def visit(rank):
+def run_doctor(rank):
     """Whether all is well, and what rank 0 printed."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         well = Doctor()(LocalRanks([rank.group], False))
@@ -65,7 +65,7 @@ def matrix(printed):
 
 @on_ranks(3)
 def test_one_node_works_without_the_network(rank):
-    well, printed = visit(rank)
+    well, printed = run_doctor(rank)
     assert well, printed
     assert "1 node of 3 ranks. The network is not used" in printed
     assert matrix(printed) == ([".GG", "G.G", "GG."] if rank.on_gpu else [".MM", "M.M", "MM."])
@@ -76,7 +76,7 @@ def test_one_node_works_without_the_network(rank):
 @on_ranks(4)
 def test_the_paths_between_nodes_follow_the_topology(rank, topology, off_rail):
     with split_into_nodes(2, topology), environment(SHUTTLE_BACKEND="cpu"):
-        well, printed = visit(rank)
+        well, printed = run_doctor(rank)
     assert well, printed
     assert matrix(printed) == [
         row.replace("?", off_rail) for row in (".MN?", "M.?N", "N?.M", "?NM.")
@@ -96,7 +96,7 @@ def test_the_paths_between_nodes_follow_the_topology(rank, topology, off_rail):
 @on_ranks(2)
 def test_one_ranks_mistake_fails_all_and_names_that_rank(rank, variables, words):
     with split_into_nodes(1), environment(**(variables if rank.index == 1 else {})):
-        well, printed = visit(rank)
+        well, printed = run_doctor(rank)
     assert not well
     (problem,) = re.findall(r"^Problem.*", printed, re.M)
     assert problem.startswith("Problem on rank 1: start-up fails")
