@@ -27,7 +27,7 @@ class FakeGpu final : public transport::GpuInterface {
   transport::MemorySystem& registrable_memory() override { unexpected(); }
   void expect_nic_writes_in_order() const override {}
   void publish_nic_writes() const noexcept override {}
-  void* kernels() override { unexpected(); }
+  [[nodiscard]] void* kernels() const override { unexpected(); }
 
   bool exports = true;
   mutable int descriptor = -1;
