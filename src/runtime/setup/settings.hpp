@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "protocol/base/topology.hpp"
 #include "runtime/setup/network_settings.hpp"
 #include "shuttle/communicator.hpp"
 
