@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/failure.hpp"
 #include "memory/cuda_driver.hpp"
 
 namespace shuttle::cuda_backend {

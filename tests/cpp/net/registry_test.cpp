@@ -11,11 +11,13 @@ namespace {
 
 using transport::PortProvider;
 
-const transport::AllGather kAlone = [](auto mine, auto all) {
-  std::ranges::copy(mine, all.begin());
+class Registry : public testing::Test {
+ protected:
+  transport::AllGather alone = [](auto mine, auto all) { std::ranges::copy(mine, all.begin()); };
+  transport::Bootstrap bootstrap{0, 1, alone};
 };
 
-TEST(Registry, NamesEachNetworkAtItsEnumerator) {
+TEST_F(Registry, NamesEachNetworkAtItsEnumerator) {
   const auto names = transport::network_names();
   EXPECT_EQ(names[static_cast<std::size_t>(Network::kLibfabric)], "libfabric");
   EXPECT_EQ(names[static_cast<std::size_t>(Network::kNvshmem)], "nvshmem");
@@ -23,7 +25,7 @@ TEST(Registry, NamesEachNetworkAtItsEnumerator) {
   EXPECT_EQ(std::ranges::count(names, "wire"), 0);
 }
 
-TEST(Registry, EveryPortCanBeOpenedAndDescribedOrSaysWhyNot) {
+TEST_F(Registry, EveryPortCanBeOpenedAndDescribedOrSaysWhyNot) {
   for (const PortProvider& provider : transport::port_providers()) {
     const bool built = provider.not_built == nullptr;
     EXPECT_EQ(provider.open != nullptr, built) << provider.name;
@@ -31,16 +33,15 @@ TEST(Registry, EveryPortCanBeOpenedAndDescribedOrSaysWhyNot) {
   }
 }
 
-TEST(Registry, ARankOnTheCpuGetsLibfabricWithoutAWarning) {
-  const transport::PortChoice choice = choose_port(transport::Bootstrap(0, 1, kAlone), {});
+TEST_F(Registry, ARankOnTheCpuGetsLibfabricWithoutAWarning) {
+  const transport::PortChoice choice = choose_port(bootstrap, {});
   EXPECT_EQ(choice.provider->network, Network::kLibfabric);
   EXPECT_EQ(choice.fallback_reason, "");
 }
 
-TEST(Registry, APortThatWasNotBuiltFailsStartUpWithItsReason) {
+TEST_F(Registry, APortThatWasNotBuiltFailsStartUpWithItsReason) {
   const PortProvider missing{.name = "x", .title = "X", .not_built = "it lacks X; install it"};
-  EXPECT_TRUE(refuses([&] { open_port(missing, transport::Bootstrap(0, 1, kAlone), {}); },
-                      {"it lacks X; install it"}));
+  EXPECT_TRUE(refuses([&] { open_port(missing, bootstrap, {}); }, {"it lacks X; install it"}));
 }
 
 }  // namespace
