@@ -22,8 +22,8 @@ using protocol::GroupContext;
 template <typename Stage>
 void run_block(Thread thread, const typename Stage::template Context<AnyGroup>& context,
                const typename Stage::Args& args) {
-  using Scratch = typename Stage::template Scratch<AnyGroup>;
-  using WarpScratch = typename Stage::template WarpScratch<AnyGroup>;
+  using Scratch = Stage::template Scratch<AnyGroup>;
+  using WarpScratch = Stage::template WarpScratch<AnyGroup>;
   if constexpr (Stage::kMoves != stage::Moves::kNothing) {
     std::conditional_t<Stage::kMoves == stage::Moves::kLowLatencyRows, LowLatencyMover, Mover>
         mover;

@@ -124,8 +124,7 @@ void Launcher::span_nodes(GpuInterface& gpu) {
 
 void Launcher::launch(const protocol::GroupContext& context, const backend::Task& task,
                       int max_blocks, StreamOrder::Choice where) const {
-  const auto launch_stage = [&]<typename Stage>(Stage, const typename Stage::Args& args,
-                                                auto work) {
+  const auto launch_stage = [&]<typename Stage>(Stage, const Stage::Args& args, auto work) {
     const auto& loaded = std::get<Loaded<Stage>>(kernels_);
     const auto launch_with = [&](auto given) {
       given.captured = where.captured;

@@ -112,7 +112,7 @@ class WeightedReducer {
   }
 
  private:
-  using SlotOffset = typename Summand<V>::Offset;
+  using SlotOffset = Summand<V>::Offset;
   static constexpr int kParts = CombineReceiveScratch<V>::kParts;
 
   struct Part {

@@ -20,8 +20,8 @@ using protocol::OneNodeWithoutMasks;
 template <typename Stage, protocol::Variant V, CopyPath kPath = CopyPath::kVector>
 class KernelBody {
  public:
-  using Context = typename Stage::template Context<V>;
-  using Args = typename Stage::Args;
+  using Context = Stage::template Context<V>;
+  using Args = Stage::Args;
   static constexpr int kThreads = threads_of<Stage, V>(kPath);
 
   static constexpr std::size_t dynamic_shared_bytes() {
@@ -46,8 +46,8 @@ class KernelBody {
 
  private:
   using Mover = std::conditional_t<kPath == CopyPath::kTma, TmaMover, VectorMover>;
-  using Scratch = typename Stage::template Scratch<V>;
-  using WarpScratch = typename Stage::template WarpScratch<V>;
+  using Scratch = Stage::template Scratch<V>;
+  using WarpScratch = Stage::template WarpScratch<V>;
   template <typename T>
   using PerWarp = std::array<T, kThreads / kWarpSize>;
   static constexpr bool kUsesPdl = kRow<Stage>.uses_pdl;

@@ -138,7 +138,7 @@ class Collector : protected CombineRole<W, M, V> {
   }
 
  private:
-  using Part = typename CombineScratch<V>::Part;
+  using Part = CombineScratch<V>::Part;
 
   [[nodiscard]] SHUTTLE_HD Part& part(int i) const { return scratch_.parts[i]; }
   [[nodiscard]] SHUTTLE_HD Ring<V> ring(int i) const {

@@ -127,7 +127,7 @@ class Scatterer : protected DispatchRole<W, M, V> {
   }
 
  private:
-  using Destination = typename DispatchScratch<V>::Destination;
+  using Destination = DispatchScratch<V>::Destination;
 
   [[nodiscard]] SHUTTLE_HD const Destination& destination(int i) const {
     return scratch_.destinations[i];
