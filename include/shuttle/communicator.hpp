@@ -65,6 +65,9 @@ struct Options {
   /// It gets up to 3 s, on a thread of its own, before Shuttle ends the process. C's streams are
   /// flushed in any case.
   std::function<void()> before_exit{};
+  /// A promise that nothing else is queued on `stream` until `Communicator::stream` has been
+  /// called. Calls then need not ask CUDA whether they have any such work to follow.
+  bool exclusive_stream = false;
 };
 
 /// The calls that peers count on. A plan is the start of a dispatch.

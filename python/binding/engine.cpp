@@ -68,6 +68,7 @@ Engine::Engine(int rank, int ranks, const nb::callable& gather, Options options,
   if (!device_.comm_stream.is_none()) {
     device_.index = nb::cast<int>(device_.torch_device.attr("index"));
     options.backend = Backend::kCuda;
+    options.exclusive_stream = true;
     options.stream =
         std::bit_cast<Stream>(nb::cast<std::uintptr_t>(device_.comm_stream.attr("cuda_stream")));
   }
@@ -94,6 +95,11 @@ Engine::Reference::Reference(const Engine& engine)
 
 Engine::Reference::~Reference() {
   if (!engine_.communicator_) drop(std::move(communicator_));
+}
+
+nb::object Engine::shared_stream() const {
+  if (communicator_) std::ignore = communicator_->stream();
+  return device_.comm_stream;
 }
 
 bool Engine::adopt_pool(nb::tuple pool, nb::tuple owner, std::int64_t bytes) {
@@ -175,6 +181,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("synchronize", waiting<&Communicator::synchronize>)
       .def("bytes_between_ranks", waiting<&Communicator::bytes_between_ranks>)
       .def("bytes_between_nodes", waiting<&Communicator::bytes_between_nodes>)
+      .def("shared_stream", &Engine::shared_stream)
       .def("inherited", query<&Communicator::inherited>)
       .def("node_size", query<&Communicator::ranks_per_node>)
       .def("heap_bytes", query<&Communicator::heap_bytes>)

@@ -50,6 +50,8 @@ class Engine {
     std::shared_ptr<Communicator> communicator_;
   };
   [[nodiscard]] Reference get() const { return Reference(*this); }
+  /// The communication stream, for a caller who may queue work on it.
+  [[nodiscard]] nb::object shared_stream() const;
   bool adopt_pool(nb::tuple pool, nb::tuple owner, std::int64_t bytes);
 
   /// Runs `action` on it. If that throws, the failure goes first: the thread then counts as told.

@@ -22,7 +22,6 @@ from shuttle_ep._startup import Engine
 from shuttle_ep._training import functions
 
 Topology = Literal["mesh", "rails"]
-Network = Literal["libfabric", "nvshmem"]
 
 
 def staging_bytes(
@@ -76,7 +75,8 @@ class Communicator:
             network. Default: `SHUTTLE_RANKS_PER_NODE`, or the ranks of a host.
         topology: On rails, only ranks with the same index in their nodes connect. Default:
             `SHUTTLE_TOPOLOGY`, or a mesh.
-        network: Default: `SHUTTLE_NETWORK`, or NVSHMEM on InfiniBand or RoCE, or libfabric.
+        network: A name such as "libfabric" or "nvshmem". Default: `SHUTTLE_NETWORK`, or NVSHMEM on
+            InfiniBand or RoCE, or libfabric.
         eager: Low-latency rows carry tags in place of signals. Default: `SHUTTLE_EAGER`, or off.
         nic: A name, or a comma-separated list of which the ranks of a node take one each.
             Default: `SHUTTLE_NIC`, or the NIC nearest the GPU.
@@ -103,7 +103,7 @@ class Communicator:
         allow_mnnvl: bool = False,
         ranks_per_node: int | None = None,
         topology: Topology | None = None,
-        network: Network | None = None,
+        network: str | None = None,
         eager: bool | None = None,
         nic: str | None = None,
         service_level: int | None = None,
@@ -166,7 +166,7 @@ class Communicator:
     @property
     def stream(self) -> torch.cuda.Stream | None:
         """The communication stream; None on the CPU."""
-        return self._engine.stream
+        return self._engine.shared_stream()
 
     def local_experts(self, num_experts: int) -> range:
         """The experts that this rank holds."""

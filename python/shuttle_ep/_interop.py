@@ -22,7 +22,7 @@ from shuttle_ep._native import (
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Routes
 from shuttle_ep._startup import Engine, uses_cuda
-from shuttle_ep._torch import ANY, ID_TYPES, SUM_TYPES, WEIGHT_TYPES, is_capturing
+from shuttle_ep._torch import ANY, ID_TYPES, SUM_TYPES, WEIGHT_TYPES, is_capturing, reinterpret
 
 __all__ = [
     "ANY",
@@ -49,6 +49,7 @@ __all__ = [
     "checked_number",
     "find_ranks_per_node",
     "is_capturing",
+    "reinterpret",
     "round_up",
     "uses_cuda",
     "worst_case_rows",

@@ -50,6 +50,9 @@ class Executor {
   [[nodiscard]] virtual int max_blocks(int ranks_on_device) const = 0;
 
   [[nodiscard]] virtual CUstream_st* stream() const = 0;
+  /// From now on others may queue work on that stream, which tasks must follow. Any thread may call
+  /// it.
+  virtual void share_stream() {}
   [[nodiscard]] virtual bool capturing(CUstream_st* stream) const = 0;
 
   /// No stage takes more than `blocks`, which stands in for `launch.sms`. A caller that has just

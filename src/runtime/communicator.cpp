@@ -74,7 +74,10 @@ int Communicator::rank() const { return impl_->context().rank; }
 int Communicator::ranks() const { return impl_->context().ranks; }
 int Communicator::ranks_per_node() const { return impl_->context().local_ranks(); }
 Backend Communicator::backend() const { return impl_->backend(); }
-Stream Communicator::stream() const { return impl_->executor().stream(); }
+Stream Communicator::stream() const {
+  impl_->executor().share_stream();
+  return impl_->executor().stream();
+}
 std::size_t Communicator::heap_bytes() const { return impl_->heap().bytes(); }
 
 std::size_t Communicator::reserved_bytes() const { return impl_->reserved_bytes(); }
@@ -149,8 +152,7 @@ Ticket Communicator::low_latency_dispatch(const LowLatencyHandle& handle,
                                           const LowLatencyDispatchOutput& output,
                                           const Launch& launch) {
   return own().call(Operation::kLowLatencyDispatch, launch, [&] {
-    return impl_->exchange(runtime::low_latency_task(impl_->context(), handle, input, output),
-                           launch);
+    return impl_->send(runtime::low_latency_task(impl_->context(), handle, input, output), launch);
   });
 }
 
@@ -159,8 +161,7 @@ Ticket Communicator::low_latency_combine(const LowLatencyHandle& handle,
                                          const LowLatencyCombineOutput& output,
                                          const Launch& launch) {
   return own().call(Operation::kLowLatencyCombine, launch, [&] {
-    return impl_->exchange(runtime::low_latency_task(impl_->context(), handle, input, output),
-                           launch);
+    return impl_->send(runtime::low_latency_task(impl_->context(), handle, input, output), launch);
   });
 }
 

@@ -39,7 +39,7 @@ class Communicator::Impl {
         watchdog_(*connection.watchdog),
         max_blocks_(connection.max_blocks),
         reserved_bytes_(connection.reserved_bytes),
-        look_up_([this, interrupted] {
+        poll_interrupt_([this, interrupted] {
           if (interrupted && !aborted() && interrupted()) abort();
         }) {}
 
@@ -89,7 +89,7 @@ class Communicator::Impl {
   auto translate(const char* activity, Action action) const -> decltype(action()) {
     const int rank = context_.rank;
     const cuda_backend::NvtxRange range(activity);
-    const protocol::Interruptible interruptible(look_up_);
+    const protocol::Interruptible interruptible(poll_interrupt_);
     try {
       return action();
     } catch (const BadArgument& error) {
@@ -231,7 +231,7 @@ class Communicator::Impl {
 
   /// Launches a low-latency call, or its send alone.
   template <typename Args>
-  Ticket exchange(Args args, const Launch& launch) {
+  Ticket send(Args args, const Launch& launch) {
     const bool capturing = executor_->capturing(launch.stream);
     args.pending_slot = in_flight_.next_pending_slot(capturing);
     args.send = true;
@@ -327,7 +327,7 @@ class Communicator::Impl {
   runtime::Watchdog& watchdog_;
   int max_blocks_;
   std::size_t reserved_bytes_;
-  std::function<void()> look_up_;
+  std::function<void()> poll_interrupt_;
   runtime::InFlight in_flight_;
   runtime::CallLock calls_{context_.rank};
   Operation last_call_ = Operation::kPlan;

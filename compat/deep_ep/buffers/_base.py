@@ -33,7 +33,7 @@ class BufferBase:
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """None on the CPU."""
-        return self._engine.stream
+        return self._engine.shared_stream()
 
     def _drop_scratch(self) -> None:
         """Frees what the buffer has allocated beside its engine."""

@@ -23,6 +23,7 @@ from shuttle_ep._interop import (
     Launch,
     Routes,
     as_group,
+    reinterpret,
 )
 
 HandleTuple = tuple[Tensor, ...]
@@ -328,7 +329,7 @@ class Buffer(LowLatencyCalls):
         """
         memory, sources, ends = handle._memory, handle.source_tokens, handle._source_ends
         assert ends is not None
-        sizes = memory.new_empty((handle.tokens, handle.rows, 0))
+        sizes = reinterpret(memory, (handle.tokens, handle.rows, 0), (0, 0, 1), 0)
         if self._engine.nodes == 1:
             return ends, memory, sizes, sources, is_token_in_rank, sizes
         rows = memory.new_zeros((handle.rows, _SOURCE_BYTES), dtype=torch.uint8)

@@ -76,6 +76,7 @@ class Executor final : public backend::Executor {
   }
 
   [[nodiscard]] CUstream_st* stream() const override { return order_.stream(); }
+  void share_stream() override { order_.share(); }
 
   [[nodiscard]] bool capturing(CUstream_st* stream) const override {
     const Device::Scope scope(device_);

@@ -14,13 +14,21 @@ namespace stage = protocol::stage;
 /// How rows move. A stage that moves throughput rows has a kernel for each; the others have one.
 enum class CopyPath : std::uint8_t { kTma, kVector };
 
+/// Programmatic dependent launch, from sm_90 on: the kernel waits by itself for the one before it,
+/// which shortens the gap between the two.
+enum class Pdl : std::uint8_t {
+  kNo,
+  kAtEntry,  // It waits before its stage runs, and lets no later kernel start until it has ended.
+  kInStage,  // The stage calls `pdl_wait` and `pdl_launch_dependents`, and so may share an SM.
+};
+
 /// Every stage has a kernel for OneNode and one for AcrossNodes. One that moves low-latency rows
 /// has a third, for OneNodeWithoutMasks. Its shared memory is the stage's scratch, and its movers'.
 template <typename Stage>
 struct Row {
-  int threads = 0;        // With throughput rows, `threads_of` decides.
-  bool uses_pdl = false;  // It waits by itself for the kernel before it.
-  int piece_bytes = 0;    // With low-latency rows, the most that a warp holds in registers.
+  int threads = 0;  // With throughput rows, `threads_of` decides.
+  Pdl pdl = Pdl::kNo;
+  int piece_bytes = 0;  // With low-latency rows, the most that a warp holds in registers.
 };
 
 inline constexpr int kLowLatencyThreads = protocol::low_latency::kMaxWarps * 32;
@@ -29,16 +37,17 @@ inline constexpr int kLowLatencyThreads = protocol::low_latency::kMaxWarps * 32;
 /// on each is launched while the one before it still runs.
 template <typename Stage>
 constexpr Row<Stage> low_latency_row(int piece_bytes) {
-  return {.threads = kLowLatencyThreads, .uses_pdl = true, .piece_bytes = piece_bytes};
+  return {.threads = kLowLatencyThreads, .pdl = Pdl::kInStage, .piece_bytes = piece_bytes};
 }
 
 inline constexpr std::tuple kKernelTable{
-    Row<stage::Layout>{.threads = 512},  // One for each token.
-    Row<stage::Plan>{.threads = 512},    // More would leave too few registers for a header.
-    Row<stage::Dispatch>{},
-    Row<stage::Deliver>{.threads = 1024},  // Unpacking is bound by latency.
-    Row<stage::Spread>{},
-    Row<stage::Combine>{},
+    Row<stage::Layout>{.threads = 512, .pdl = Pdl::kAtEntry},  // One for each token.
+    Row<stage::Plan>{.threads = 512,
+                     .pdl = Pdl::kAtEntry},  // More would leave too few registers for a header.
+    Row<stage::Dispatch>{.pdl = Pdl::kAtEntry},
+    Row<stage::Deliver>{.threads = 1024, .pdl = Pdl::kAtEntry},  // Unpacking is bound by latency.
+    Row<stage::Spread>{.pdl = Pdl::kAtEntry},
+    Row<stage::Combine>{.pdl = Pdl::kAtEntry},
     low_latency_row<stage::Membership>(0),
     low_latency_row<stage::DispatchSend>(protocol::low_latency::kMaxPieceBytes),
     low_latency_row<stage::DispatchReceive>(protocol::low_latency::kCopyPieceBytes),

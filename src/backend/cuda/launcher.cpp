@@ -44,11 +44,12 @@ Kernel configure(CUfunction function, std::size_t shared_bytes, CopyPath path) {
   set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, static_cast<int>(shared_bytes));
   // Two kernels share an SM only if they split its memory alike between cache and scratch.
   constexpr int kScratchPercent = 42;
-  if (kRow<Stage>.uses_pdl)
+  if (kRow<Stage>.pdl == Pdl::kInStage)
     set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, kScratchPercent);
   // Only code for sm_90 and later has the instruction that waits.
   return {function, static_cast<unsigned>(threads_of<Stage, V>(path)),
-          static_cast<unsigned>(shared_bytes), kRow<Stage>.uses_pdl && path == CopyPath::kTma};
+          static_cast<unsigned>(shared_bytes),
+          kRow<Stage>.pdl != Pdl::kNo && path == CopyPath::kTma};
 }
 
 template <typename Stage>

@@ -56,10 +56,10 @@ bool StreamOrder::is_capturing(CUstream stream) const {
 
 StreamOrder::Choice StreamOrder::begin(const Launch& launch, std::optional<bool> capturing) {
   const auto caller_captures = [&] { return capturing ? *capturing : is_capturing(launch.stream); };
-  // The caller can queue work on the communication stream too, so only CUDA knows if it is idle.
   const bool runs_inline =
-      launch.after == nullptr && launch.wait && !caller_captures() && is_idle(stream());
+      launch.after == nullptr && launch.wait && !caller_captures() && stream_is_idle();
   CUstream chosen = runs_inline ? launch.stream : stream();
+  used_ |= chosen == stream();
   if (launch.after != nullptr) {
     require(driver_.cuStreamWaitEvent(chosen, launch.after, 0), "wait for the given event");
   } else {
@@ -99,6 +99,12 @@ void StreamOrder::synchronize() const {
 void StreamOrder::drain() const noexcept {
   cudaEventSynchronize(last_inline_end_.get());
   cudaStreamSynchronize(stream());
+}
+
+/// Asking CUDA takes half as long as a launch.
+bool StreamOrder::stream_is_idle() {
+  if (used_ || shared_) used_ = !is_idle(stream());
+  return !used_;
 }
 
 void StreamOrder::chain(CUstream leader, CUstream follower) const {

@@ -1,6 +1,7 @@
 // Orders a communicator's tasks with each other and with the caller's work.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -32,6 +33,7 @@ class StreamOrder {
   StreamOrder(const transport::Device& device, CUstream given);
 
   [[nodiscard]] CUstream stream() const { return stream_.get(); }
+  void share() { shared_ = true; }
   [[nodiscard]] bool is_capturing(CUstream stream) const;
 
   /// The stream to launch a task on, made to wait for all that the task must follow. `capturing`
@@ -46,11 +48,14 @@ class StreamOrder {
   void drain() const noexcept;
 
  private:
+  bool stream_is_idle();
   /// Makes `follower` wait for the work now queued on `leader`.
   void chain(CUstream leader, CUstream follower) const;
 
   const transport::Driver& driver_ = transport::driver();
   std::shared_ptr<CUstream_st> stream_;
+  std::atomic<bool> shared_ = false;  // Whether others may queue work on it.
+  bool used_ = true;  // Whether a task has been queued on it since it was last seen idle.
   std::shared_ptr<CUevent_st> chain_event_;
   // The end of the last task that ran on a caller's stream, and that stream until another waits.
   // The event is recorded at once, as the stream may later have other work, or be destroyed.

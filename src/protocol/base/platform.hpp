@@ -19,8 +19,10 @@
 
 #ifdef __CUDA_ARCH__
 #define SHUTTLE_UNROLL _Pragma("unroll")
+#define SHUTTLE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define SHUTTLE_UNROLL
+#define SHUTTLE_NO_UNROLL
 #endif
 
 // A test may name a header that defines `shuttle::hooks`. The host's atomics, clock, threads and

@@ -14,8 +14,8 @@ namespace shuttle::runtime {
 
 class InFlight {
  public:
-  /// Which of the device's tickets the next call takes. A graph may be replayed while an eager call
-  /// is in flight, so the two kinds have their own.
+  /// Which of the device's pending slots the next call takes. A graph may be replayed while an
+  /// eager call is in flight, so the two kinds have their own.
   [[nodiscard]] int next_pending_slot(bool captured) const {
     const std::uint64_t slot = (calls_ + 1) % kMaxInFlight;
     expect(!pending_[slot].receive,

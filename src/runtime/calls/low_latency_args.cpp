@@ -22,7 +22,8 @@ int checked_row(std::int64_t hidden, Type type) {
   return static_cast<int>(checked_row_bytes(hidden, type));
 }
 
-/// A call's writes to one dock must be fewer than its bell counts for a whole call.
+/// Each put adds to its receiver's signal, and a call's puts must stay below the amount that marks
+/// the call as whole.
 void expect_countable(const Context& context, const stages::Shape& shape) {
   constexpr int kMaxRows = protocol::SignalOp::kAmounts - 129;
   static_assert(kMaxRows + protocol::kMaxRanksPerNode < protocol::kWholeCall);
@@ -32,10 +33,10 @@ void expect_countable(const Context& context, const stages::Shape& shape) {
          "; across these nodes their product must be at most ", most, ", so split the batch");
 }
 
-/// The least area that holds both calls.
+/// The smallest staging buffer that holds both calls.
 std::int64_t staging_buffer_bytes_for(const StagingShape& shape,
                                       const stages::StagingOptions& options) {
-  // Tiles hide the room that a dock has for the counts, so eager lists count their own.
+  // Flagged packets cannot use the room that an RDMA buffer has for the counts, so theirs is added.
   const int experts = options.source_regions          ? shape.experts
                       : options.packet_layout.flagged ? protocol::kMaxExperts
                                                       : 1;

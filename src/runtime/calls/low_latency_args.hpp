@@ -1,5 +1,5 @@
-// As throughput_args.hpp, for the low-latency calls. The ticket and the halves to run are left to
-// the caller.
+// As throughput_args.hpp, for the low-latency calls. The pending slot and the halves to run are
+// left to the caller.
 #pragma once
 
 #include "protocol/low_latency/arguments.hpp"

@@ -59,7 +59,7 @@ protocol::throughput::CommonArgs common_args(const Context& context, const Handl
 // rows; more would only make the ring's reader wait.
 constexpr int kCopiedPieces = 4;
 constexpr int kSummedPieces = 2;  // Expert-major slots are filled one by one, from several rows.
-constexpr int kNoPieces = 0;      // The ring role only writes notes.
+constexpr int kNoPieces = 0;      // Only each slot's SlotMeta is written.
 
 /// A batch is as many rows as fill `pieces` of the largest size.
 void shape_ring(const Context& context, protocol::throughput::CommonArgs& common, int slot_bytes,

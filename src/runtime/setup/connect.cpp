@@ -49,6 +49,7 @@ class Connector {
       made_.executor = settings.backend == Backend::kCuda
                            ? cuda_backend::make_executor(options_.stream, settings.force_vectors)
                            : cpu::make_executor();
+      if (options_.stream != nullptr && !options_.exclusive_stream) made_.executor->share_stream();
       return settings;
     });
     std::vector<NetworkSettings> networks(all.size());

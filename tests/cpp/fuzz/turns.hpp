@@ -14,16 +14,16 @@ class Turns {
  public:
   /// `between_rounds` runs whenever all have had a turn.
   Turns(int count, std::function<void()> between_rounds)
-      : seats_(count), between_rounds_(std::move(between_rounds)), left_(count) {}
+      : participants_(count), between_rounds_(std::move(between_rounds)), left_(count) {}
 
   /// Returns when `body(index)` has ended on every thread.
   void run(const std::function<void(int)>& body) {
-    std::vector<std::jthread> threads(seats_.size());
-    for (int index = 0; index < std::ssize(seats_); ++index) {
+    std::vector<std::jthread> threads(participants_.size());
+    for (int index = 0; index < std::ssize(participants_); ++index) {
       threads[index] = std::jthread([&, index] {
         await(index);
         body(index);
-        seats_[index].ended = true;
+        participants_[index].ended = true;
         if (--left_ > 0) hand_on();
       });
     }
@@ -37,27 +37,27 @@ class Turns {
   }
 
  private:
-  struct Seat {
+  struct Participant {
     std::condition_variable called;
     bool ended = false;
   };
 
   void await(int index) {
     std::unique_lock lock(mutex_);
-    seats_[index].called.wait(lock, [&] { return turn_ == index; });
+    participants_[index].called.wait(lock, [&] { return turn_ == index; });
   }
 
   void hand_on() {
     const std::scoped_lock lock(mutex_);
     do {
-      turn_ = (turn_ + 1) % static_cast<int>(seats_.size());
+      turn_ = (turn_ + 1) % static_cast<int>(participants_.size());
       if (turn_ == 0) between_rounds_();
-    } while (seats_[turn_].ended);
-    seats_[turn_].called.notify_one();
+    } while (participants_[turn_].ended);
+    participants_[turn_].called.notify_one();
   }
 
   std::mutex mutex_;
-  std::vector<Seat> seats_;
+  std::vector<Participant> participants_;
   std::function<void()> between_rounds_;
   int left_;
   int turn_ = 0;

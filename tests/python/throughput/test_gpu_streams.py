@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deep_ep
-from tests.python.harness.apis import DeepEnd, ShuttleEnd
+from tests.python.harness.apis import DeepEnd, ShuttleEnd, both_apis, connect
 from tests.python.harness.layer import Layer
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import HEAP_BYTES
@@ -87,3 +87,20 @@ def test_inputs_may_be_dropped_right_after_an_asynchronous_call(rank, heap):
             scribble(got.x, layer.x)
             combined.wait()
             assert_same(combined.x, layer.result, "the layer's result")
+
+
+@both_apis
+@on_ranks(2)
+def test_a_call_follows_the_callers_work_on_the_communication_stream(rank, api):
+    layer = Layer(rank, 512)
+    with connect(rank, api) as end:
+        handle = layer.round(end)[0].handle  # After this the stream is known to be idle.
+        output = layer.run_experts(*end.dispatch(*layer.arguments)[:3])
+        late = torch.zeros_like(output)
+        rank.synchronize()
+        with torch.cuda.stream(
+            end.comm.stream if api == "shuttle_ep" else end.buffer.get_comm_stream()
+        ):
+            rank.stall(0.02)
+            late.copy_(output)
+        assert_same(end.combine(late, handle), layer.result, "the layer's result")

@@ -29,7 +29,8 @@ class KernelBody {
   }
 
   __device__ __forceinline__ static void run(const Context& context, const Args& args) {
-    if constexpr (kUsesPdl) prefetch_for(Stage{}, context, args);
+    if constexpr (kPdl == Pdl::kAtEntry) protocol::pdl_wait();
+    if constexpr (kPdl == Pdl::kInStage) prefetch_for(Stage{}, context, args);
     if constexpr (Stage::kMoves == stage::Moves::kThroughputRows) {
       move_throughput_rows(context, args);
     } else if constexpr (Stage::kMoves == stage::Moves::kLowLatencyRows) {
@@ -50,7 +51,7 @@ class KernelBody {
   using WarpScratch = Stage::template WarpScratch<V>;
   template <typename T>
   using PerWarp = std::array<T, kThreads / kWarpSize>;
-  static constexpr bool kUsesPdl = kRow<Stage>.uses_pdl;
+  static constexpr Pdl kPdl = kRow<Stage>.pdl;
   static constexpr int kPieceBytes = kRow<Stage>.piece_bytes;
   static constexpr bool kHasWarpScratch = !std::is_empty_v<WarpScratch>;
 

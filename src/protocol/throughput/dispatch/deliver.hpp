@@ -1,6 +1,7 @@
 // Dispatch's second stage: once every sender is done, complete the results and end the call.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "protocol/base/vector_access.hpp"
@@ -21,16 +22,22 @@ SHUTTLE_HD void mark_unused(const C& threads, const DispatchArgs& args, std::int
 
 /// The rows that a guess left over stay in the results' storages, and would be saved with them.
 SHUTTLE_HD void clear_guessed_rows(const Grid& grid, const DispatchArgs& args) {
-  const auto clear = [&](void* array, std::int64_t row_bytes) {
-    fill(grid, array, row_bytes, args.routes.summary->rows_in, args.header.rows_held, kZeros);
+  struct Output {
+    void* data;
+    std::int64_t row_bytes;
   };
+  const bool expert_major = args.routes.expert_major;
   const std::int64_t topk = args.record.topk;
-  clear(args.x_out, args.split.row_bytes);
-  clear(args.scales_out, args.scale_split.row_bytes);
-  clear(args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4));
-  clear(args.weights_out, args.routes.expert_major ? 4 : topk * 4);
-  clear(args.sources_out, 4);
-  if (args.routes.expert_major) clear(args.token_rows.rows, topk * 4);
+  const Output slots = expert_major ? Output{args.token_rows.rows, topk * 4}
+                                    : Output{args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4)};
+  const std::array<Output, 5> outputs{{{args.x_out, args.split.row_bytes},
+                                       {args.scales_out, args.scale_split.row_bytes},
+                                       {args.weights_out, expert_major ? 4 : topk * 4},
+                                       {args.sources_out, 4},
+                                       slots}};
+  SHUTTLE_NO_UNROLL
+  for (const auto& [data, row_bytes] : outputs)
+    fill(grid, data, row_bytes, args.routes.summary->rows_in, args.header.rows_held, kZeros);
 }
 
 /// Moves what the senders left in the window to the results.

@@ -85,6 +85,19 @@ TEST(Arguments, OfACombine) {
         [](auto& round) { round.combine.input.biases[1] = misalign(round.combine.input.x); }}});
 }
 
+TEST(Arguments, OfATentativeDispatch) {
+  const RoundCase reference({.tokens = {0}});
+  run_ranks(1, [&](Rank& rank) {
+    Round round = Round::prepare(rank, reference);
+    round.plan.run();
+    expect_error({ErrorCode::kInvalidArgument, 0, {"the handle awaits no counts"}}, [&] {
+      rank.communicator().dispatch(round.plan.handle, round.dispatch.input, {.tentative = true},
+                                   rank.launch());
+    });
+    round.run_and_verify();
+  });
+}
+
 TEST(Arguments, OfALaunch) {
   const RoundCase reference({.tokens = {5}});
   run_ranks(1, [&](Rank& rank) {
