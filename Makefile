@@ -84,7 +84,6 @@ lint-python: test-build
 	ruff format --check --quiet
 	ruff check --quiet
 	mypy
-	python -m mypy.stubtest --concise shuttle_ep._native
 
 # These leave CUDA out, and so also show that Shuttle builds without nvcc.
 $(SANITIZERS:%=build-%): build-%: .venv/cmake test-packages

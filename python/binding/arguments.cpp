@@ -121,7 +121,7 @@ std::optional<int> choice(const char* name, nb::handle value,
   std::string remedy = "pass ";
   for (int i = 0; i < count; ++i)
     remedy += concat(i == 0 ? "" : i + 1 < count ? ", " : " or ", "'", choices[i], "'");
-  reject(name, value, remedy);
+  reject(name, value, remedy + ", or None");
 }
 
 std::array<runtime::Object, 2> biases_of(nb::handle bias) {

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "arguments.hpp"
 #include "gil.hpp"
@@ -26,30 +27,31 @@ CallScope::CallScope(const Device& device, const LaunchOptions* options) : devic
   launch_.stream = device.current_stream();
   if (options == nullptr) return;
 
-  const nb::handle after = options->after;
-  if (!after.is_none()) {
-    if (!nb::isinstance(after, torch().event_type))
-      throw BadArgument(concat("after is a ", type_name_of(after), "; pass a torch.cuda.Event"));
-    // It is null if the event was never recorded.
-    launch_.after = std::bit_cast<Event>(nb::cast<std::uintptr_t>(after.attr("cuda_event"_name)));
-  }
+  if (!options->after.is_none()) start_after(options->after);
   launch_.wait = truth(options->wait);
   const bool switches = launch_.after != nullptr || truth(options->allocate_on_comm_stream);
   overlapped_ = switches || !launch_.wait;
   if (overlapped_) caller();
   if (!switches) return;
 
+  // Copies of inputs will be queued on the communication stream, and only a call with an event is
+  // sure to run there too.
+  if (launch_.after == nullptr) start_after(run_python(caller_.attr("record_event"_name)));
   // Before anything is allocated or copied there. It also joins a graph's capture.
   const nb::handle stream = device.comm_stream;
-  if (launch_.after != nullptr) {
-    run_python(stream.attr("wait_event"_name), after);
-  } else {
-    run_python(stream.attr("wait_stream"_name), caller_);
-  }
+  run_python(stream.attr("wait_event"_name), after_);
   stream_switch_.function = torch().set_stream;
   stream_switch_.arguments = torch().current_stream_key(device.index);
   torch().set_stream(stream.attr("stream_id"_name), stream.attr("device_index"_name),
                      stream.attr("device_type"_name));
+}
+
+void CallScope::start_after(nb::object event) {
+  if (!nb::isinstance(event, torch().event_type))
+    throw BadArgument(concat("after is a ", type_name_of(event), "; pass a torch.cuda.Event"));
+  // It is null if the event was never recorded.
+  launch_.after = std::bit_cast<Event>(nb::cast<std::uintptr_t>(event.attr("cuda_event"_name)));
+  after_ = std::move(event);
 }
 
 CallScope::Undo::~Undo() {

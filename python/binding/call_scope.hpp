@@ -58,9 +58,11 @@ class CallScope {
   };
 
   nb::handle caller();
+  void start_after(nb::object event);
 
   const Device& device_;
   Launch launch_;
+  nb::object after_;   // What `launch_.after` points into.
   nb::object caller_;  // The caller's stream, once it is needed.
   bool overlapped_ = false;
   Undo device_switch_;

@@ -204,7 +204,7 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
                              bool expert_major) {
         return runtime::route_words(*self.get(), tokens, experts, topk, order_of(expert_major));
       });
-  nb::class_<Hook>(module, "Hook").def("__call__", &Hook::run);
+  Hook::bind(module);
 
   module.attr("ROUTE_STEP") = runtime::kRouteStep;
   module.def("output_specs", output_specs);

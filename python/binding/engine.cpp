@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <unistd.h>
 
+#include <array>
 #include <bit>
 #include <functional>
 #include <utility>
@@ -57,6 +58,15 @@ nb::bytes dump(const Engine& engine) {
   const auto open = engine.get();
   const std::string text = (WithoutGil(), open->dump());
   return nb::bytes(text.data(), text.size());
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  for (const Receive& receive : nb::inst_ptr<Engine>(self)->dropped()) {
+    if (const int stop = receive.traverse(visit, arg); stop != 0) return stop;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -167,7 +177,9 @@ Error Engine::closed() const {
 }
 
 nb::class_<Engine> bind_engine(nb::module_& module) {
-  nb::class_<Engine> engine(module, "Engine");
+  static const std::array<PyType_Slot, 2> kSlots{
+      {{Py_tp_traverse, std::bit_cast<void*>(&traverse)}, {0, nullptr}}};
+  nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
   return engine
       .def(nb::init<int, int, const nb::callable&, Options, nb::object, nb::object>(),
            nb::arg("rank"), nb::arg("ranks"), nb::arg("all_gather"), nb::arg("options"),

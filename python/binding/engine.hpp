@@ -56,7 +56,7 @@ class Engine {
 
   /// Runs `action` on it. If that throws, the failure goes first: the thread then counts as told.
   template <typename Action>
-  auto use(Action action) const {
+  [[nodiscard]] auto use(Action action) const {
     const Reference open = get();
     try {
       return action(*open);
@@ -68,7 +68,7 @@ class Engine {
 
   /// The same for an `action` that launches. The thread is on record before it can have any result.
   template <typename Action>
-  auto launching(Action action) const {
+  [[nodiscard]] auto launching(Action action) const {
     return use([&](Communicator& open) {
       struct Launching {
         Callers& callers;

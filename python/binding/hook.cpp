@@ -1,5 +1,7 @@
 #include "hook.hpp"
 
+#include <array>
+#include <bit>
 #include <utility>
 
 #include "engine.hpp"
@@ -16,7 +18,8 @@ void expect_in_place(const Engine& engine, const Receive& receive) {
     throw Error(
         ErrorCode::kInvalidArgument, engine.rank(),
         runtime::message(engine.rank(), "receive",
-                         concat("the storage of a ", text_of(nb::list(tensor.attr("shape"))),
+                         concat("the storage of a ",
+                                text_of(checked(PySequence_List(tensor.attr("shape").ptr()))),
                                 " tensor was freed or replaced after the send; keep it until"
                                 " the hook has run. This communicator cannot be used"
                                 " again.")));
@@ -33,6 +36,11 @@ void complete(const Engine& engine, const Receive& receive, bool wanted) {
 
 }  // namespace
 
+int Receive::traverse(visitproc visit, void* arg) const {
+  for (const Touched& one : touched) Py_VISIT(one.tensor.ptr());
+  return 0;
+}
+
 nb::object Hook::make(Engine& engine, const runtime::PendingReceive& pending,
                       const Launch& launch) {
   if (pending.ticket == Ticket::kNone) return nb::none();
@@ -47,8 +55,27 @@ nb::object Hook::make(Engine& engine, const runtime::PendingReceive& pending,
 Hook::Hook(Engine& engine, Receive receive)
     : engine_(engine), owner_(nb::find(engine)), receive_(std::move(receive)) {}
 
-Hook::~Hook() {
-  if (!receive_.touched.empty()) engine_.dropped().push_back(std::move(receive_));
+void Hook::bind(nb::module_& module) {
+  // The collector finalizes a cycle before it clears the tensors in it, which are thus saved.
+  constexpr destructor kFinalize = [](PyObject* self) {
+    if (nb::inst_ready(self)) nb::inst_ptr<Hook>(self)->drop();
+  };
+  static const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, std::bit_cast<void*>(&traverse)},
+                                                  {Py_tp_finalize, std::bit_cast<void*>(kFinalize)},
+                                                  {0, nullptr}}};
+  nb::class_<Hook>(module, "Hook", nb::type_slots(kSlots.data())).def("__call__", &Hook::run);
+}
+
+void Hook::drop() {
+  if (!receive_.touched.empty()) engine_.dropped().push_back(std::exchange(receive_, {}));
+}
+
+int Hook::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  const Hook& hook = *nb::inst_ptr<Hook>(self);
+  Py_VISIT(hook.owner_.ptr());
+  return hook.receive_.traverse(visit, arg);
 }
 
 void Hook::run() {

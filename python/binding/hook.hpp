@@ -20,6 +20,9 @@ struct Receive {
   Ticket ticket;
   Launch launch;
   std::vector<Touched> touched{};
+
+  /// For Python's collector, since a tensor's attribute can lead back to what holds it.
+  int traverse(visitproc visit, void* arg) const;
 };
 
 /// What Python calls to complete a call that has only sent.
@@ -31,13 +34,17 @@ class Hook {
 
   Hook(Engine& engine, Receive receive);
   Hook(Hook&&) = default;
-  /// The collector does not choose its moment, so a receive that never ran is left to the next
-  /// call.
-  ~Hook();
+  ~Hook() { drop(); }
 
-  void run();
+  static void bind(nb::module_& module);
 
  private:
+  void run();
+  /// The collector does not choose its moment, so a receive that never ran is left to the next
+  /// call.
+  void drop();
+  static int traverse(PyObject* self, visitproc visit, void* arg);
+
   Engine& engine_;
   nb::object owner_;  // The engine's Python object.
   Receive receive_;

@@ -20,6 +20,7 @@ struct Torch {
   nb::handle empty_on_cpu = find("empty_on_cpu");
   nb::handle empty_on_gpu = find("empty_on_gpu");
   nb::handle reinterpret = find("reinterpret");
+  nb::handle increment_versions = find("increment_versions");
   nb::handle contiguous_format = module_member("torch", "contiguous_format");
 
   nb::handle current_device = find("current_device");

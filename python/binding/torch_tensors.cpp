@@ -139,6 +139,10 @@ TensorRef TorchTensors::contiguous_copy(const TensorRef& tensor) {
   return hold(std::move(copy));
 }
 
+void TorchTensors::mark_written(const TensorRef& tensor) {
+  torch().increment_versions(nb::make_tuple(object_of(tensor)));
+}
+
 TensorRef TorchTensors::allocate(const runtime::Allocation& allocation) {
   const TensorSpec spec{tuple_of(allocation.shape, allocation.dims),
                         tuple_of(allocation.strides, allocation.dims),

@@ -22,6 +22,7 @@ class TorchTensors final : public runtime::Framework {
 
   TensorRef read(const char* name, runtime::Object object, bool in_place) override;
   TensorRef contiguous_copy(const TensorRef& tensor) override;
+  void mark_written(const TensorRef& tensor) override;
   TensorRef allocate(const runtime::Allocation& allocation) override;
   TensorRef trim(const TensorRef& tensor, std::int64_t rows) override;
   std::string dtype_name(runtime::DType dtype, runtime::Object like) override;

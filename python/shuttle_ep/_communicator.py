@@ -77,7 +77,7 @@ class Communicator:
             `SHUTTLE_TOPOLOGY`, or a mesh.
         network: A name such as "libfabric" or "nvshmem". Default: `SHUTTLE_NETWORK`, or NVSHMEM on
             InfiniBand or RoCE, or libfabric.
-        eager: Low-latency rows carry tags in place of signals. Default: `SHUTTLE_EAGER`, or off.
+        eager: Low-latency rows carry flags in place of signals. Default: `SHUTTLE_EAGER`, or off.
         nic: A name, or a comma-separated list of which the ranks of a node take one each.
             Default: `SHUTTLE_NIC`, or the NIC nearest the GPU.
         service_level: From 0 to 15. Default: `SHUTTLE_SERVICE_LEVEL`.

@@ -24,6 +24,7 @@ _C: Any = torch._C
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
 reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, but it gives no view.
+increment_versions = _C._increment_version
 has_thread_object = _C._is_key_in_tls
 
 

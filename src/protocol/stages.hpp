@@ -130,7 +130,9 @@ void for_each(const GroupContext& /*context*/, const throughput::PlanArgs& args,
 void for_each(const GroupContext& context, const throughput::DispatchArgs& args, auto run) {
   const std::int64_t rows = args.header.rows_held;
   run(Dispatch{}, args, transfer_work(context, args));
-  run(Deliver{}, args, Work{rows * max(args.record.topk, 1), 4096});
+  // It unpacks each slot, and after a guess it may have to clear nearly every row.
+  const std::int64_t to_clear = args.tentative ? args.split.row_bytes / 128 : 0;
+  run(Deliver{}, args, Work{rows * (max(args.record.topk, 1) + to_clear), 4096});
   if (args.routes.expert_major) run(Spread{}, args, Work{rows});
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from shuttle_ep._interop import (
     Routes,
     as_group,
     reinterpret,
+    round_up,
 )
 
 HandleTuple = tuple[Tensor, ...]
@@ -213,7 +215,7 @@ class Buffer(LowLatencyCalls):
             )
             counts = got.handle.host_counts or []
             if expert_alignment > 1:
-                counts = [count + -count % expert_alignment for count in counts]
+                counts = [round_up(count, int(expert_alignment)) for count in counts]
             members = self._handle_members(got.handle, is_token_in_rank)
         payload = got.x if got.scales is None else (got.x, got.scales)
         event = event_of(got.done, async_finish)
@@ -315,7 +317,7 @@ class Buffer(LowLatencyCalls):
             problem = "only one of topk_idx and topk_weights is given; pass both or neither"
         elif worst and ids is None:
             problem = "num_worst_tokens marks unused rows by their ids; pass topk_idx with it"
-        elif not isinstance(alignment, int) or alignment < 1:
+        elif not isinstance(alignment, Integral) or int(alignment) < 1:
             problem = f"expert_alignment is {alignment!r}; pass a positive integer"
         else:
             return

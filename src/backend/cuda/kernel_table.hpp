@@ -42,8 +42,8 @@ constexpr Row<Stage> low_latency_row(int piece_bytes) {
 
 inline constexpr std::tuple kKernelTable{
     Row<stage::Layout>{.threads = 512, .pdl = Pdl::kAtEntry},  // One for each token.
-    Row<stage::Plan>{.threads = 512,
-                     .pdl = Pdl::kAtEntry},  // More would leave too few registers for a header.
+    // More threads would leave too few registers for a header.
+    Row<stage::Plan>{.threads = 512, .pdl = Pdl::kAtEntry},
     Row<stage::Dispatch>{.pdl = Pdl::kAtEntry},
     Row<stage::Deliver>{.threads = 1024, .pdl = Pdl::kAtEntry},  // Unpacking is bound by latency.
     Row<stage::Spread>{.pdl = Pdl::kAtEntry},

@@ -1,11 +1,11 @@
 #include "net/libfabric/port.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <optional>
 #include <sstream>
 
+#include "common/environment.hpp"
 #include "common/host_id.hpp"
 #include "net/libfabric/carrier.hpp"
 #include "net/libfabric/catalogue.hpp"
@@ -24,11 +24,6 @@ std::string default_interface() {
     if (destination == "00000000") return interface;
   }
   return {};
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
 }
 
 /// What must be the same on every rank, in words.
@@ -84,8 +79,8 @@ class Opener {
   Summary select(bool one_host) {
     library_ = Library::load();
     const GpuInterface* gpu = request_.gpu.get();
-    const Preferences preferences{.providers = variable("FI_PROVIDER"),
-                                  .tcp_interface = variable("FI_TCP_IFACE"),
+    const Preferences preferences{.providers = variable("FI_PROVIDER").value_or(""),
+                                  .tcp_interface = variable("FI_TCP_IFACE").value_or(""),
                                   .nic = request_.nic,
                                   .host_staging = request_.host_staging,
                                   .in_order = request_.in_order,

@@ -33,6 +33,8 @@ class Framework {
   /// values are not what lies in its memory is copied, or refused if it is needed `in_place`.
   virtual TensorRef read(const char* name, Object object, bool in_place) = 0;
   virtual TensorRef contiguous_copy(const TensorRef& tensor) = 0;
+  /// So that a backward pass that has saved the old values fails, and does not use the new ones.
+  virtual void mark_written(const TensorRef& tensor) = 0;
   virtual TensorRef allocate(const Allocation& allocation) = 0;
   /// The first `rows` of a tensor from `allocate`, in the same storage.
   virtual TensorRef trim(const TensorRef& tensor, std::int64_t rows) = 0;
@@ -56,7 +58,7 @@ struct TensorCall {
   /// Runs what launches or waits. Even a launch can wait: for another thread's call, or for room
   /// on a stream that a failure holds until the framework has been told.
   template <typename Action>
-  auto unlocked(Action action) const {
+  [[nodiscard]] auto unlocked(Action action) const {
     struct Relock {
       Framework& framework;
       ~Relock() { framework.lock(); }

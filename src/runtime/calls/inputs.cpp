@@ -41,13 +41,15 @@ void expect_shape(const char* name, const TensorRef& tensor, const InputShape& s
 TensorRef take(Framework& framework, const char* name, Object object, const InputShape& shape,
                DTypes dtypes, Access access) {
   if (object == nullptr) return {};
-  const TensorRef tensor = framework.read(name, object, access == Access::kInPlace);
+  const bool in_place = access == Access::kInPlace || access == Access::kWritten;
+  const TensorRef tensor = framework.read(name, object, in_place);
   expect_shape(name, tensor, shape);
   expect_dtype(framework, name, tensor, dtypes);
-  if (access == Access::kInPlace && !tensor.contiguous()) {
+  if (in_place && !tensor.contiguous()) {
     throw BadArgument(concat(name, " has strides (", listed(tensor.strides, tensor.dims),
                              "); make it contiguous"));
   }
+  if (access == Access::kWritten) framework.mark_written(tensor);
   const bool as_it_is = access != Access::kRows || (tensor.contiguous() && tensor.aligned());
   return as_it_is ? tensor : framework.contiguous_copy(tensor);
 }

@@ -42,6 +42,7 @@ enum class Access : std::uint8_t {
   kRows,     // Contiguous and aligned. It is copied if it is not.
   kStrided,  // Any strides will do.
   kInPlace,  // Contiguous, and no copy would do.
+  kWritten,  // The same, and the call writes to it.
 };
 
 void expect_shape(const char* name, const TensorRef& tensor, const InputShape& shape);

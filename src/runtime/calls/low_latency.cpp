@@ -17,7 +17,7 @@ void expect_in_order(const Launch& launch) {
 
 TensorRef take_waits(const TensorCall& call, Object waits) {
   return take(call.framework, "the wait statistics", waits, {call.communicator.ranks()},
-              {DType::kInt64}, Access::kInPlace);
+              {DType::kInt64}, Access::kWritten);
 }
 
 Sizes packed_sizes(const Communicator& communicator, const LowLatencyHandle& handle) {
@@ -51,7 +51,7 @@ LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
   sizes.route_words =
       static_cast<std::int64_t>(call.communicator.low_latency_handle_bytes(handle) / 4);
   const TensorRef total_counts = take(framework, "the receive statistics", request.total_counts,
-                                      {sizes.local_experts}, {DType::kInt32}, Access::kInPlace);
+                                      {sizes.local_experts}, {DType::kInt32}, Access::kWritten);
   const TensorRef waits = take_waits(call, request.waits);
 
   LowLatencyDispatchResult result;
@@ -109,7 +109,7 @@ LowLatencyCombineResult low_latency_combine(const TensorCall& call,
   result.x = request.out == nullptr
                  ? allocate(framework, outputs::kSums, sizes, x)
                  : take(framework, "out", request.out, {handle.tokens, sizes.hidden}, {x.dtype},
-                        Access::kInPlace);
+                        Access::kWritten);
   if (request.marks_incomplete)
     result.incomplete = allocate(framework, outputs::kIncomplete, sizes);
 
@@ -128,7 +128,7 @@ TensorRef read_masks(const TensorCall& call, Object out) {
   const Sizes sizes{.ranks = call.communicator.ranks()};
   const TensorRef masks = out == nullptr ? allocate(call.framework, outputs::kMasks, sizes)
                                          : take(call.framework, "the output", out, {sizes.ranks},
-                                                {DType::kInt32}, Access::kInPlace);
+                                                {DType::kInt32}, Access::kWritten);
   call.unlocked([&] { call.communicator.read_masks(masks.as<std::int32_t>(), call.launch); });
   return masks;
 }

@@ -159,7 +159,7 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
 
   Sizes sizes = sizes_of(communicator, request.experts);
   const TensorRef total_counts = take(framework, "the statistics", request.total_counts,
-                                      {sizes.local_experts}, {DType::kInt32}, Access::kInPlace);
+                                      {sizes.local_experts}, {DType::kInt32}, Access::kWritten);
   sizes.route_words = route_words(communicator, routing.tokens, request.experts,
                                   static_cast<int>(checked.ids.shape[1]), request.order);
   const TensorRef routes = allocate(framework, outputs::kRoutes, sizes);

@@ -170,11 +170,11 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
     case Cause::kStaleHandle:
       break;
   }
-  return {
-      ErrorCode::kInvalidArgument,
-      concat(
-          "the handle of rank ", culprit,
-          " is not from a dispatch that it completed in this group; dispatch again for a new one")};
+  return {ErrorCode::kInvalidArgument,
+          concat("the handle of rank ", culprit,
+                 " is not from a dispatch that it completed in this group; run the hook of that "
+                 "dispatch first, if it has one, or"
+                 " dispatch again for a new handle")};
 }
 
 }  // namespace

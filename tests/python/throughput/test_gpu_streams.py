@@ -104,3 +104,17 @@ def test_a_call_follows_the_callers_work_on_the_communication_stream(rank, api):
             rank.stall(0.02)
             late.copy_(output)
         assert_same(end.combine(late, handle), layer.result, "the layer's result")
+
+
+@on_ranks(2)
+def test_a_call_follows_its_own_copy_of_an_input_on_the_communication_stream(rank):
+    layer = Layer(rank, 512)
+    with rank.buffer() as buffer:
+        handle = layer.round(DeepEnd(buffer, rank))[0].handle
+        for sign in (1, -1, 1):
+            rank.synchronize()
+            buffer.dispatch(layer.x, handle)  # After this the stream is known to be idle.
+            rank.stall(0.02)
+            strided = (sign * layer.x).t().contiguous().t()
+            received = buffer.dispatch(strided, handle, allocate_on_comm_stream=True)[0]
+            assert_same(received, sign * layer.received, "received rows")

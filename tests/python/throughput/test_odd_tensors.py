@@ -148,7 +148,7 @@ def test_a_storage_that_is_freed_between_a_send_and_its_receive_is_an_error(rank
             sent = layer.combine(end, sent, out=out, hook=True)
         rank.synchronize()
         tensor.untyped_storage().resize_(0)
-        with raises("invalid_argument", 0, "was freed or replaced after the send"):
+        with raises("invalid_argument", 0, "] tensor was freed or replaced after the send"):
             if freed == "dropped":
                 del sent
                 layer.dispatch(end)
