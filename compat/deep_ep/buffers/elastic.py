@@ -215,7 +215,7 @@ class ElasticBuffer(BufferBase):
             scales = got.scales
             if scales is not None and use_tma_aligned_col_major_sf:
                 rows, columns = scales.shape  # Each column starts on 16 bytes, as TMA needs.
-                strides = 1, round_up(rows, 4)
+                strides = 1, rows + -rows % 4
                 scales = call.empty((rows, columns), scales.dtype, strides).copy_(scales)
             done = call.done()
             if handle is None:

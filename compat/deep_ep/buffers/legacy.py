@@ -25,7 +25,6 @@ from shuttle_ep._interop import (
     Routes,
     as_group,
     reinterpret,
-    round_up,
 )
 
 HandleTuple = tuple[Tensor, ...]
@@ -215,7 +214,8 @@ class Buffer(LowLatencyCalls):
             )
             counts = got.handle.host_counts or []
             if expert_alignment > 1:
-                counts = [round_up(count, int(expert_alignment)) for count in counts]
+                step = int(expert_alignment)  # `round_up` would cost a frame for each expert.
+                counts = [count + -count % step for count in counts]
             members = self._handle_members(got.handle, is_token_in_rank)
         payload = got.x if got.scales is None else (got.x, got.scales)
         event = event_of(got.done, async_finish)
