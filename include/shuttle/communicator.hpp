@@ -185,6 +185,9 @@ struct CombineInput {
   /// one of their experts. They change nothing but that order.
   std::optional<ExpertIds> order_by{};
   bool backward = false;  // As in dispatch.
+  /// [rows]. Each row is multiplied by its own and then added, both in FP32 and not fused. A rank's
+  /// part of a token is rounded once. Peers then never read `x` in place.
+  std::optional<const float*> factors{};
 };
 
 struct CombineOutput {

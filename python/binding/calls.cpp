@@ -73,11 +73,12 @@ nb::object dispatch_again(Engine& engine, handle x, handle scales, handle routes
 }
 
 nb::object combine(Engine& engine, handle x, handle routes, handle weights, handle bias,
-                   handle launch, handle order_by, bool backward) {
+                   handle launch, handle order_by, bool backward, handle factors) {
   return run(engine, activities().combine, launch, [&](const TensorCall& call, CallScope& scope) {
-    const auto result = runtime::combine(
-        call, {x.ptr(), unless_none(weights), biases_of(bias), unless_none(order_by), backward},
-        read_handle(routes));
+    const auto result = runtime::combine(call,
+                                         {x.ptr(), unless_none(weights), biases_of(bias),
+                                          unless_none(order_by), backward, unless_none(factors)},
+                                         read_handle(routes));
     return make_result(result, done(scope, launch));
   });
 }
@@ -189,7 +190,8 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),
            nb::arg("backward") = false)
       .def("combine", combine, any("x"), any("routes"), any("weights"), any("bias"),
-           optional("launch"), nb::kw_only(), optional("order_by"), nb::arg("backward") = false)
+           optional("launch"), nb::kw_only(), optional("order_by"), nb::arg("backward") = false,
+           optional("factors"))
       .def("low_latency_dispatch", low_latency_dispatch, any("x"), any("ids"), any("experts"),
            any("max_tokens"), optional("fp8"), any("hook") = false, optional("launch"),
            optional("total_counts"), optional("waits"))

@@ -248,6 +248,7 @@ class Communicator:
         handle: Handle,
         weights: Tensor | None = None,
         *,
+        factors: Tensor | None = None,
         bias: Tensor | Sequence[Tensor] | None = None,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
@@ -255,12 +256,12 @@ class Communicator:
     ) -> Combined:
         """Brings the rows back to their tokens and adds them. The host does not wait.
 
-        The sum is unweighted and in FP32: the biases, then the rows by ascending rank, rounded
+        The sum is in FP32: the biases, then the rows by ascending rank, rounded
         once. In expert-major order each rank first adds its rows of a token, and rounds them.
         Across nodes each node's rows are first added and rounded, and then the nodes in order.
 
-        While autograd is recording, `x`, `weights` and `bias` get gradients. If any requires them,
-        `after` and `wait=False` are refused.
+        While autograd is recording, `x`, `weights`, `factors` and `bias` get gradients. If any
+        requires them, `after` and `wait=False` are refused.
 
         Args:
             x: bfloat16, float16 or float32 [rows, hidden], in dispatch's order. Combine takes one
@@ -268,14 +269,17 @@ class Communicator:
             handle: From the dispatch.
             weights: float32, shaped as dispatch gave them. They come back to their slots, which is
                 what the router's gradient needs.
+            factors: float32 [rows], such as the weights of an expert-major dispatch. The experts'
+                rank multiplies each row by its own as it sums them, and rounds once. The heap then
+                saves no pass.
             bias: One or two [tokens, hidden] tensors of x's dtype.
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
-        if functions.is_recording(x, weights, *biases):
+        if functions.is_recording(x, weights, factors, *biases):
             self._expect_a_backward_pass(COMBINE, after, wait)
-            return functions.combine_all(self, x, handle, None, weights, biases, sms)
+            return functions.combine_all(self, x, handle, factors, weights, biases, sms)
         launch = Launch(after=after, wait=wait, sms=sms)
-        return self._engine.combine(x, handle, weights, bias, launch)
+        return self._engine.combine(x, handle, weights, bias, launch, factors=factors)
 
     def low_latency_dispatch(
         self,

@@ -177,6 +177,7 @@ class Engine:
         launch: _Launch = None,
         *,
         order_by: Tensor | None = None,
+        factors: Tensor | None = None,
         backward: bool = False,
     ) -> Combined: ...
     def low_latency_dispatch(

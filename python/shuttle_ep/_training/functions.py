@@ -131,12 +131,7 @@ def combine(
     factors: Tensor | None = None,
     sms: int | None = None,
 ) -> Combined:
-    """`Communicator.combine` as an operator, with gradients for `x` and `factors`.
-
-    Args:
-        factors: float32 [rows], such as the weights of an expert-major dispatch. Each row is
-            multiplied and rounded on its way into the heap, so that combine takes one pass.
-    """
+    """`Communicator.combine` as an operator, with gradients for `x` and `factors`."""
     return combine_all(comm, x, handle, factors, None, (), sms)
 
 
@@ -157,9 +152,7 @@ def combine_all(
         and (factors is None or _has_dims(comm, factors, 1))
         and (weights is None or _has_dims(comm, weights, 1 if handle._alignment else 2))
     ):
-        arguments = (x, handle, factors, weights, given, Launch(sms=sms))
-        with torch.no_grad():
-            operators.weigh_and_combine(comm._engine, *arguments, backward=False)
+        comm._engine.combine(x, handle, weights, given, Launch(sms=sms), factors=factors)
         raise AssertionError("the native call has raised")
     routes, numbers = _flatten(comm, handle, sms, is_recording(x, factors, weights, *given))
     sums, slots = _once(operators.combine, x, factors, weights, given, routes, numbers)

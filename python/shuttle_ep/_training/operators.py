@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _native, _torch
-from shuttle_ep._native import COMBINE, ROUTE_STEP, Launch
-from shuttle_ep._results import Combined, Routes
-from shuttle_ep._startup import Engine, find_engine
+from shuttle_ep._native import ROUTE_STEP, Launch
+from shuttle_ep._results import Routes
+from shuttle_ep._startup import find_engine
 
 NONE = -1  # For a number of `OpMeta`.
 
@@ -158,24 +158,6 @@ def _(
     return _fake("x", x, x, **sizes), _fake(of_rows, slots, x, **sizes)
 
 
-def weigh_and_combine(
-    engine: Engine,
-    x: Tensor,
-    routes: Routes,
-    factors: Tensor | None,
-    weights: Tensor | None,
-    biases: Sequence[Tensor],
-    launch: Launch,
-    backward: bool,
-) -> Combined:
-    with engine.open(COMBINE, launch) as call:
-        if factors is not None:
-            x = call.take_expert_rows(x, routes)
-            factors = call.take("the tensor of factors", factors, (len(x),), _torch.WEIGHT_TYPES)
-            x = torch.mul(x, factors[:, None], out=engine.empty(x.shape, x.dtype))
-        return engine.combine(x, routes, weights, list(biases), call, backward=backward)
-
-
 @torch.library.custom_op("shuttle_ep::combine", mutates_args=())
 def combine(
     x: Tensor,
@@ -187,8 +169,14 @@ def combine(
 ) -> tuple[Tensor, Tensor]:
     meta = OpMeta(*numbers)
     engine, handle = find_engine(meta.communicator), _routes_of(routes, meta)
-    combined = weigh_and_combine(
-        engine, x, handle, factors, weights, biases, _launch(meta), bool(meta.backward)
+    combined = engine.combine(
+        x,
+        handle,
+        weights,
+        list(biases),
+        _launch(meta),
+        backward=bool(meta.backward),
+        factors=factors,
     )
     return combined.x, _nothing(x) if combined.weights is None else combined.weights
 

@@ -38,6 +38,15 @@ class Mover {
     sum_rows(type, std::span(terms_).first(count), bytes, to);
   }
 
+  template <typename From, typename Factor>
+  void weighted_sum(Type type, int count, int bytes, From from, Factor factor, std::byte* to) {
+    for (int i = 0; i < count; ++i) {
+      terms_[i] = from(i);
+      factors_[i] = factor(i);
+    }
+    sum_rows(type, std::span(terms_).first(count), bytes, to, factors_.data());
+  }
+
   static void acquire() {}
   static void flush() {}
 
@@ -46,6 +55,7 @@ class Mover {
   int bytes_ = 0;
   // Two biases, and a row from each local peer or each node.
   std::array<const std::byte*, protocol::max(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
+  std::array<float, kMaxTopK + 2> factors_{};
 };
 #endif
 static_assert(protocol::throughput::Mover<Mover>);

@@ -13,21 +13,23 @@ namespace shuttle::protocol::throughput {
 /// A warp's means to move bytes. All its threads call it together, with the same arguments.
 /// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
 template <typename T>
-concept Mover =
-    requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes) {
-      // Starts to read one piece, which the next `scatter` writes to `count` addresses. It has been
-      // read when that returns, as have the pieces of a `sum`.
-      mover.fetch(address, bytes);
-      mover.scatter(count, list);
-      // Copies `count` pieces.
-      mover.copy(count, bytes, list, list);
-      // Adds `count` pieces in FP32, from zero and in order, and rounds once.
-      mover.sum(Type::kBFloat16, count, bytes, list, address);
-      // Extends the signals that the warp has acquired to the mover's later accesses.
-      mover.acquire();
-      // Completes the mover's accesses, so that a signal from any thread of the warp covers them.
-      mover.flush();
-    };
+concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), float (*factor)(int),
+                         int count, int bytes) {
+  // Starts to read one piece, which the next `scatter` writes to `count` addresses. It has been
+  // read when that returns, as have the pieces of a `sum`.
+  mover.fetch(address, bytes);
+  mover.scatter(count, list);
+  // Copies `count` pieces.
+  mover.copy(count, bytes, list, list);
+  // Adds `count` pieces in FP32, from zero and in order, and rounds once.
+  mover.sum(Type::kBFloat16, count, bytes, list, address);
+  // The same, but first multiplies the i-th piece by `factor(i)`, as `add_product` does.
+  mover.weighted_sum(Type::kBFloat16, count, bytes, list, factor, address);
+  // Extends the signals that the warp has acquired to the mover's later accesses.
+  mover.acquire();
+  // Completes the mover's accesses, so that a signal from any thread of the warp covers them.
+  mover.flush();
+};
 
 /// How a row of any size is split into pieces. Every rank derives the same split from the header.
 struct RowSplit {

@@ -253,6 +253,8 @@ CombineResult combine(const TensorCall& call, const CombineRequest& request,
   const TensorRef weights =
       take_weights(framework, request.weights,
                    expert_major ? InputShape{opened.rows} : InputShape{opened.rows, kAnySize});
+  const TensorRef factors =
+      take(framework, "the tensor of factors", request.factors, {opened.rows}, kWeightDTypes);
 
   Sizes sizes{.tokens = handle.tokens, .hidden = x.shape[1]};
   if (weights) sizes.topk = kTopKLimit.check(expert_major ? handle.topk : weights.shape[1]);
@@ -268,7 +270,8 @@ CombineResult combine(const TensorCall& call, const CombineRequest& request,
                                .topk = static_cast<int>(sizes.topk),
                                .biases = {biases[0].data, biases[1].data},
                                .order_by = ids_if_given(order_by),
-                               .backward = request.backward},
+                               .backward = request.backward,
+                               .factors = if_given<float>(factors)},
                               {result.x.data, result.weights.as<float>()}, call.launch);
   });
   return result;

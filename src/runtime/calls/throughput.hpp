@@ -87,6 +87,7 @@ struct CombineRequest {
   std::array<Object, 2> biases{};
   Object order_by = nullptr;
   bool backward = false;
+  Object factors = nullptr;
 };
 
 struct CombineResult {

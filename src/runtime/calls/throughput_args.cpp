@@ -281,6 +281,10 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
     args.weights = *input.weights;
     args.weights_out = output.weights;
   }
+  if (input.factors) {
+    expect_array("the array of factors", *input.factors, handle.rows, 4);
+    args.factors = *input.factors;
+  }
   if (input.order_by) {
     expect_plans_ids(*input.order_by, handle);
     args.order_by = id_array(*input.order_by);
@@ -292,7 +296,8 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
                                  .backward = input.backward});
   args.header[Field::kTopK] = args.topk;
   args.call_record = call_record_of(protocol::Operation::kCombine, args.header, args.routes);
-  args.header.x_offset = heap.offset_of(input.x, handle.rows * args.split.row_bytes);
+  args.header.x_offset =
+      input.factors ? kNotInHeap : heap.offset_of(input.x, handle.rows * args.split.row_bytes);
   const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
   shape_ring(context, args, args.slot_content_bytes(),
              args.routes.expert_major ? kSummedPieces : rank_major_pieces);

@@ -31,11 +31,21 @@ class LateMover {
 
   template <typename From>
   static void sum(Type type, int count, int bytes, From from, std::byte* to) {
+    weighted_sum(type, count, bytes, from, [](int /*i*/) { return 1.0F; }, to);
+  }
+
+  template <typename From, typename Factor>
+  static void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
+                           std::byte* to) {
     std::vector<const std::byte*> terms(count);
-    for (int i = 0; i < count; ++i) terms[i] = from(i);
+    std::vector<float> factors(count);
+    for (int i = 0; i < count; ++i) {
+      terms[i] = from(i);
+      factors[i] = factor(i);
+    }
     std::array<std::byte, protocol::kPieceBytes> total;
     step();
-    cpu::sum_rows(type, terms, bytes, total.data());
+    cpu::sum_rows(type, terms, bytes, total.data(), factors.data());
     tma_store(to, total.data(), bytes);
   }
 

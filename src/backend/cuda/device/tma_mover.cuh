@@ -54,9 +54,15 @@ class TmaMover {
 
   template <typename From>
   __device__ void sum(Type type, int count, int bytes, From from, std::byte* to) {
+    weighted_sum(type, count, bytes, from, [](int /*i*/) { return Unweighted{}; }, to);
+  }
+
+  template <typename From, typename Factor>
+  __device__ void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
+                               std::byte* to) {
     reclaim_buffer();
-    with_accumulator(type,
-                     [&](auto empty) { sum_slices<decltype(empty)>(count, bytes, from, to); });
+    with_accumulator(
+        type, [&](auto empty) { sum_slices<decltype(empty)>(count, bytes, from, factor, to); });
   }
 
   __device__ void acquire() const {
@@ -110,8 +116,8 @@ class TmaMover {
 
   /// Walks the piece in columns one slice wide, and each column row by row. The queue runs ahead of
   /// the additions in that same order, and a slice is asked for again as soon as it has been added.
-  template <typename Totals, typename From>
-  __device__ void sum_slices(int count, int bytes, From from, std::byte* to) {
+  template <typename Totals, typename From, typename Factor>
+  __device__ void sum_slices(int count, int bytes, From from, Factor factor, std::byte* to) {
     int ahead_column = count == 0 ? bytes : 0;
     int ahead_row = 0;
     const auto request = [&](int slice) {
@@ -135,8 +141,9 @@ class TmaMover {
       std::array<Totals, kVectorsPerSlice> totals{};
 #pragma unroll 1
       for (int row = 0; row < count; ++row) {
+        const auto weight = factor(row);
         await_slice(slice);
-        add_slice(slice, totals);
+        add_slice(slice, weight, totals);
         request(slice);
         slice = slice + 1 == kSlices ? 0 : slice + 1;
       }
@@ -145,13 +152,14 @@ class TmaMover {
   }
 
   /// Past the end of a short slice this adds stale bytes, to totals that are never stored.
-  template <typename Totals>
-  __device__ void add_slice(int slice, std::array<Totals, kVectorsPerSlice>& totals) const {
+  template <typename Weight, typename Totals>
+  __device__ void add_slice(int slice, Weight weight,
+                            std::array<Totals, kVectorsPerSlice>& totals) const {
     const auto* vectors = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
 #pragma unroll
     for (int v = 0; v < kVectorsPerSlice; ++v) {
       const uint4 vector = vectors[v * kWarpSize + Warp::thread_rank()];
-      totals[v].add(vector);
+      totals[v].add(vector, weight);
     }
     // Every thread's loads must be ordered before the next TMA copy into the buffer.
     tma::fence_shared();

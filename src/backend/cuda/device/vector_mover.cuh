@@ -53,7 +53,14 @@ class VectorMover {
 
   template <typename From>
   __device__ static void sum(Type type, int count, int bytes, From from, std::byte* to) {
-    with_accumulator(type, [&](auto empty) { sum_as<decltype(empty)>(count, bytes, from, to); });
+    weighted_sum(type, count, bytes, from, [](int /*i*/) { return Unweighted{}; }, to);
+  }
+
+  template <typename From, typename Factor>
+  __device__ static void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
+                                      std::byte* to) {
+    with_accumulator(type,
+                     [&](auto empty) { sum_as<decltype(empty)>(count, bytes, from, factor, to); });
   }
 
   __device__ static void acquire() {}
@@ -92,8 +99,8 @@ class VectorMover {
   }
 
   /// Loads from several rows at once, and then adds them in order.
-  template <typename Totals, typename From>
-  __device__ static void sum_as(int count, int bytes, From from, std::byte* to) {
+  template <typename Totals, typename From, typename Factor>
+  __device__ static void sum_as(int count, int bytes, From from, Factor factor, std::byte* to) {
     constexpr int kWide = 2;
     constexpr int kRows = kDepth / kWide;
     for (int at = own_offset(); at < bytes; at += kWide * kWarpBytes) {
@@ -107,9 +114,10 @@ class VectorMover {
         }
         // A row past the last is zeros, and a total that began at +0 is never -0: no bit changes.
 #pragma unroll
-        for (const auto& row : rows) {
-          totals[0].add(row[0]);
-          totals[1].add(row[1]);
+        for (int row = 0; row < kRows; ++row) {
+          const auto weight = first + row < count ? factor(first + row) : decltype(factor(0)){};
+          totals[0].add(rows[row][0], weight);
+          totals[1].add(rows[row][1], weight);
         }
       }
       store(to, at, bytes, std::array{totals[0].rounded(), totals[1].rounded()});

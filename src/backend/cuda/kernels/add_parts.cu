@@ -29,10 +29,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         const std::int64_t at = token * parts.row_bytes + column;
         auto total = empty;
         for (const std::byte* bias : parts.biases) {
-          if (bias != nullptr) total.add(load_once(bias + at));
+          if (bias != nullptr) total.add(load_once(bias + at), Unweighted{});
         }
 #pragma unroll 4
-        for (int i = 0; i < parts.count; ++i) total.add(load_once(parts.row(token, i) + column));
+        for (int i = 0; i < parts.count; ++i)
+          total.add(load_once(parts.row(token, i) + column), Unweighted{});
         *reinterpret_cast<uint4*>(parts.sums + at) = total.rounded();
       }
     }

@@ -40,6 +40,7 @@ struct CombineArgs : CommonArgs {
   int biases;
 
   const std::byte* x;
+  const float* factors;  // Null without them.
   const float* weights;
   std::array<const std::byte*, 2> bias;
   IdArray<const void> order_by;

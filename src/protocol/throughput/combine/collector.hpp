@@ -26,6 +26,7 @@ struct CombineScratch {
   PerLocalRank<Part> parts;
   WarpClaims<V> claims;
   std::array<std::int32_t, kMaxTopK> rows;
+  std::array<float, kMaxTopK> factors;  // Of those rows.
 };
 
 template <Warp W, Mover M, Variant V>

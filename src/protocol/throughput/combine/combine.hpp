@@ -21,10 +21,11 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
     return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
   const auto uses_ring = [&](int target, int relay) {
-    return args.needs_meta() || (target != relay && offset_at(target) == kNotInHeap);
+    if (args.needs_meta()) return true;
+    return target == relay ? args.factors != nullptr : offset_at(target) == kNotInHeap;
   };
   const auto reach = [&](int local_rank) -> Tensors {
-    if (local_rank == context.local_rank())
+    if (local_rank == context.local_rank() && args.factors == nullptr)
       return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
     const std::int64_t offset = offset_at(local_rank);
     return {offset == kNotInHeap ? nullptr : context.heaps[local_rank] + offset, nullptr};

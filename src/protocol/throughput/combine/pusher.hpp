@@ -1,5 +1,5 @@
 // The role that fills the rings with the rows that their relays cannot read in place, and with the
-// sum of a token's several expert-major rows.
+// sum of a token's several expert-major rows. Rows that have factors are weighed on the way.
 #pragma once
 
 #include <cstddef>
@@ -33,9 +33,11 @@ class Pusher : CombineRole<W, M, V> {
     // A batch is whole rows, or one piece of a row.
     const int token = peers_.here[batch.ring].first + batch.first / args_.split.pieces;
     const int piece = batch.first % args_.split.pieces;
-    const bool reachable = relay == context_.local_rank() || args_.header.x_offset != kNotInHeap;
+    const bool weighs = args_.factors != nullptr;
+    const bool reachable =
+        !weighs && (relay == context_.local_rank() || args_.header.x_offset != kNotInHeap);
     const auto slot = [&](int i) { return ring.slot(batch.first + i); };
-    if (args_.routes.expert_major) {
+    if (args_.routes.expert_major || weighs) {
       for (int i = 0; i < batch.count; ++i) fold(token + i, piece, reachable, slot(i));
     } else if (!reachable) {
       mover_.copy(
@@ -59,19 +61,29 @@ class Pusher : CombineRole<W, M, V> {
     return args_.x + args_.split.offset(number, piece);
   }
 
-  /// Sums a token's expert-major rows into the slot, unless it has one that can be read in place.
+  /// Sums a token's rows into the slot, unless it has one that can be read in place.
   SHUTTLE_HD void fold(int token, int piece, bool reachable, std::byte* slot) {
     const TokenRows& table = args_.token_rows;
+    const bool expert_major = args_.routes.expert_major;
     const int rows = compact(
-        warp_, table.topk,
-        [&](int k) { return table.introduces(token, k, args_.header.rows_held); },
-        [&](int index, int k) { scratch_.rows[index] = table.of(token)[k]; });
+        warp_, expert_major ? table.topk : 1,
+        [&](int k) { return !expert_major || table.introduces(token, k, args_.header.rows_held); },
+        [&](int index, int k) {
+          const int number = expert_major ? table.of(token)[k] : token;
+          scratch_.rows[index] = number;
+          if (args_.factors != nullptr) scratch_.factors[index] = args_.factors[number];
+        });
     const bool in_place = reachable && rows == 1;
     if (is_leader(warp_)) args_.meta(slot).row = in_place ? scratch_.rows[0] : SlotMeta::kInSlot;
     if (in_place) return;
-    mover_.sum(
-        args_.type, rows, args_.split.bytes(piece),
-        [&](int i) { return row(scratch_.rows[i], piece); }, slot);
+    const int bytes = args_.split.bytes(piece);
+    const auto row_at = [&](int i) { return row(scratch_.rows[i], piece); };
+    if (args_.factors == nullptr) {
+      mover_.sum(args_.type, rows, bytes, row_at, slot);
+    } else {
+      mover_.weighted_sum(
+          args_.type, rows, bytes, row_at, [&](int i) { return scratch_.factors[i]; }, slot);
+    }
   }
 
   template <typename SlotAt>
