@@ -174,6 +174,16 @@ struct DispatchOutput {
   bool tentative = false;
 };
 
+/// Where a combine may add and round a token's rows before they reach its origin.
+enum class PartialSums : std::uint8_t {
+  kAll,      // In each rank, and then in each node.
+  kInRanks,  // Each rank's sum returns by itself.
+  /// Each row returns by itself, and the origin weighs and adds them, and rounds once. Expert-major
+  /// rows are added in the order of their top-k slots. With distinct ids the bits are then those of
+  /// a low-latency combine, for any ranks, nodes and placement.
+  kNone,
+};
+
 struct CombineInput {
   const void* x = nullptr;  // [rows, hidden]. Peers read it in place if it lies in the heap.
   std::int64_t hidden = 0;
@@ -185,9 +195,11 @@ struct CombineInput {
   /// one of their experts. They change nothing but that order.
   std::optional<ExpertIds> order_by{};
   bool backward = false;  // As in dispatch.
-  /// [rows]. Each row is multiplied by its own and then added, both in FP32 and not fused. A rank's
-  /// part of a token is rounded once. Peers then never read `x` in place.
+  /// [rows]. Each row is multiplied by its own and then added, both in FP32 and not fused. With
+  /// partial sums the experts' rank does that and rounds once, and peers never read `x` in place.
   std::optional<const float*> factors{};
+  /// The same on every rank. Unless it is `kAll`, no token may have gone to more ranks than top-k.
+  PartialSums partial_sums = PartialSums::kAll;
 };
 
 struct CombineOutput {

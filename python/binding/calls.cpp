@@ -73,12 +73,15 @@ nb::object dispatch_again(Engine& engine, handle x, handle scales, handle routes
 }
 
 nb::object combine(Engine& engine, handle x, handle routes, handle weights, handle bias,
-                   handle launch, handle order_by, bool backward, handle factors) {
+                   handle launch, handle order_by, bool backward, handle factors,
+                   handle partial_sums, bool node_sums) {
   return run(engine, activities().combine, launch, [&](const TensorCall& call, CallScope& scope) {
-    const auto result = runtime::combine(call,
-                                         {x.ptr(), unless_none(weights), biases_of(bias),
-                                          unless_none(order_by), backward, unless_none(factors)},
-                                         read_handle(routes));
+    const PartialSums allowed = node_sums ? PartialSums::kAll : PartialSums::kInRanks;
+    const auto result = runtime::combine(
+        call,
+        {x.ptr(), unless_none(weights), biases_of(bias), unless_none(order_by), backward,
+         unless_none(factors), truth(partial_sums) ? allowed : PartialSums::kNone},
+        read_handle(routes));
     return make_result(result, done(scope, launch));
   });
 }
@@ -191,7 +194,7 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
            nb::arg("backward") = false)
       .def("combine", combine, any("x"), any("routes"), any("weights"), any("bias"),
            optional("launch"), nb::kw_only(), optional("order_by"), nb::arg("backward") = false,
-           optional("factors"))
+           optional("factors"), any("partial_sums") = true, nb::arg("node_sums") = true)
       .def("low_latency_dispatch", low_latency_dispatch, any("x"), any("ids"), any("experts"),
            any("max_tokens"), optional("fp8"), any("hook") = false, optional("launch"),
            optional("total_counts"), optional("waits"))

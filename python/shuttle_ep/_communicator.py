@@ -250,6 +250,7 @@ class Communicator:
         *,
         factors: Tensor | None = None,
         bias: Tensor | Sequence[Tensor] | None = None,
+        partial_sums: bool = True,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
         sms: int | None = None,
@@ -273,13 +274,20 @@ class Communicator:
                 rank multiplies each row by its own as it sums them, and rounds once. The heap then
                 saves no pass.
             bias: One or two [tokens, hidden] tensors of x's dtype.
+            partial_sums: The same on every rank. If false, each row returns by itself, and the
+                token's own rank weighs and adds them, and rounds once. Expert-major rows with
+                distinct ids then give the bits of `low_latency_combine`, for any ranks and nodes.
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
         if functions.is_recording(x, weights, factors, *biases):
             self._expect_a_backward_pass(COMBINE, after, wait)
-            return functions.combine_all(self, x, handle, factors, weights, biases, sms)
+            return functions.combine_all(
+                self, x, handle, factors, weights, biases, sms, partial_sums
+            )
         launch = Launch(after=after, wait=wait, sms=sms)
-        return self._engine.combine(x, handle, weights, bias, launch, factors=factors)
+        return self._engine.combine(
+            x, handle, weights, bias, launch, factors=factors, partial_sums=partial_sums
+        )
 
     def low_latency_dispatch(
         self,

@@ -69,6 +69,9 @@ struct Spread : Stage<throughput::DispatchArgs, NoScratch, Moves::kThroughputRow
 struct Combine : Transfer<throughput::CombineArgs, throughput::CombineScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_combine(all...); }
 };
+struct CombineTerms : Transfer<throughput::CombineArgs, throughput::TermScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_combine(all...); }
+};
 
 struct Membership : Stage<low_latency::MembershipArgs> {
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_membership(all...); }
@@ -137,7 +140,11 @@ void for_each(const GroupContext& context, const throughput::DispatchArgs& args,
 }
 
 void for_each(const GroupContext& context, const throughput::CombineArgs& args, auto run) {
-  run(Combine{}, args, transfer_work(context, args));
+  if (args.returns_terms()) {
+    run(CombineTerms{}, args, transfer_work(context, args));
+  } else {
+    run(Combine{}, args, transfer_work(context, args));
+  }
 }
 
 /// The halves of a low-latency call that `args` asks for. With masks, a membership stage comes

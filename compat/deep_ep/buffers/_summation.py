@@ -1,7 +1,7 @@
 """`ElasticBuffer`'s combine, whose sums are DeepEP's bit for bit.
 
 Shuttle's kernel rounds each rank's part of a token, and then each node's. Where the buffer's flags
-forbid one of those, every part comes back as a token of its own, and is added here.
+forbid one of those, the parts return one by one, and the token's own rank adds them.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep.buffers._elastic_calls import NARROW, plan_of_constructed
+from deep_ep.buffers._elastic_calls import plan_of_constructed
 from deep_ep.buffers._handle import EPHandle
 from deep_ep.buffers._plan import Plan, Ranks
 from shuttle_ep import Error
@@ -26,7 +26,7 @@ class PartialSums:
 
 
 def expect_same_flags(group: Group, **flags: bool) -> None:
-    """Collective. They decide which calls a combine makes, so it could not name them itself."""
+    """Collective. A combine would find out later, if at all, and could not name the flag."""
     everyone = group.all_gather(flags)
     for name in flags:
         values = [theirs[name] for theirs in everyone]
@@ -67,19 +67,17 @@ def combine(
         call.keep(plan.local_slots)
         weights = torch.where(plan.local_slots[: weights.shape[0]], weights.detach(), 0)
 
-    by_expert = plan.expanded and not sums.in_ranks
-    if sums.in_nodes and not by_expert:
-        combined = engine.combine(x, routes, weights, bias, call, order_by=ids)
-        return combined.x, combined.weights
-
-    x = call.take_expert_rows(x, routes)
-    biases = call.take_biases(bias, routes.tokens, x)
-    ids = call.take("topk_idx", ids, (routes.tokens, routes._topk), ID_TYPES)
-    # It brings the weights back, and checks that all ranks have the same dispatch's handle.
-    narrow = call.empty((x.shape[0], NARROW), x.dtype)
-    returned = engine.combine(narrow, routes, weights, None, call).weights
-    parts = _bring_parts(engine, call, x, plan, ids, by_expert)
-    return call.add_parts(parts, biases, routes.tokens), returned
+    combined = engine.combine(
+        x,
+        routes,
+        weights,
+        bias,
+        call,
+        order_by=ids,
+        partial_sums=sums.in_ranks or not plan.expanded,
+        node_sums=sums.in_nodes,
+    )
+    return combined.x, combined.weights
 
 
 def _rows_named_by(
@@ -117,32 +115,3 @@ def _select(values: Tensor, sources: Tensor) -> Tensor:
     column = (-1, *[1] * (values.dim() - 1))
     filler = rows.new_zeros(len(rows)).masked_fill_(sources >= 0, torch.nan)
     return torch.where((found == sources).view(column), rows, filler.view(column), out=rows)
-
-
-def _bring_parts(
-    engine: Engine, call: OpenCall, x: Tensor, plan: Plan, ids: Tensor, by_expert: bool
-) -> Tensor:
-    """[tokens * topk, hidden]: each expert's or rank's part at its last slot, and zeros elsewhere.
-
-    Each row of `x` belongs to exactly one part, and the parts are in the order of their tokens. So
-    a plan for the parts gives every rank the same rows as the handle's.
-    """
-    experts = plan.routes._experts
-    tokens, topk = ids.shape
-    owners = ids if by_expert else ids.long() * engine.ranks // experts
-    slots = torch.arange(topk, device=ids.device)
-    last = torch.where(owners[:, :, None] == owners[:, None, :], slots, 0).amax(2)
-    part_ids = torch.where(last[:, None, :] == slots[:, None], ids[:, None, :], -1)
-
-    routes = engine.dispatch(
-        call.empty((tokens * topk, NARROW), x.dtype),
-        None,
-        part_ids.view(tokens * topk, topk),
-        None,
-        experts,
-        call,
-        expert_major=plan.expanded,
-        alignment=plan.alignment if plan.expanded else 1,
-        max_rows=plan.routes.rows,
-    ).handle
-    return engine.combine(x, routes, None, None, call).x

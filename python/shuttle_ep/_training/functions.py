@@ -129,10 +129,11 @@ def combine(
     handle: Handle,
     *,
     factors: Tensor | None = None,
+    partial_sums: bool = True,
     sms: int | None = None,
 ) -> Combined:
     """`Communicator.combine` as an operator, with gradients for `x` and `factors`."""
-    return combine_all(comm, x, handle, factors, None, (), sms)
+    return combine_all(comm, x, handle, factors, None, (), sms, partial_sums)
 
 
 def combine_all(
@@ -143,6 +144,7 @@ def combine_all(
     weights: Tensor | None,
     biases: Sequence[Tensor | None],
     sms: int | None,
+    partial_sums: bool,
 ) -> Combined:
     """A combine with gradients for all of its inputs."""
     given = [bias for bias in biases if bias is not None]
@@ -154,7 +156,8 @@ def combine_all(
     ):
         comm._engine.combine(x, handle, weights, given, Launch(sms=sms), factors=factors)
         raise AssertionError("the native call has raised")
-    routes, numbers = _flatten(comm, handle, sms, is_recording(x, factors, weights, *given))
+    backward = is_recording(x, factors, weights, *given)
+    routes, numbers = _flatten(comm, handle, sms, backward, partial_sums)
     sums, slots = _once(operators.combine, x, factors, weights, given, routes, numbers)
     return Combined(sums, None if weights is None else slots, None)
 
@@ -182,7 +185,7 @@ def _can_flatten(comm: "Communicator", handle: Any, sms: Any) -> bool:
 
 
 def _flatten(
-    comm: "Communicator", handle: Handle, sms: int | None, backward: bool
+    comm: "Communicator", handle: Handle, sms: int | None, backward: bool, partial_sums: bool = True
 ) -> tuple[list[Tensor], list[int]]:
     """A handle as the operators take it."""
     meta = OpMeta(
@@ -197,6 +200,7 @@ def _flatten(
         handle.rows if handle._has_spare_rows else NONE,
         _number(sms, 1),
         int(backward),
+        1 if partial_sums else 0,
     )
     token_rows = handle.source_tokens if handle._token_rows is None else handle._token_rows
     return [handle._memory, token_rows, handle.source_tokens], list(meta)

@@ -46,6 +46,8 @@ class ExpertParallel(nn.Module):
         alignment: Pad each expert's rows with zeros to a multiple of this.
         max_rows: Always give the experts this many rows, of which the last are zeros, so that the
             host never waits. It needs one module for all. More rows than that is an error.
+        partial_sums: As in `Communicator.combine`. Without them the output has the same bits for
+            any ranks and placement, if the experts' outputs have.
         sms: As in `Communicator`.
     """
 
@@ -61,11 +63,13 @@ class ExpertParallel(nn.Module):
         placement: Sequence[int] | None = None,
         alignment: int = 1,
         max_rows: int | None = None,
+        partial_sums: bool = True,
         sms: int | None = None,
     ) -> None:
         super().__init__()
         experts = experts if isinstance(experts, nn.Module) else nn.ModuleList(experts)
         self._comm, self._max_rows, self._sms = comm, max_rows, sms
+        self._partial_sums = bool(partial_sums)
         self._average: GradientAverage | None = None
         self._checked_meshes: frozenset[Any] = frozenset()
         try:
@@ -108,7 +112,14 @@ class ExpertParallel(nn.Module):
             sms=self._sms,
         )
         rows = self._run_experts(got)
-        sums = combine(self._comm, rows, got.handle, factors=got.weights, sms=self._sms).x
+        sums = combine(
+            self._comm,
+            rows,
+            got.handle,
+            factors=got.weights,
+            partial_sums=self._partial_sums,
+            sms=self._sms,
+        ).x
         return sums.view(*x.shape[:-1], sums.shape[1])
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -33,6 +33,7 @@ class OpMeta(NamedTuple):
     max_rows: int
     sms: int
     backward: int  # Whether autograd is recording the forward call.
+    partial_sums: int = 1
 
 
 def _launch(meta: OpMeta) -> Launch:
@@ -177,6 +178,7 @@ def combine(
         _launch(meta),
         backward=bool(meta.backward),
         factors=factors,
+        partial_sums=bool(meta.partial_sums),
     )
     return combined.x, _nothing(x) if combined.weights is None else combined.weights
 

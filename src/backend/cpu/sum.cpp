@@ -6,7 +6,6 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 #include "backend/cpu/vectorised.hpp"
 #include "protocol/base/floats.hpp"
@@ -94,23 +93,6 @@ void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std:
       sum_as<Float32>(rows, bytes, to, weights);
     }
   });
-}
-
-void add_parts(const protocol::throughput::Parts& parts) {
-  constexpr std::int64_t kMaxBytes = 1 << 30;  // A whole row may not fit an int.
-  std::vector<const std::byte*> rows;
-  for (std::int64_t token = 0; token < parts.tokens; ++token) {
-    for (std::int64_t column = 0; column < parts.row_bytes; column += kMaxBytes) {
-      const std::int64_t at = token * parts.row_bytes + column;
-      rows.clear();
-      for (const std::byte* bias : parts.biases) {
-        if (bias != nullptr) rows.push_back(bias + at);
-      }
-      for (int i = 0; i < parts.count; ++i) rows.push_back(parts.row(token, i) + column);
-      const auto bytes = static_cast<int>(std::min(parts.row_bytes - column, kMaxBytes));
-      sum_rows(parts.type, rows, bytes, parts.sums + at);
-    }
-  }
 }
 
 }  // namespace shuttle::cpu

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <span>
 
-#include "protocol/throughput/combine/add_parts.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::cpu {
@@ -12,7 +11,5 @@ namespace shuttle::cpu {
 /// `weights`, each row is first multiplied by its own.
 void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std::byte* to,
               const float* weights = nullptr);
-
-void add_parts(const protocol::throughput::Parts& parts);
 
 }  // namespace shuttle::cpu

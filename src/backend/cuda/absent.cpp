@@ -1,5 +1,4 @@
 // Takes the CUDA back end's place in a build without nvcc.
-#include "backend/cuda/add_parts.hpp"
 #include "backend/cuda/executor.hpp"
 #include "backend/cuda/gpus.hpp"
 #include "backend/cuda/nvtx.hpp"
@@ -27,7 +26,5 @@ CUstream_st* create_stream(int /*priority*/) { refuse(); }
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* /*stream*/, bool /*force_vectors*/) {
   refuse();
 }
-
-void add_parts(const protocol::throughput::Parts& /*parts*/, CUstream_st* /*stream*/) { refuse(); }
 
 }  // namespace shuttle::cuda_backend

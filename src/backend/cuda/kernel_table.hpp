@@ -48,6 +48,7 @@ inline constexpr std::tuple kKernelTable{
     Row<stage::Deliver>{.threads = 1024, .pdl = Pdl::kAtEntry},  // Unpacking is bound by latency.
     Row<stage::Spread>{.pdl = Pdl::kAtEntry},
     Row<stage::Combine>{.pdl = Pdl::kAtEntry},
+    Row<stage::CombineTerms>{.pdl = Pdl::kAtEntry},
     low_latency_row<stage::Membership>(0),
     low_latency_row<stage::DispatchSend>(protocol::low_latency::kMaxPieceBytes),
     low_latency_row<stage::DispatchReceive>(protocol::low_latency::kCopyPieceBytes),
@@ -85,8 +86,5 @@ struct EntryPoint {
 /// link. Those for AcrossNodes are in an image of their own, and are found there by name.
 template <typename Stage, protocol::Variant V, CopyPath kPath = CopyPath::kVector>
 EntryPoint entry_point();
-
-/// Not a stage: it takes only its Parts.
-EntryPoint add_parts_entry_point();
 
 }  // namespace shuttle::cuda_backend

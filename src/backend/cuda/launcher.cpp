@@ -115,7 +115,6 @@ Launcher::Launcher(const transport::Device& device, bool force_vectors)
     : sms_(device.attribute(cudaDevAttrMultiProcessorCount)),
       path_(choose_path(device, force_vectors)) {
   std::apply([&](auto&... loaded) { (load_for_one_node(loaded, path_), ...); }, kernels_);
-  load_function(add_parts_entry_point());
 }
 
 void Launcher::span_nodes(GpuInterface& gpu) {

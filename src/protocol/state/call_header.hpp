@@ -40,8 +40,9 @@ enum class Field : std::uint8_t {
   kMaxTokens,
   kWireFormat,  // A Quantization, or kLogFmt.
   kBackward,    // Whether a backward pass is to follow.
+  kPartialSums,
 };
-inline constexpr int kFields = static_cast<int>(Field::kBackward) + 1;
+inline constexpr int kFields = static_cast<int>(Field::kPartialSums) + 1;
 
 inline constexpr std::int64_t kLogFmt = 4;
 

@@ -96,6 +96,7 @@ struct alignas(128) State {
   // Shared by the blocks of one stage. The last block puts them back to zero.
   alignas(128) Counter<std::int32_t> next_piece;
   alignas(128) PerRank<Counter<std::int32_t>> next_in_ring;
+  alignas(128) PerRank<Counter<std::uint64_t>> terms_before;  // See `TermPusher::first_slot`.
   alignas(128) Counter<std::int32_t> blocks_ended;
   Counter<std::int64_t> bad_id;  // Entries from the first bad id to the end of its array.
   PerRank<Counter<std::int32_t>> tokens_per_rank;

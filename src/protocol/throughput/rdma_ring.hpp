@@ -23,22 +23,21 @@ namespace shuttle::protocol::throughput {
 struct RdmaRingShape {
   int slot_bytes;
   int chunk_slots;
-  bool has_gather_lists;  // Whether credits carry gather lists.
+  int list_words;  // Of each slot in a gather list; 0 if credits carry none.
 
-  static RdmaRingShape fit(const GroupContext& context, int content_bytes, bool has_gather_lists) {
+  static RdmaRingShape fit(const GroupContext& context, int content_bytes, int list_words) {
     if (!context.spans_nodes()) return {};
     const int slot_bytes = round_up(content_bytes, 128);
     const int slots = context.network().layout.chunk_bytes() / slot_bytes;
-    return {slot_bytes,
-            has_gather_lists ? min(slots, kGatherListBytes / (4 * context.local_ranks())) : slots,
-            has_gather_lists};
+    return {slot_bytes, list_words > 0 ? min(slots, kGatherListBytes / (4 * list_words)) : slots,
+            list_words};
   }
 
   [[nodiscard]] SHUTTLE_HD int chunks_for(int pieces) const {
     return ceil_div(pieces, chunk_slots);
   }
   [[nodiscard]] SHUTTLE_HD int chunks_without_credit(const RdmaLayout& layout) const {
-    return has_gather_lists ? 0 : layout.chunks();
+    return list_words > 0 ? 0 : layout.chunks();
   }
 };
 
@@ -69,11 +68,12 @@ class RdmaRing {
   }
   /// The slot's part of its gather list. For each local rank, the word of a `GatherEntry`: the
   /// token's position among those that the local rank received from the same source.
+  /// Without partial sums it is a `TermList`.
   [[nodiscard]] SHUTTLE_HD std::int32_t* gather_list(int index) const {
     const int chunk = chunk_of(index);
     auto* start =
         reinterpret_cast<std::int32_t*>(rdma_buffer() + layout_.gather_list(kFar, numbered(chunk)));
-    return start + std::ptrdiff_t{index - first_slot(chunk)} * context_.local_ranks();
+    return start + std::ptrdiff_t{index - first_slot(chunk)} * shape_.list_words;
   }
 
   /// Whether the slot has its credit, on the way out; whether it has landed, on the way in.
@@ -112,8 +112,7 @@ class RdmaRing {
   [[nodiscard]] SHUTTLE_HD Put credit(int chunk) const
     requires(kSide == Side::kIn)
   {
-    const int bytes =
-        shape_.has_gather_lists ? round_up(slots_in(chunk) * 4 * context_.local_ranks(), 16) : 0;
+    const int bytes = round_up(slots_in(chunk) * 4 * shape_.list_words, 16);
     return {context_.rail_peer(node_), bytes, layout_.gather_list(Side::kOut, numbered(chunk)),
             layout_.gather_list(Side::kIn, numbered(chunk)),
             SignalOp::of(signal_for(Side::kOut, credit_number(chunk)))};

@@ -40,6 +40,11 @@ struct Bitmap {
     const bool chosen = (entry.chosen.word >> bit & 1U) != 0;
     return chosen ? entry.before + popcount_below(entry.chosen.word, bit) : -1;
   }
+  /// How many earlier tokens chose the target.
+  [[nodiscard]] SHUTTLE_HD int before(int token, int target) const {
+    const Tile entry = tile(token / kTileTokens, target);
+    return entry.before + popcount_below(entry.chosen.word, token % kTileTokens);
+  }
   /// The inverse of `position`, by a binary search of the first `count` tiles.
   [[nodiscard]] SHUTTLE_HD int token_at(int position, int target, int count) const {
     int index = 0;

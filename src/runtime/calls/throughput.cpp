@@ -223,6 +223,8 @@ ReceivedRows dispatch_again(const TensorCall& call, const Payload& payload,
   return received;
 }
 
+namespace {
+
 TensorRef take_expert_rows(Framework& framework, Object x, const TensorHandle& handle) {
   const TensorRef rows = take(framework, "x", x, {kAnySize, kAnySize}, kSumDTypes);
   // It may lack padding and spare rows at its end. The kernel checks too, since only it may know
@@ -240,6 +242,8 @@ std::array<TensorRef, 2> take_biases(Framework& framework, const std::array<Obje
   };
   return {one(biases[0]), one(biases[1])};
 }
+
+}  // namespace
 
 CombineResult combine(const TensorCall& call, const CombineRequest& request,
                       const TensorHandle& handle) {
@@ -271,7 +275,8 @@ CombineResult combine(const TensorCall& call, const CombineRequest& request,
                                .biases = {biases[0].data, biases[1].data},
                                .order_by = ids_if_given(order_by),
                                .backward = request.backward,
-                               .factors = if_given<float>(factors)},
+                               .factors = if_given<float>(factors),
+                               .partial_sums = request.partial_sums},
                               {result.x.data, result.weights.as<float>()}, call.launch);
   });
   return result;

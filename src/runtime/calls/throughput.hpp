@@ -88,6 +88,7 @@ struct CombineRequest {
   Object order_by = nullptr;
   bool backward = false;
   Object factors = nullptr;
+  PartialSums partial_sums = PartialSums::kAll;
 };
 
 struct CombineResult {
@@ -97,11 +98,6 @@ struct CombineResult {
 
 CombineResult combine(const TensorCall& call, const CombineRequest& request,
                       const TensorHandle& handle);
-
-/// Checks a combine's input as `combine` does, for a caller that works on it first.
-TensorRef take_expert_rows(Framework& framework, Object x, const TensorHandle& handle);
-std::array<TensorRef, 2> take_biases(Framework& framework, const std::array<Object, 2>& biases,
-                                     std::int64_t tokens, const TensorRef& x);
 
 /// The routes have room for a multiple of this many tokens. They so grow by equal steps, and a
 /// compiler can know their size for a symbolic number of tokens.

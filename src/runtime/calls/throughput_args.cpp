@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "protocol/base/vector_access.hpp"
+#include "protocol/throughput/combine/terms/collector.hpp"
 #include "runtime/calls/checks.hpp"
 
 namespace shuttle::runtime {
@@ -146,6 +147,43 @@ void add_records(protocol::throughput::DispatchArgs& args, const Handle& handle,
   args.header[Field::kTopK] = args.record.topk;
 }
 
+/// Lays out a combine whose terms return one by one. The origin adds all terms of a piece at once,
+/// so the pieces are small enough for those to fit in one ring, and in one chunk.
+void shape_terms(const Context& context, const Handle& handle, PartialSums partial_sums,
+                 protocol::throughput::CombineArgs& args) {
+  using protocol::ceil_div, protocol::round_up;
+  expect_range("the handle's top-k", handle.topk, 1, kMaxTopK);
+  const bool by_expert = args.routes.expert_major && partial_sums == PartialSums::kNone;
+  const int per_rank =
+      by_expert ? std::min(handle.topk, ceil_div(handle.experts, context.ranks)) : 1;
+  const int per_node = std::min(handle.topk, per_rank * context.local_ranks());
+  args.terms = {per_rank, per_node, by_expert};
+
+  constexpr std::int64_t kLine = 128;
+  std::int64_t room = context.window_bytes / context.ranks / per_rank;
+  if (context.spans_nodes())
+    room = std::min<std::int64_t>(room, context.network().layout.chunk_bytes() / per_node);
+  room =
+      std::min<std::int64_t>(room / kLine * kLine - args.term_meta_bytes(), protocol::kPieceBytes);
+  const std::int64_t grain = room < kLine ? kRowAlignment : kLine;
+  const std::int64_t row_bytes = args.split.row_bytes;
+  const std::int64_t pieces = ceil_div(row_bytes, room / grain * grain);
+  expect(handle.tokens * pieces * per_rank <= kMaxPieces, handle.tokens, " tokens of ", row_bytes,
+         " bytes are more than one call can carry without partial sums; split the batch");
+  const std::int64_t piece_bytes =
+      pieces == 1 ? row_bytes : round_up(ceil_div(row_bytes, pieces), grain);
+  args.split = {row_bytes, static_cast<int>(pieces), static_cast<int>(piece_bytes)};
+
+  shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(),
+             args.routes.expert_major ? kSummedPieces : kCopiedPieces);
+  if (by_expert) {  // A batch's terms must fit the ring, and the pusher's list.
+    const int tokens = std::min(args.ring.slots / 4 / per_rank, kMaxTopK / handle.topk);
+    args.batch = std::clamp(tokens, 1, args.batch);
+  }
+  args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
+      context, per_node * args.ring.slot_bytes, protocol::throughput::TermList::words(per_node));
+}
+
 }  // namespace
 
 protocol::throughput::LayoutArgs layout_task(const Context& context, const ExpertIds& ids,
@@ -246,7 +284,7 @@ protocol::throughput::DispatchArgs dispatch_task(const Context& context, const H
   const int forward_meta =
       protocol::throughput::ForwardMeta::bytes(args.record.topk, context.local_ranks());
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
-      context, args.record_in_slot() + forward_meta, /*has_gather_lists=*/false);
+      context, args.record_in_slot() + forward_meta, /*list_words=*/0);
   return args;
 }
 
@@ -255,6 +293,7 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
                                                const CombineOutput& output) {
   expect(input.type <= Type::kFloat32, "x is ", name_of(input.type),
          ", which cannot be summed; pass bfloat16, float16 or float32");
+  expect(input.partial_sums <= PartialSums::kNone, "partial_sums is not one of PartialSums");
   protocol::throughput::CombineArgs args{};
   static_cast<protocol::throughput::CommonArgs&>(args) =
       common_args(context, handle, input.hidden, input.type, 0);
@@ -284,6 +323,7 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
   if (input.factors) {
     expect_array("the array of factors", *input.factors, handle.rows, 4);
     args.factors = *input.factors;
+    args.rank_weighs = input.partial_sums != PartialSums::kNone;
   }
   if (input.order_by) {
     expect_plans_ids(*input.order_by, handle);
@@ -295,14 +335,20 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
                                  .weights = input.weights,
                                  .backward = input.backward});
   args.header[Field::kTopK] = args.topk;
+  args.header[Field::kPartialSums] = static_cast<std::int64_t>(input.partial_sums);
   args.call_record = call_record_of(protocol::Operation::kCombine, args.header, args.routes);
   args.header.x_offset =
-      input.factors ? kNotInHeap : heap.offset_of(input.x, handle.rows * args.split.row_bytes);
+      args.rank_weighs ? kNotInHeap : heap.offset_of(input.x, handle.rows * args.split.row_bytes);
+  if (input.partial_sums == PartialSums::kNone ||
+      (input.partial_sums == PartialSums::kInRanks && context.spans_nodes())) {
+    shape_terms(context, handle, input.partial_sums, args);
+    return args;
+  }
   const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
   shape_ring(context, args, args.slot_content_bytes(),
              args.routes.expert_major ? kSummedPieces : rank_major_pieces);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(context, args.rdma_content_bytes(),
-                                                            /*has_gather_lists=*/true);
+                                                            context.local_ranks());
   return args;
 }
 

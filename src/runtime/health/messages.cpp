@@ -34,10 +34,10 @@ const char* awaited(Phase phase) {
 }
 
 const char* name_of(Field field) {
-  return pick(
-      field, std::array{"call number", "call", "handle", "dtype", "hidden size", "scale dtype",
-                        "scales per token", "number of experts", "top-k", "row order", "alignment",
-                        "weights argument", "token capacity", "wire format", "need for gradients"});
+  return pick(field, std::array{"call number", "call", "handle", "dtype", "hidden size",
+                                "scale dtype", "scales per token", "number of experts", "top-k",
+                                "row order", "alignment", "weights argument", "token capacity",
+                                "wire format", "need for gradients", "partial_sums option"});
 }
 
 std::string value_of(Field field, std::int64_t value) {
@@ -53,6 +53,8 @@ std::string value_of(Field field, std::int64_t value) {
     case Field::kWireFormat:
       return pick(value, std::array{"unquantised", "FP8", "FP8 with power-of-two scales",
                                     "FP8 with UE8M0 scales", "LogFMT"});
+    case Field::kPartialSums:
+      return pick(value, std::array{"on", "on in ranks only", "off"});
     case Field::kWeights:
       return value == 0 ? "absent" : "given";
     default:

@@ -77,12 +77,13 @@ inline Words locate(const Call& call, const protocol::throughput::CombineArgs& a
                     const Damage& damage) {
   const Context& context = call.context();
   if (damage.message_kind == MessageKind::kSlotMeta) {
-    return words_at(&args.meta(ring_slot(context, args, damage)), args.meta_bytes());
+    return words_at(&args.meta(ring_slot(context, args, damage)),
+                    args.returns_terms() ? args.term_meta_bytes() : args.meta_bytes());
   }
   if (damage.message_kind != MessageKind::kGatherList || context.same_node(damage.peer)) return {};
   const protocol::throughput::RdmaRing<protocol::Side::kOut, protocol::AnyGroup> rdma_ring(
       context, args.rdma_ring, context.node_of(damage.peer), 0);
-  return {rdma_ring.gather_list(damage.item), static_cast<std::size_t>(context.local_ranks())};
+  return {rdma_ring.gather_list(damage.item), static_cast<std::size_t>(args.rdma_ring.list_words)};
 }
 
 inline Words in_staging(const Call& call, std::byte* slot, int bytes, MessageKind message_kind) {

@@ -5,6 +5,7 @@
 
 #include "fuzz/scenario.hpp"
 #include "fuzz/targets.hpp"
+#include "protocol/state/call_header.hpp"
 
 namespace shuttle::test::fuzz {
 namespace {
@@ -23,6 +24,7 @@ Scenario read_scenario(Input& input) {
   scenario.expert_major = input.flag();
   scenario.in_heap = input.byte();
   scenario.extras = input.flag();
+  scenario.partial_sums = static_cast<PartialSums>(input.below(3));
   return scenario;
 }
 
@@ -53,7 +55,8 @@ Damage read_damage(Input& input, int ranks) {
   const int reader = input.below(ranks);
   const int peer = (reader + 1 + input.below(ranks - 1)) % ranks;
   // Most of a header is fields that are only compared. Its rows and offsets come last.
-  const int word = message_kind == kHeader && input.flag() ? 28 + input.below(8) : input.byte();
+  const int word = message_kind == kHeader && input.flag() ? 2 * protocol::kFields + input.below(8)
+                                                           : input.byte();
   return {stage, message_kind, peer, word, input.word(), input.flag(), input.below(4), reader};
 }
 

@@ -46,6 +46,8 @@ void check_rejections() {
   const Scenario nodes_by_expert{.ranks = 4, .node_size = 2, .expert_major = true};
   const Scenario eager{.ranks = 4, .node_size = 2, .eager = true};
   const Scenario masked{.ranks = 3, .masks = true};
+  constexpr PartialSums kNone = PartialSums::kNone;
+  const Scenario terms{.ranks = 4, .node_size = 2, .expert_major = true, .partial_sums = kNone};
   // In a ForwardMeta: after the token and its top-k entries.
   const int first_position = 1 + 3 * nodes.topk;
 
@@ -81,6 +83,11 @@ void check_rejections() {
       {"a SlotMeta's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
       {"a SlotMeta's row, without a heap", in_rings_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
       {"a gather list's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
+      {"a term's row", terms, {kCombine, kSlotMeta, 1, 0, kFar}},
+      {"a term list's place in its chunk", terms, {kCombine, kGatherList, 2, 0, kFar}},
+      {"a term list's count", terms, {kCombine, kGatherList, 2, 1, 5}},
+      {"a term list's local rank", terms, {kCombine, kGatherList, 2, 2, 2}},
+      {"a term list's index", terms, {kCombine, kGatherList, 2, 3, -1}},
       {"an entry's token", node, {kLowLatencyDispatch, kEntry, 1, 0, 2}},
       {"an entry's token, when eager", eager, {kLowLatencyDispatch, kEntry, 2, 0, 0xffff}},
       {"an entry's slot", node, {kLowLatencyDispatch, kEntry, 1, 0, 6 << 16}},

@@ -144,6 +144,7 @@ class Caller {
     CombineInput input{
         .x = array<Element>(handle.rows * kHidden, true), .hidden = kHidden, .topk = topk_};
     if (scenario_.extras) input.weights = weights_for(handle);
+    input.partial_sums = scenario_.partial_sums;
     launch(
         Stage::kCombine, Operation::kCombine,
         runtime::combine_task(context_, group_.heaps[context_.rank], handle, input,

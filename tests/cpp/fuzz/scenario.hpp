@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "shuttle/error.hpp"
+#include "shuttle/communicator.hpp"
 
 namespace shuttle::test::fuzz {
 
@@ -56,6 +56,7 @@ struct Scenario {
   bool expert_major = false;
   unsigned in_heap = ~0U;  // A bit for each rank.
   bool extras = false;     // Scales, a combine's weights, FP8 and LogFMT.
+  PartialSums partial_sums = PartialSums::kAll;
 
   std::vector<Damage> damages{};
 

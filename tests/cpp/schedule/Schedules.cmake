@@ -11,12 +11,14 @@ set(faults
   # A credit too early.
   slot_freed_before_it_is_read
   slot_taken_a_lap_early
+  term_freed_before_it_is_relayed
   chunk_credited_by_its_first_reader
   command_posted_without_room
   # A stale epoch accepted.
   stale_send_accepted
   stale_done_accepted
   stale_slot_accepted
+  last_calls_terms_counted
   # A buffer reused too soon. The first two take three staging buffers in turn, and not four.
   staging_reused_too_soon
   rdma_staging_reused_too_soon

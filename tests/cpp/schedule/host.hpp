@@ -182,10 +182,14 @@ class Host {
     CombineInput in{
         .x = x.data(), .hidden = call.hidden, .type = Type::kFloat32, .topk = routed.handle.topk};
     if (call.extras) in.weights = floats(weights);
+    const Array factors = input(reference.factors(routed.rows));
+    if (call.factors) in.factors = floats(factors);
+    in.partial_sums = call.partial_sums;
     launch(runtime::combine_task(context_, group_.heaps[rank_], routed.handle, in,
                                  {results[0].array.data(), floats(results[1].array)}));
     overwrite(x);
     overwrite(weights);
+    overwrite(factors);
     check(call, results);
   }
 

@@ -132,6 +132,12 @@ class Reference {
     return as_floats(table(rows, weight_columns(), [&](Row row, int k) { return weight(row, k); }));
   }
 
+  [[nodiscard]] Words factors(const std::vector<Row>& rows) const {
+    return table(rows, 1, [&](const Row& row, int /*column*/) {
+      return row.source < 0 ? kPoisoned : as_float(factor_of(row));
+    });
+  }
+
   [[nodiscard]] Words sums(const Mask& mask) const {
     return as_floats(table(tokens(), call_.hidden, [&](const Row& token, int column) {
       int total = 0;
@@ -139,7 +145,7 @@ class Reference {
         const Row row = answer(token, k);
         if (row.target < 0 || mask[row.target] != 0) continue;
         const int factor = call_.low_latency() ? weight(token, k) : repeats(token, k) ? 0 : 1;
-        total += factor * value(row, column);
+        total += factor * factor_of(row) * value(row, column);
       }
       return total;
     }));
@@ -220,6 +226,7 @@ class Reference {
     return 1 + static_cast<int>((Random(key).bits() + 977U * column) % 65536);
   }
   [[nodiscard]] int weight(const Row& row, int k) const { return 1 + value(row, k) % 31; }
+  [[nodiscard]] int factor_of(const Row& row) const { return call_.factors ? weight(row, 7) : 1; }
 
   const Batch& batch_;
   const Call& call_;

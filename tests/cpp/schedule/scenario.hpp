@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/failure.hpp"
+#include "shuttle/communicator.hpp"
 #include "support/random.hpp"
 
 namespace shuttle::test::schedule {
@@ -45,6 +46,9 @@ struct Call {
   int hidden;
   bool extras;  // Throughput: scales in a dispatch, and weights in a combine.
   int number;
+  // A throughput combine's.
+  bool factors = false;
+  PartialSums partial_sums = PartialSums::kAll;
 
   [[nodiscard]] bool low_latency() const {
     return kind == kLowLatencyDispatch || kind == kLowLatencyCombine;
@@ -122,6 +126,10 @@ class Scenario {
   void add_call(Call::Kind kind, int batch) {
     calls.push_back({kind, batch, random_.pick({4, 16, 48, kWidestRow}), random_.percent(50),
                      static_cast<int>(calls.size())});
+    if (kind != Call::kCombine) return;
+    using enum PartialSums;
+    calls.back().factors = random_.percent(40);
+    calls.back().partial_sums = random_.pick({kAll, kAll, kAll, kInRanks, kNone, kNone});
   }
 
   void add_round() {

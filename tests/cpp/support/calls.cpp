@@ -190,6 +190,8 @@ CombineCall::CombineCall(Rank& rank, const RoutingCase& routing, const CombineCa
            .topk = routing.spec.topk,
            .biases = {rank.store(expected_->first_bias), rank.store(expected_->second_bias)}};
   if (reference.spec.weights) input.weights = store_weights(rank, expected_->weights);
+  if (reference.spec.factors) input.factors = store_weights(rank, expected_->factors);
+  input.partial_sums = reference.spec.partial_sums;
   if (reference.spec.by_slot) input.order_by = store_ids(rank, routing);
 }
 

@@ -174,9 +174,12 @@ RankCombine draw_combine(const RoutingCase& routing, const CombineSpec& spec, in
   RankCombine mine;
   mine.x = random_values(random, format, routes.rows_held * spec.hidden);
   mine.weights = random_weights(random, routes.rows_held * columns);
+  mine.factors = spec.factors ? random_weights(random, routes.rows_held)
+                              : std::vector<float>(routes.rows_held, 1);
   for (int64_t i = 0; i < routes.rows_held; ++i) {
     if (i < std::ssize(routes.rows) && routes.rows[i].source >= 0) continue;
     std::memset(&mine.x[i * row_bytes], 0xff, row_bytes);
+    mine.factors[i] = std::numeric_limits<float>::quiet_NaN();
     std::fill_n(&mine.weights[i * columns], columns, std::numeric_limits<float>::quiet_NaN());
   }
   const int64_t elements = int64_t{routing.spec.tokens[rank]} * spec.hidden;
@@ -203,15 +206,20 @@ class Reducer {
     Sum sum(combine_.spec.type, combine_.spec.hidden);
     if (combine_.spec.first_bias) sum.add(combine_.ranks[rank].first_bias, token);
     if (combine_.spec.second_bias) sum.add(combine_.ranks[rank].second_bias, token);
-    if (routing_.spec.nodes() == 1) {
-      add_node(0, rank, token, sum, weights);
+    if (combine_.spec.partial_sums == PartialSums::kNone && routing_.spec.expert_major()) {
+      add_experts(rank, token, sum, weights);
+      return sum.rounded();
+    }
+    if (routing_.spec.nodes() == 1 || combine_.spec.partial_sums != PartialSums::kAll) {
+      add_ranks(0, routing_.spec.ranks(), rank, token, sum, weights);
       return sum.rounded();
     }
     for (const int node :
          in_order(rank, token, 0, routing_.spec.nodes(), routing_.spec.node_size())) {
       Sum part(combine_.spec.type, combine_.spec.hidden);
       std::vector<float> part_weights(weights.size());
-      if (!add_node(node, rank, token, part, part_weights)) continue;
+      const int size = routing_.spec.node_size();
+      if (!add_ranks(node * size, size, rank, token, part, part_weights)) continue;
       sum.add(part.rounded(), 0);
       for (std::size_t slot = 0; slot < weights.size(); ++slot) weights[slot] += part_weights[slot];
     }
@@ -233,11 +241,26 @@ class Reducer {
     return groups;
   }
 
-  /// Adds what the ranks of `node` hold for a token, and says whether there is any.
-  bool add_node(int node, int rank, int token, Sum& sum, std::span<float> weights) const {
+  /// Adds each of a token's distinct expert-major rows, at the last slot that names it.
+  void add_experts(int rank, int token, Sum& sum, std::span<float> weights) const {
+    const auto ids = ids_of(routing_, rank, token);
+    for (int slot = 0; slot < routing_.spec.topk; ++slot) {
+      if (ids[slot] < 0) continue;
+      const int target = owner(routing_.spec, ids[slot]);
+      const RankCombine& theirs = combine_.ranks[target];
+      const int row = row_numbers_[target].at({rank, token, static_cast<int>(ids[slot])});
+      weights[slot] = theirs.weights[row];
+      if (std::ranges::count(ids.subspan(slot), ids[slot]) == 1)
+        sum.add(theirs.x, row, theirs.factors[row]);
+    }
+  }
+
+  /// Adds what `count` ranks from `first` on hold for a token, and says whether there is any.
+  bool add_ranks(int first, int count, int rank, int token, Sum& sum,
+                 std::span<float> weights) const {
     const RoutingSpec& spec = routing_.spec;
     bool any = false;
-    for (const int target : in_order(rank, token, node * spec.node_size(), spec.node_size(), 1)) {
+    for (const int target : in_order(rank, token, first, count, 1)) {
       if (row_of(routing_.ranks[rank].token_in_rank, token, spec.ranks())[target] == 0) continue;
       any = true;
       if (spec.expert_major()) {
@@ -245,7 +268,14 @@ class Reducer {
         continue;
       }
       const int row = row_numbers_[target].at({rank, token, -1});
-      sum.add(combine_.ranks[target].x, row);
+      const float factor = combine_.ranks[target].factors[row];
+      if (combine_.spec.factors && combine_.spec.partial_sums != PartialSums::kNone) {
+        Sum product(combine_.spec.type, combine_.spec.hidden);
+        product.add(combine_.ranks[target].x, row, factor);
+        sum.add(product.rounded(), 0);
+      } else {
+        sum.add(combine_.ranks[target].x, row, factor);
+      }
       const auto theirs = row_of(combine_.ranks[target].weights, row, spec.topk);
       for (std::size_t slot = 0; slot < weights.size(); ++slot) weights[slot] += theirs[slot];
     }
@@ -262,7 +292,7 @@ class Reducer {
       const int row = row_numbers_[target].at({rank, token, static_cast<int>(ids[slot])});
       weights[slot] = combine_.ranks[target].weights[row];
       if (std::ranges::count(ids.first(slot), ids[slot]) == 0)
-        sum.add(combine_.ranks[target].x, row);
+        sum.add(combine_.ranks[target].x, row, combine_.ranks[target].factors[row]);
     }
     return sum.rounded();
   }

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "shuttle/types.hpp"
+#include "shuttle/communicator.hpp"
 #include "support/bytes.hpp"
 
 namespace shuttle::test {
@@ -123,6 +123,8 @@ struct CombineSpec {
   bool second_bias = false;
   std::uint64_t seed = 3;
   bool by_slot = false;  // Whether the ids order the sum.
+  bool factors = false;
+  PartialSums partial_sums = PartialSums::kAll;
 };
 
 /// The input owes nothing to a dispatch, so two mistakes cannot cancel. Its padding and spare rows
@@ -130,6 +132,7 @@ struct CombineSpec {
 struct RankCombine {
   Bytes x;
   std::vector<float> weights;
+  std::vector<float> factors;  // Ones, if the call has none.
   Bytes first_bias;
   Bytes second_bias;
 

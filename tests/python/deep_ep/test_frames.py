@@ -10,6 +10,7 @@ import torch
 import deep_ep
 import shuttle_ep
 from tests.python.harness.layer import Layer
+from tests.python.harness.network import split_into_nodes
 from tests.python.harness.pool import on_ranks
 
 MAX_FRAMES = 6
@@ -91,6 +92,23 @@ def test_the_elastic_buffer(rank, asynchronous, expand, host_waits):
             )
             warm(buffer.dispatch, x, handle=handle, **form)
         warm(buffer.combine, rows, handle, weights, layer.x, **stream)
+
+
+@both_ways
+@pytest.mark.parametrize("flag", ["allow_hybrid_mode", "allow_multiple_reduction"])
+@pytest.mark.parametrize("per_node", [2, 1])
+@on_ranks(2)
+def test_an_elastic_combine_without_partial_sums(rank, asynchronous, flag, per_node):
+    layer, stream = Layer(rank, 512), {"async_with_compute_stream": asynchronous}
+    with (
+        split_into_nodes(per_node, network="wire"),
+        rank.elastic_buffer(num_max_tokens_per_rank=512, **{flag: False}) as buffer,
+    ):
+        for expand in (False, True):
+            rows, _, weights, handle, _ = buffer.dispatch(
+                layer.x, layer.ids, layer.weights, num_experts=4, do_expand=expand
+            )
+            warm(buffer.combine, rows, handle, weights, layer.x, **stream)
 
 
 def test_it_imports_one_private_module_of_shuttles():

@@ -48,6 +48,8 @@ class Case:
     wait: tuple = (True,)
     delays: tuple = (0,)  # Seconds before each call.
     seed: int = 0
+    factors: bool = False
+    partial_sums: bool = True
 
 
 def check_case(rank, comm, case):
@@ -159,6 +161,7 @@ class _Check:
             self.draw.reals(dtype, sum(case.tokens), hidden).split(case.tokens)[index]
             for _ in range(max(case.biases))
         ][: self.mine(case.biases)]
+        factors = self.draw.reals(torch.float32, sum(rows)).split(rows) if case.factors else None
 
         x = self.padded(outputs[index], torch.nan)
         if self.mine(case.output_in_heap):
@@ -169,10 +172,14 @@ class _Check:
             handle,
             self.padded(weights[index], torch.nan) if case.output_weights else None,
             bias=biases[0] if len(biases) == 1 else biases or None,
+            factors=self.padded(factors[index], torch.nan) if case.factors else None,
+            partial_sums=case.partial_sums,
         )
-        assert_same(got.x, routes.combined(index, outputs, biases), "combined rows")
+        expected = routes.combined(index, outputs, biases, factors, case.partial_sums)
+        assert_same(got.x, expected, "combined rows")
         if case.output_weights:
-            assert_same(got.weights, routes.combined_weights(index, weights), "combined weights")
+            expected = routes.combined_weights(index, weights, case.partial_sums)
+            assert_same(got.weights, expected, "combined weights")
         else:
             assert got.weights is None
 

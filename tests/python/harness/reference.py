@@ -125,10 +125,20 @@ class Routes:
             total[rows] += values
         return total[:-1]
 
-    def combined(self, rank, outputs, biases=()):
+    def combined(self, rank, outputs, biases=(), factors=None, partial_sums=True):
         """The sum on `rank`, given the rows that every rank's experts put out."""
         mine = slice(self.starts[rank], self.starts[rank + 1])
+        dtype = outputs[0].dtype
+        if factors is not None:
+            outputs = [
+                rows.float() * by[:, None] for rows, by in zip(outputs, factors, strict=True)
+            ]
+        if not partial_sums and self.alignment is not None:
+            return rounded_sum([*biases, *self._rows_by_slot(outputs, mine)], dtype)
         parts = [self._part(peer, output, mine) for peer, output in enumerate(outputs)]
+        if not partial_sums:
+            return rounded_sum([*biases, *parts], dtype)
+        parts = [part.to(dtype) for part in parts]
         size = self.ranks_per_node
         if size < self.ranks:
             parts = [
@@ -136,12 +146,22 @@ class Routes:
             ]
         return rounded_sum([*biases, *parts])
 
-    def combined_weights(self, rank, weights):
+    def combined_weights(self, rank, weights, partial_sums=True):
         if self.alignment is None:
-            return self.combined(rank, weights)
+            return self.combined(rank, weights, partial_sums=partial_sums)
         mine = slice(self.starts[rank], self.starts[rank + 1])
         pairs = zip(weights, self.deliveries, strict=True)
         return sum(take(values, delivery.slots[mine], 0) for values, delivery in pairs)
+
+    def _rows_by_slot(self, outputs, tokens):
+        """For each slot its expert's row, or zeros if a later slot names that expert too."""
+        ids = self.ids[tokens]
+        repeated = (ids[:, :, None] == ids[:, None, :]).triu(1).any(2)
+        slots = [delivery.slots[tokens].masked_fill(repeated, -1) for delivery in self.deliveries]
+        return [
+            sum(take(output, rows[:, k], 0) for output, rows in zip(outputs, slots, strict=True))
+            for k in range(ids.shape[1])
+        ]
 
     def _part(self, peer, output, tokens):
         """What one rank returns for each of `tokens`."""
@@ -185,9 +205,9 @@ def _sum_of_distinct_rows(output, slots):
     return rounded_sum([take(output, rows, 0) for rows in slots.masked_fill(repeated, -1).T])
 
 
-def rounded_sum(parts):
+def rounded_sum(parts, dtype=None):
     """From zero, in FP32 and in order."""
     total = torch.zeros_like(parts[0], dtype=torch.float32)
     for part in parts:
         total += part
-    return total.to(parts[0].dtype)
+    return total.to(dtype or parts[0].dtype)

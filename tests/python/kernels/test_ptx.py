@@ -39,6 +39,7 @@ INSTRUCTIONS = {
 # Only its own body counts: the functions for faults, which it calls, touch most signals too.
 THROUGHPUT = {
     "combine": ("signals filled freed done source", "signals filled freed done signal"),
+    "combine_terms": ("signals filled freed done source", "signals filled freed done signal"),
     "deliver": ("done", "done"),
     "dispatch": ("signals filled freed source", "signals filled freed signal"),
     "layout": ("", ""),
@@ -316,4 +317,4 @@ def test_no_kernel_is_left_out():
     assert all(stages[source] == set(SIGNALS[source]) for source in SIGNALS)
     assert set().union(*stages.values()) == {*THROUGHPUT, *LOW_LATENCY}
     by_hand = [path.stem for path in KERNELS.rglob("*.cu") if "__global__" in code_of(path)]
-    assert by_hand == ["add_parts"]  # That one never leaves its rank.
+    assert not by_hand

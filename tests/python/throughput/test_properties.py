@@ -63,6 +63,8 @@ def random_case(chance, ranks, seed):
         wait=per_rank(True, False),
         delays=per_rank(0, 0, 0, 0.002),
         seed=seed,
+        factors=chance.random() < 0.5,
+        partial_sums=chance.random() < 0.6,
     )
 
 

@@ -64,7 +64,13 @@ def check_layer(rank, layer, mine, tokens=(9, 0, 17, 4), seed=0):
 @pytest.mark.parametrize("placement", [None, SCATTERED], ids=["blocks", "scattered"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"alignment": 4}, {"grouped": True}, {"grouped": True, "alignment": 8, "max_rows": 96}],
+    [
+        {},
+        {"alignment": 4},
+        {"grouped": True},
+        {"grouped": True, "alignment": 8, "max_rows": 96},
+        {"partial_sums": False},
+    ],
     ids=lambda options: "-".join(options) or "list",
 )
 @on_ranks(4)
@@ -197,12 +203,14 @@ def test_with_max_rows_neither_pass_makes_the_host_wait(rank):
 
 
 @on_ranks(2)
-def test_the_experts_output_is_combined_from_the_heap(rank):
+def test_the_experts_output_is_weighed_by_the_combine_itself(rank):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm)
         with watched(comm, "combine") as combine:
             check_layer(rank, layer, mine, tokens=(9, 17))
-        assert comm.in_heap(combine.call_args_list[0].args[0])
+        forward = combine.call_args_list[0]
+        assert not comm.in_heap(forward.args[0])
+        assert forward.kwargs["factors"] is not None
 
 
 @on_ranks(2)

@@ -72,6 +72,19 @@ def test_expert_major_gradients_are_those_of_one_process(rank, ranks_per_node, f
         expect_gradients(result, x, ids, weights, gradient)
 
 
+@pytest.mark.parametrize("partial_sums", [True, False])
+@on_ranks(4)
+def test_the_communicators_combine_has_gradients_for_its_factors(rank, partial_sums):
+    x, ids, weights, gradient = inputs(rank)
+    x.requires_grad_(False)
+    mine = torch.tensor(local_experts(rank.index, rank.size, EXPERTS), device=rank.device)
+    with rank.communicator() as comm:
+        got = comm.dispatch(x, ids, weights, num_experts=EXPERTS, expert_major=True)
+        y = got.x.detach() * gain(mine).repeat_interleave(got.handle.counts)[:, None]
+        result = comm.combine(y, got.handle, factors=got.weights, partial_sums=partial_sums).x
+        expect_gradients(result, x, ids, weights, gradient)
+
+
 @pytest.mark.parametrize("expert_major", [False, True])
 @on_ranks(4)
 def test_spare_rows_and_their_gradients_are_zeros(rank, expert_major):

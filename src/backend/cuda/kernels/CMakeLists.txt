@@ -1,8 +1,9 @@
 # The other kernels in a file can change a kernel's machine code, through inlining and the alignment
-# of shared memory. These groups give the same code as each kernel alone does.
-shuttle_compile_together(shuttle small add_parts.cu one_node/control.cu)
+# of shared memory. Each file gives the same code as its kernels alone do.
 target_sources(shuttle PRIVATE
   one_node/combine_send.cu
+  one_node/combine_terms.cu
+  one_node/control.cu
   one_node/deliver.cu
   one_node/dispatch_send.cu
   one_node/layout.cu

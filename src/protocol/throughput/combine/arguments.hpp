@@ -14,7 +14,7 @@ struct SlotMeta {
   static constexpr std::int32_t kInSlot = -1;
 
   std::int32_t row;  // The row of the writer's input to read in place, or kInSlot.
-  std::array<float, kMaxTopK> weights;
+  std::array<float, kMaxTopK + 1> weights;  // After the call's top-k, a term has its factor.
 };
 
 /// One word of a gather list: where a token's part lies on one rank, and when it is added.
@@ -34,10 +34,19 @@ class GatherEntry {
   std::int32_t word_;
 };
 
+/// How many terms a token can have; see `terms/collector.hpp`. All zero with partial sums.
+struct TermShape {
+  int per_rank;
+  int per_node;
+  bool by_expert;  // Otherwise each rank gives one.
+};
+
 struct CombineArgs : CommonArgs {
   Type type;
   int topk;  // Of the weights; 0 without them.
   int biases;
+  TermShape terms;
+  bool rank_weighs;  // Whether this rank applies its factors itself.
 
   const std::byte* x;
   const float* factors;  // Null without them.
@@ -63,6 +72,10 @@ struct CombineArgs : CommonArgs {
     }
     return last;
   }
+
+  [[nodiscard]] SHUTTLE_HD bool returns_terms() const { return terms.per_rank > 0; }
+  [[nodiscard]] SHUTTLE_HD int term_meta_bytes() const { return 8 + 4 * topk; }
+  [[nodiscard]] SHUTTLE_HD float& factor(std::byte* slot) const { return meta(slot).weights[topk]; }
 
   /// Whether every token needs a SlotMeta, and so a ring's slot, even if its rows are read in
   /// place.

@@ -1,31 +1,52 @@
 // The throughput combine. Each token's origin pulls its rows and adds them. Across nodes, its relay
-// in each other node does that first, and sends back one sum.
+// in each other node does that first, and sends back one sum. Without partial sums the roles in
+// `terms/` take the place of these.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "protocol/base/vector_access.hpp"
 #include "protocol/throughput/combine/node_reducer.hpp"
 #include "protocol/throughput/combine/pusher.hpp"
 #include "protocol/throughput/combine/reducer.hpp"
+#include "protocol/throughput/combine/terms/pusher.hpp"
+#include "protocol/throughput/combine/terms/reducer.hpp"
+#include "protocol/throughput/combine/terms/relay.hpp"
 
 namespace shuttle::protocol::throughput {
 namespace detail {
 
-template <Block B, Mover M, Variant V>
+/// Requests the first lap of every RDMA ring, together with the other warps.
+template <Warp W, Variant V, typename AnyReducer>
+SHUTTLE_HD void open_rdma_rings(const W& warp, const Context<V>& context,
+                                const AnyReducer& reducer) {
+  const int rdma_rings = context.nodes() - 1;
+  while (true) {
+    const int item = claim(warp, context.state().network.next_gather_list, 1);
+    if (item / rdma_rings >= context.network().layout.chunks()) return;
+    reducer.request_chunk(context.staggered_node(item % rdma_rings), item / rdma_rings);
+  }
+}
+
+template <typename Scratch, Variant V>
+inline constexpr bool kHasTerms = std::is_same_v<Scratch, TermScratch<V>>;
+
+template <Block B, Mover M, Variant V, typename Scratch>
 SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& context,
                              const Call<V>& call, const CombineArgs& args, Peers<V>& peers,
-                             CombineScratch<V>& scratch) {
+                             Scratch& scratch) {
+  constexpr bool kTerms = kHasTerms<Scratch, V>;
   const auto offset_at = [&](int local_rank) {
     return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
   const auto uses_ring = [&](int target, int relay) {
-    if (args.needs_meta()) return true;
-    return target == relay ? args.factors != nullptr : offset_at(target) == kNotInHeap;
+    if (kTerms || args.needs_meta()) return true;
+    return target == relay ? args.rank_weighs : offset_at(target) == kNotInHeap;
   };
   const auto reach = [&](int local_rank) -> Tensors {
-    if (local_rank == context.local_rank() && args.factors == nullptr)
+    if (local_rank == context.local_rank() && !args.rank_weighs)
       return {const_cast<std::byte*>(args.x), nullptr};  // Only read.
     const std::int64_t offset = offset_at(local_rank);
     return {offset == kNotInHeap ? nullptr : context.heaps[local_rank] + offset, nullptr};
@@ -36,14 +57,16 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
 
   const auto warp = block.warp();
   const int start = context.rank + 1 + warp_index(block);
-  const CombineRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
-  Reducer reducer(role);
-  Pusher pusher(role, window_rings(block, context, peers), start);
+  using W = decltype(block.warp());
+  const Role<W, M, V, CombineArgs, Scratch> role(warp, mover, call, args, peers, scratch);
+  std::conditional_t<kTerms, TermReducer<W, M, V>, Reducer<W, M, V>> reducer(role);
+  std::conditional_t<kTerms, TermPusher<W, M, V>, Pusher<W, M, V>> pusher(
+      role, window_rings(block, context, peers), start);
   if (context.spans_nodes()) {
-    reducer.open_rdma_rings();
-    NodeReducer node_reducer(role, start);
-    work(warp, call, reducer, node_reducer, pusher);
-    count_traffic(context, node_reducer.traffic());
+    open_rdma_rings(warp, context, reducer);
+    std::conditional_t<kTerms, TermRelay<W, M, V>, NodeReducer<W, M, V>> relay(role, start);
+    work(warp, call, reducer, relay, pusher);
+    count_traffic(context, relay.traffic());
   } else {
     work(warp, call, reducer, pusher);
   }
@@ -54,9 +77,10 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
 
 }  // namespace detail
 
-template <Block B, Mover M, Variant V>
+/// The type of `scratch` chooses the roles: CombineScratch, or TermScratch.
+template <Block B, Mover M, Variant V, typename Scratch>
 SHUTTLE_HD void run_combine(const B& block, M& mover, const HeapContext<V>& context,
-                            const CombineArgs& args, Peers<V>& peers, CombineScratch<V>& scratch) {
+                            const CombineArgs& args, Peers<V>& peers, Scratch& scratch) {
   const Call call(context, Operation::kCombine);
   CallHeader header = args.full_header(context);
   header.rows_needed = args.routes.summary->rows_used;
@@ -69,6 +93,10 @@ SHUTTLE_HD void run_combine(const B& block, M& mover, const HeapContext<V>& cont
   // The caller may overwrite the input once the call has ended, so it ends after the peers' reads.
   post_done(block, call);
   if (await_done(block, call) && inputs_held(block, call)) {
+    if (detail::kHasTerms<Scratch, V> && !SHUTTLE_FAULT(last_calls_terms_counted)) {
+      for (const int source : strided(block, context.ranks))
+        context.state().terms_before[source].write(0);
+    }
     retire(block, call, args);
     return;
   }

@@ -18,16 +18,6 @@ class Reducer : public Collector<W, M, V> {
  public:
   SHUTTLE_HD explicit Reducer(const CombineRole<W, M, V>& role) : Base(role) {}
 
-  /// Requests the first lap of every RDMA ring, together with the other warps.
-  SHUTTLE_HD void open_rdma_rings() const {
-    const int rdma_rings = context_.nodes() - 1;
-    while (true) {
-      const int item = claim(warp_, context_.state().network.next_gather_list, 1);
-      if (item / rdma_rings >= context_.network().layout.chunks()) return;
-      request_chunk(context_.staggered_node(item % rdma_rings), item / rdma_rings);
-    }
-  }
-
   SHUTTLE_HD Step step() {
     const bool fresh = !claim_.held();
     if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
@@ -53,6 +43,23 @@ class Reducer : public Collector<W, M, V> {
     if (context_.spans_nodes()) request_next_laps();
     claim_.drop();
     return Step::moved();
+  }
+
+  /// Returns the chunk's credit, with the rows that it is to sum.
+  SHUTTLE_HD void request_chunk(int node, int chunk) const {
+    const Routes& routes = args_.routes;
+    const RdmaRing<Side::kIn, V> rdma_ring = rdma_ring_from(node);
+    if (rdma_ring.slots_in(chunk) == 0) return;
+    for (const int job : strided(warp_, rdma_ring.slots_in(chunk) * context_.local_ranks())) {
+      const int slot = job / context_.by_node_size;
+      const int local_rank = job - slot * context_.local_ranks();
+      const int index = rdma_ring.first_slot(chunk) + slot;
+      const int token = routes.by_rank.token_at(index / args_.split.pieces,
+                                                routes.node_target(node), routes.tiles());
+      rdma_ring.gather_list(index)[local_rank] =
+          gather_entry(token, context_.rank_at(node, local_rank)).word();
+    }
+    call_.send_each(warp_, 1, [&](int /*only*/) { return rdma_ring.credit(chunk); });
   }
 
  private:
@@ -144,22 +151,6 @@ class Reducer : public Collector<W, M, V> {
     for (const int i : range(this->template complete_hops<Side::kIn>(hops_))) {
       request_chunk(hop(i).node, rdma_ring_from(hop(i).node).next_lap(hop(i).index));
     }
-  }
-
-  SHUTTLE_HD void request_chunk(int node, int chunk) const {
-    const Routes& routes = args_.routes;
-    const RdmaRing<Side::kIn, V> rdma_ring = rdma_ring_from(node);
-    if (rdma_ring.slots_in(chunk) == 0) return;
-    for (const int job : strided(warp_, rdma_ring.slots_in(chunk) * context_.local_ranks())) {
-      const int slot = job / context_.by_node_size;
-      const int local_rank = job - slot * context_.local_ranks();
-      const int index = rdma_ring.first_slot(chunk) + slot;
-      const int token = routes.by_rank.token_at(index / args_.split.pieces,
-                                                routes.node_target(node), routes.tiles());
-      rdma_ring.gather_list(index)[local_rank] =
-          gather_entry(token, context_.rank_at(node, local_rank)).word();
-    }
-    call_.send_each(warp_, 1, [&](int /*only*/) { return rdma_ring.credit(chunk); });
   }
 
   TokenClaim claim_;

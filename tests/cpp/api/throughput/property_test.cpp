@@ -74,13 +74,17 @@ DispatchSpec random_dispatch(Random& random, const RoutingCase& routing) {
 
 CombineSpec random_combine(Random& random, const RoutingCase& routing) {
   const Type type = random.pick({Type::kBFloat16, Type::kFloat16, Type::kFloat32});
+  using enum PartialSums;
+  const bool within_topk = routing.spec.route_by != RouteBy::kOwnMask;
   return {.hidden = random_units(random, routing, kRowAlignment) * kRowAlignment / size_of(type),
           .type = type,
           .weights = random.percent(50),
           .first_bias = random.percent(40),
           .second_bias = random.percent(40),
           .seed = random.bits(),
-          .by_slot = random.percent(50)};
+          .by_slot = random.percent(50),
+          .factors = random.percent(40),
+          .partial_sums = within_topk ? random.pick({kAll, kAll, kInRanks, kNone, kNone}) : kAll};
 }
 
 /// The calls that every rank makes. A step without a case plans its routing.

@@ -12,5 +12,7 @@ SHUTTLE_KERNEL(shuttle_spread_tma, stage::Spread, AcrossNodes, CopyPath::kTma)
 SHUTTLE_KERNEL(shuttle_spread_vector, stage::Spread, AcrossNodes, CopyPath::kVector)
 SHUTTLE_KERNEL(shuttle_combine_tma, stage::Combine, AcrossNodes, CopyPath::kTma)
 SHUTTLE_KERNEL(shuttle_combine_vector, stage::Combine, AcrossNodes, CopyPath::kVector)
+SHUTTLE_KERNEL(shuttle_combine_terms_tma, stage::CombineTerms, AcrossNodes, CopyPath::kTma)
+SHUTTLE_KERNEL(shuttle_combine_terms_vector, stage::CombineTerms, AcrossNodes, CopyPath::kVector)
 
 }  // namespace shuttle::cuda_backend
