@@ -69,6 +69,17 @@ struct RelaxedWord {
   }
 };
 
+/// Posts a signal that says only that some memory has been read. The caller must have used all that
+/// it loaded from there, and synchronised its warp since. On a GPU those loads have then returned,
+/// and a release would only wait for the warp's unrelated stores to other ranks.
+SHUTTLE_HD void post_credit(Signal& signal, std::uint64_t value) {
+#ifdef __CUDA_ARCH__
+  reinterpret_cast<RelaxedWord&>(signal).write(value);
+#else
+  signal.post(value);
+#endif
+}
+
 /// A word that one rank's threads share, at device scope. Only `arrive` orders other accesses.
 template <typename T>
 struct Counter {

@@ -66,7 +66,7 @@ class Ring {
   }
   /// Returns the slot's credit, if the ring's `total` pieces will need it again.
   SHUTTLE_HD void release(int index, int total) const {
-    if (index + shape_.slots < total) freed(index).post(lap_stamp(index));
+    if (index + shape_.slots < total) post_credit(freed(index), lap_stamp(index));
   }
 
  private:

@@ -38,10 +38,10 @@ INSTRUCTIONS = {
 # The signals that a kernel must post, and those it must read, as the calling statements name them.
 # Only its own body counts: the functions for faults, which it calls, touch most signals too.
 THROUGHPUT = {
-    "combine": ("signals filled freed done source", "signals filled freed done signal"),
-    "combine_terms": ("signals filled freed done source", "signals filled freed done signal"),
+    "combine": ("signals filled done source", "signals filled freed done signal"),
+    "combine_terms": ("signals filled done source", "signals filled freed done signal"),
     "deliver": ("done", "done"),
-    "dispatch": ("signals filled freed source", "signals filled freed signal"),
+    "dispatch": ("signals filled source", "signals filled freed signal"),
     "layout": ("", ""),
     "plan": ("signals source planned", "signals"),
     "spread": ("", ""),
@@ -261,6 +261,13 @@ def test_each_kernel_posts_and_reads_its_signals(kernels_of, source, stage):
             callers = [access.caller for access in own if access.function == function]
             missing = set(signals.split()).difference(*map(words_of_statement, callers))
             assert not missing, f"{kernel} has no {function} of {sorted(missing)}"
+
+
+@pytest.mark.parametrize("stage", ["combine", "combine_terms"])
+def test_a_slots_credit_is_a_relaxed_store(kernels_of, stage):
+    for accesses in kernels_of("across_nodes/throughput", stage).values():
+        ways = {one.function for one in accesses if "freed" in words_of_statement(one.caller)}
+        assert ways == {"RelaxedWord::write", READ}
 
 
 def test_device_scope_is_caught_in_every_kind_of_access(kernels_of):
