@@ -85,7 +85,9 @@ struct Launch {
   Event after = nullptr;    // Start after this alone, not after all work queued on `stream`.
   Event done = nullptr;     // Recorded when the results are complete.
   bool wait = true;         // Whether `stream` waits for the results.
-  int sms = 0;  // The most SMs to use. Default: 16, or all for low latency. CPU: threads, 1.
+  /// The most SMs to use. By default a large call that overlaps nothing takes all, as does a
+  /// low-latency call, and any other 16. On the CPU it counts threads, 1 by default.
+  int sms = 0;
   bool send_only = false;  // Low-latency calls: leave the rest to `receive`.
 };
 
@@ -156,8 +158,18 @@ struct Handle {
   std::vector<std::int32_t> host_counts{};    // A copy of `counts`; empty with `max_rows`.
 };
 
-/// Peers write `x` in place if it lies in the heap, and otherwise through the window. So that they
-/// can, `scales` should lie there too if it has more than a few megabytes.
+/// Makes a dispatch the backward pass of a combine with factors. Ranks need not agree on this. The
+/// handle's `rows` must be those of that combine's input.
+struct RowFactors {
+  const float* factors = nullptr;  // [rows]: each row is multiplied by its own as it arrives.
+  /// Optional, and both or neither: the combine's input, and [rows] for the dot product of each of
+  /// its rows with the row that arrives, before that is multiplied. Padding gets zeros.
+  const void* combined_rows = nullptr;
+  float* gradients = nullptr;
+};
+
+/// In rank-major order, peers write `x` in place if it lies in the heap. So that they can, `scales`
+/// should lie there too if it has more than a few megabytes. Otherwise this rank pulls its rows.
 struct DispatchOutput {
   void* x = nullptr;                      // [rows, hidden]
   void* scales = nullptr;                 // [rows, columns]
@@ -172,6 +184,8 @@ struct DispatchOutput {
   /// the plan finds more, the call does nothing: dispatch again after `await_counts`. Otherwise the
   /// rows that are left over hold zeros in every output. Ranks need not agree on this.
   bool tentative = false;
+  bool clear_spare_rows = false;  // Those of a `max_rows` output that no token fills.
+  std::optional<RowFactors> factors{};
 };
 
 /// Where a combine may add and round a token's rows before they reach its origin.

@@ -47,12 +47,15 @@ nb::object done(const CallScope& scope, handle launch) {
 nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle weights,
                     handle experts, handle launch, handle expert_major, handle alignment,
                     handle max_rows, handle token_in_rank, handle tokens_per_expert,
-                    handle total_counts, bool counts, bool source_ends, bool backward) {
+                    handle total_counts, bool counts, bool source_ends, bool backward,
+                    bool clear_spare_rows) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     runtime::expect(!experts.is_none() && !(ids.is_none() && token_in_rank.is_none()),
                     "there is no routing; pass expert_ids and num_experts, or a handle");
     const auto result = runtime::dispatch(
-        call, {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward},
+        call,
+        {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward,
+         clear_spare_rows},
         {number<int>(runtime::kExpertsLimit, experts), order_of(truth(expert_major)),
          number<int>(runtime::kAlignmentLimit, alignment),
          number_or_none(runtime::kMaxRowsLimit, max_rows), unless_none(token_in_rank),
@@ -63,13 +66,31 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
 }
 
 nb::object dispatch_again(Engine& engine, handle x, handle scales, handle routes, handle launch,
-                          handle ids, handle weights, bool backward) {
+                          handle ids, handle weights, bool backward, bool clear_spare_rows) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
-    const auto rows = runtime::dispatch_again(
-        call, {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward},
-        read_handle(routes));
+    const auto rows = runtime::dispatch_again(call,
+                                              {x.ptr(), unless_none(scales), unless_none(ids),
+                                               unless_none(weights), backward, clear_spare_rows},
+                                              read_handle(routes));
     return make_result(rows, routes, done(scope, launch));
   });
+}
+
+/// The gradients of a combine's rows, of its weights and of its factors. `sums` is that of its
+/// result, and `scales` or `weights` that of the weights that it gave.
+nb::object combine_backward(Engine& engine, handle sums, handle scales, handle weights,
+                            handle routes, handle launch, handle factors, handle x) {
+  return run(
+      engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& /*scope*/) {
+        const auto rows =
+            runtime::dispatch_again(call,
+                                    {sums.ptr(), unless_none(scales), nullptr, unless_none(weights),
+                                     /*backward=*/true, /*clear_spare_rows=*/true},
+                                    read_handle(routes), {factors.ptr(), unless_none(x)});
+        return nb::make_tuple(object_of(rows.x),
+                              object_of(rows.scales ? rows.scales : rows.weights),
+                              object_of(rows.factor_gradients));
+      });
 }
 
 nb::object combine(Engine& engine, handle x, handle routes, handle weights, handle bias,
@@ -188,10 +209,13 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
            any("experts"), optional("launch"), nb::kw_only(), any("expert_major") = false,
            any("alignment") = 1, optional("max_rows"), optional("token_in_rank"),
            optional("tokens_per_expert"), optional("total_counts"), nb::arg("counts") = true,
-           nb::arg("source_ends") = false, nb::arg("backward") = false)
+           nb::arg("source_ends") = false, nb::arg("backward") = false,
+           nb::arg("clear_spare_rows") = false)
       .def("dispatch_again", dispatch_again, any("x"), any("scales"), any("routes"),
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),
-           nb::arg("backward") = false)
+           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false)
+      .def("combine_backward", combine_backward, nb::arg("sums"), any("scales"), any("weights"),
+           nb::arg("routes"), nb::arg("launch"), nb::arg("factors"), any("x"))
       .def("combine", combine, any("x"), any("routes"), any("weights"), any("bias"),
            optional("launch"), nb::kw_only(), optional("order_by"), nb::arg("backward") = false,
            optional("factors"), any("partial_sums") = true, nb::arg("node_sums") = true)

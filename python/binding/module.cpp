@@ -36,8 +36,6 @@ void bind_constants(nb::module_& module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_ALIGNMENT") = kMaxAlignment;
   module.attr("SMALL_BYTES") = kSmallBytes;
-  module.attr("ROWS_WORD") =
-      offsetof(protocol::throughput::Summary, rows_in) / sizeof(std::int32_t);
 }
 
 void bind_startup(nb::module_& module) {

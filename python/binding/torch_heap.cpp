@@ -50,13 +50,13 @@ bool TorchHeap::adopt_pool(const std::shared_ptr<Communicator>& communicator, in
 }
 
 nb::object TorchHeap::allocate(Communicator& communicator, CallScope& scope, const TensorSpec& spec,
-                               std::int64_t bytes) const {
+                               std::int64_t bytes) {
   if (bytes <= 0 || bytes > bytes_) return {};
   const int device = scope.device().index;
   if (device < 0) return from_host_memory(communicator, spec, bytes);
   // A small tensor would get a segment of its own. And a graph would keep writing to its blocks
   // after eager calls had been given them.
-  if (bytes <= kSmallBytes || is_making_a_graph(device)) return {};
+  if (bytes <= kSmallBytes || !may_fit(bytes) || is_making_a_graph(device)) return {};
 
   nb::object tensor = from_pool(device, spec);
   if (!tensor.is_valid()) {
@@ -64,8 +64,24 @@ nb::object TorchHeap::allocate(Communicator& communicator, CallScope& scope, con
     torch().empty_on_gpu(nb::make_tuple(1), nb::make_tuple(1), spec.dtype);
     tensor = from_pool(device, spec);
   }
-  if (tensor.is_valid()) scope.keep_result(tensor, /*in_heap=*/true);
+  if (!tensor.is_valid()) return {};
+  scope.keep_result(tensor, /*in_heap=*/true);
+  blocks_.push_back({nb::weakref(tensor.attr("untyped_storage"_name)()), bytes});
+  given_bytes_ += bytes;
   return tensor;
+}
+
+bool TorchHeap::may_fit(std::int64_t bytes) {
+  if (given_bytes_ + bytes <= bytes_) return true;
+  std::erase_if(blocks_, [&](const Block& block) {
+    const nb::object storage = block.storage();
+    // A storage that has been resized has left its block.
+    const bool freed =
+        storage.is_none() || nb::cast<std::int64_t>(storage.attr("nbytes"_name)()) != block.bytes;
+    if (freed) given_bytes_ -= block.bytes;
+    return freed;
+  });
+  return given_bytes_ + bytes <= bytes_;
 }
 
 /// What `torch.cuda.use_mem_pool` and `torch.cuda.stream` do, at a fraction of their cost.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "call_scope.hpp"
 
@@ -30,14 +31,23 @@ class TorchHeap {
 
   /// A contiguous tensor of `bytes`, or a null object if it does not fit.
   nb::object allocate(Communicator& communicator, CallScope& scope, const TensorSpec& spec,
-                      std::int64_t bytes) const;
+                      std::int64_t bytes);
 
  private:
+  struct Block {
+    nb::weakref storage;
+    std::int64_t bytes;
+  };
+
+  /// False if the live tensors leave too little. PyTorch takes hundreds of microseconds to fail.
+  bool may_fit(std::int64_t bytes);
   [[nodiscard]] nb::object from_pool(int device, const TensorSpec& spec) const;
 
   std::int64_t bytes_ = 0;
   nb::object pool_;
   nb::object owner_;
+  std::vector<Block> blocks_;     // Given out on a GPU, and perhaps freed since.
+  std::int64_t given_bytes_ = 0;  // Of those.
 };
 
 }  // namespace shuttle::binding

@@ -15,7 +15,7 @@ using runtime::TensorRef;
 
 class TorchTensors final : public runtime::Framework {
  public:
-  TorchTensors(Communicator& communicator, CallScope& scope, const TorchHeap& heap)
+  TorchTensors(Communicator& communicator, CallScope& scope, TorchHeap& heap)
       : communicator_(communicator), scope_(scope), heap_(heap) {
     held_.reserve(kUsualTensors);
   }
@@ -38,7 +38,7 @@ class TorchTensors final : public runtime::Framework {
 
   Communicator& communicator_;
   CallScope& scope_;
-  const TorchHeap& heap_;
+  TorchHeap& heap_;
   std::vector<nb::object> held_;
   std::optional<WithoutGil> unlocked_;
 };

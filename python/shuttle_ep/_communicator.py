@@ -58,8 +58,8 @@ class Communicator:
     - `after`: an event to start after. By default a call follows all work on the current stream.
     - `wait`: if false, the current stream does not wait; call the result's `wait()` before using
       it. Inputs may be dropped at once, but not overwritten.
-    - `sms`: the most SMs to use: by default 16, or all for a low-latency call. On the CPU it counts
-      threads, 1 by default.
+    - `sms`: the most SMs to use: by default all for a large call that overlaps nothing and for a
+      low-latency call, and otherwise 16. On the CPU it counts threads, 1 by default.
 
     Args:
         group: A `torch.distributed` group of any back end, None for the default group, or an

@@ -26,7 +26,6 @@ MAX_RANKS: int
 MAX_ALIGNMENT: int
 SMALL_BYTES: int  # A GPU's heap holds no tensor of this size or less.
 ROUTE_STEP: int  # A handle's memory has room for a multiple of this many tokens.
-ROWS_WORD: int  # Of that memory, as int32: how many rows are not spare.
 
 def find_ranks_per_node(rank: int, ranks: int, all_gather: Callable[[bytes], bytes], /) -> int: ...
 def cuda_is_default() -> bool: ...
@@ -153,6 +152,7 @@ class Engine:
         counts: bool = True,
         source_ends: bool = False,
         backward: bool = False,
+        clear_spare_rows: bool = False,
     ) -> Dispatched: ...
     def dispatch_again(
         self,
@@ -164,7 +164,18 @@ class Engine:
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         backward: bool = False,
+        clear_spare_rows: bool = False,
     ) -> Dispatched: ...
+    def combine_backward(
+        self,
+        sums: Tensor,
+        scales: Tensor | None,
+        weights: Tensor | None,
+        routes: Routes,
+        launch: Launch,
+        factors: Tensor,
+        x: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
     def combine(
         self,
         x: Tensor,

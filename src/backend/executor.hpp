@@ -47,7 +47,10 @@ class Executor {
 
   [[nodiscard]] virtual int default_blocks(bool low_latency) const = 0;
   /// The most blocks that each rank may take, so that all the ranks on a device can run at once.
-  [[nodiscard]] virtual int max_blocks(int ranks_on_device) const = 0;
+  [[nodiscard]] virtual int max_blocks(int ranks_on_same_sms) const = 0;
+
+  /// Whether it has a GPU that no other communicator of this process uses.
+  [[nodiscard]] virtual bool is_alone_on_gpu() const { return false; }
 
   [[nodiscard]] virtual CUstream_st* stream() const = 0;
   /// From now on others may queue work on that stream, which tasks must follow. Any thread may call

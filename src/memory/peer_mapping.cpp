@@ -7,7 +7,9 @@
 #include <optional>
 
 #include "bootstrap/fd_exchange.hpp"
+#include "common/environment.hpp"
 #include "common/host_id.hpp"
+#include "memory/gpu_share.hpp"
 
 namespace shuttle::transport {
 namespace {
@@ -17,6 +19,7 @@ struct Hello {
   std::array<std::uint64_t, 2> process;
   DeviceId device;
   std::uint64_t nonce;
+  double mps_percent;  // The share of its GPU to which MPS holds the process.
   bool fabric;
 
   [[nodiscard]] bool valid() const { return are_flags(fabric); }
@@ -42,6 +45,7 @@ Hello introduce(const MemorySystem& memory, bool allow_fabric) {
           {kImage, static_cast<std::uint64_t>(::getpid())},
           memory.device(),
           random_word(),
+          plain_number(variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").value_or("")).value_or(100),
           allow_fabric && memory.has_fabric()};
 }
 
@@ -96,8 +100,7 @@ class Connector {
 
     // Handle ids count up from the identity, and must never be 0.
     mapping_.identity = all[0].nonce >> 2U;
-    mapping_.ranks_on_device =
-        static_cast<int>(std::ranges::count(all, hellos_[me_].device, &Hello::device));
+    mapping_.ranks_on_same_sms = ranks_on_same_sms(all, hellos_[me_]);
     return std::move(mapping_);
   }
 

@@ -24,7 +24,7 @@ struct PeerMapping {
   std::vector<Region> segments;  // By index in the block.
   std::vector<Region> heaps;
   std::uint64_t identity = 0;  // Random, and the same on every rank.
-  int ranks_on_device = 0;     // Of the whole group, this one included.
+  int ranks_on_same_sms = 0;   // Of the whole group, this one included.
 };
 
 /// Collective. Throws the same StartupFailure on every rank.

@@ -14,7 +14,6 @@
 #include "protocol/throughput/combine/combine.hpp"
 #include "protocol/throughput/dispatch/deliver.hpp"
 #include "protocol/throughput/dispatch/dispatch.hpp"
-#include "protocol/throughput/dispatch/spread.hpp"
 #include "protocol/throughput/layout.hpp"
 #include "protocol/throughput/plan.hpp"
 
@@ -60,11 +59,6 @@ struct Dispatch : Transfer<throughput::DispatchArgs, throughput::DispatchScratch
 };
 struct Deliver : Stage<throughput::DispatchArgs> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_deliver(all...); }
-};
-struct Spread : Stage<throughput::DispatchArgs, NoScratch, Moves::kThroughputRows> {
-  template <Variant V>
-  using Scratch = throughput::SpreadScratch;
-  SHUTTLE_HD static void run(auto&&... all) { throughput::run_spread(all...); }
 };
 struct Combine : Transfer<throughput::CombineArgs, throughput::CombineScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_combine(all...); }
@@ -115,9 +109,16 @@ struct Work {
 /// In place of that, for a stage that must run on exactly one block.
 struct OneBlock {};
 
-/// Across nodes a rank may relay any number of tokens, however few it has itself.
-inline Work transfer_work(const RankTopology& topology, const throughput::CommonArgs& args) {
-  return {topology.spans_nodes() ? INT32_MAX : args.routes.tokens + args.header.rows_held};
+/// The stage that moves a dispatch's or a combine's rows.
+void for_transfer(const GroupContext& context, auto stage, const auto& args, auto run) {
+  if (args.part == throughput::Part::kAfterHandshake) {
+    auto handshake = args;
+    handshake.part = throughput::Part::kHandshake;
+    run(stage, handshake, OneBlock{});
+  }
+  // Across nodes a rank may relay any number of tokens, however few it has itself.
+  run(stage, args,
+      Work{context.spans_nodes() ? INT32_MAX : args.routes.tokens + args.header.rows_held});
 }
 
 // Each of these calls `run(stage, args, work)` for the stages of one call, in order.
@@ -132,18 +133,19 @@ void for_each(const GroupContext& /*context*/, const throughput::PlanArgs& args,
 
 void for_each(const GroupContext& context, const throughput::DispatchArgs& args, auto run) {
   const std::int64_t rows = args.header.rows_held;
-  run(Dispatch{}, args, transfer_work(context, args));
-  // It unpacks each slot, and after a guess it may have to clear nearly every row.
-  const std::int64_t to_clear = args.tentative ? args.split.row_bytes / 128 : 0;
-  run(Deliver{}, args, Work{rows * (max(args.record.topk, 1) + to_clear), 4096});
-  if (args.routes.expert_major) run(Spread{}, args, Work{rows});
+  for_transfer(context, Dispatch{}, args, run);
+  // It unpacks each slot, and may have to clear nearly every row, and each expert's padding.
+  const std::int64_t to_clear =
+      args.tentative || args.clears_spare_rows ? args.split.row_bytes / 128 : 0;
+  const int padded = args.routes.alignment > 1 ? args.routes.placement.count(context.rank) : 0;
+  run(Deliver{}, args, Work{rows * (max(args.record.topk, 1) + to_clear) + padded * 4096, 4096});
 }
 
 void for_each(const GroupContext& context, const throughput::CombineArgs& args, auto run) {
   if (args.returns_terms()) {
-    run(CombineTerms{}, args, transfer_work(context, args));
+    for_transfer(context, CombineTerms{}, args, run);
   } else {
-    run(Combine{}, args, transfer_work(context, args));
+    for_transfer(context, Combine{}, args, run);
   }
 }
 

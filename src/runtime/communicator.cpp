@@ -134,8 +134,8 @@ void Communicator::dispatch(const Handle& handle, const DispatchInput& input,
 void Communicator::combine(const Handle& handle, const CombineInput& input,
                            const CombineOutput& output, const Launch& launch) {
   own().call(Operation::kCombine, launch, [&] {
-    impl_->run(runtime::combine_task(impl_->context(), impl_->heap(), handle, input, output),
-               launch);
+    impl_->transfer(runtime::combine_task(impl_->context(), impl_->heap(), handle, input, output),
+                    launch);
   });
 }
 

@@ -226,6 +226,15 @@ class Communicator::Impl {
                                      args.routes.placement};
       start(protocol::throughput::LayoutArgs{ids, nullptr, nullptr, nullptr, nullptr}, launch);
     }
+    transfer(args, launch);
+  }
+
+  /// Runs a dispatch or a combine.
+  void transfer(auto args, Launch launch) {
+    if (takes_whole_gpu(args, launch)) {
+      launch.sms = max_blocks_;
+      if (context_.ranks > 1) args.part = protocol::throughput::Part::kAfterHandshake;
+    }
     run(args, launch);
   }
 
@@ -290,6 +299,21 @@ class Communicator::Impl {
  private:
   static void expect_sms(const Launch& launch) {
     runtime::expect(launch.sms >= 0, "sms is ", launch.sms, "; give at least 1");
+  }
+
+  /// A call that overlaps nothing and names no cap would leave the other SMs idle. But two ranks
+  /// could fill their GPUs with calls of different communicators, and each wait for the other. A
+  /// graph may be replayed after a second communicator has been opened.
+  [[nodiscard]] bool takes_whole_gpu(const protocol::throughput::CommonArgs& args,
+                                     const Launch& launch) const {
+    // Less is moved in about the time of the further launch for the handshake.
+    constexpr std::int64_t kLeastBytes = 8 << 20;
+    if (backend_ != Backend::kCuda || launch.sms != 0 || launch.after != nullptr || !launch.wait ||
+        max_blocks_ <= executor_->default_blocks(/*low_latency=*/false))
+      return false;
+    const std::int64_t bytes = (args.routes.tokens + args.header.rows_held) * args.split.row_bytes;
+    return context_.ranks == 1 || (bytes >= kLeastBytes && executor_->is_alone_on_gpu() &&
+                                   !executor_->capturing(launch.stream));
   }
 
   [[nodiscard]] bool aborted() const { return context_.host_status->aborted.read() != 0; }

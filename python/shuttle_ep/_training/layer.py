@@ -13,7 +13,7 @@ from shuttle_ep._error import BadArgumentError
 from shuttle_ep._native import DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
-from shuttle_ep._torch import ID_TYPES
+from shuttle_ep._torch import ID_TYPES, SUM_TYPES
 from shuttle_ep._training.functions import combine, dispatch
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
@@ -100,6 +100,8 @@ class ExpertParallel(nn.Module):
             check_sharding(self)  # `fully_shard` of the experts alone does not touch the layer.
         if self._placement is not None and expert_ids.device == self._comm.device:
             expert_ids = self._placement.physical_ids(expert_ids)
+        if x.dtype in SUM_TYPES and torch.is_autocast_enabled(kind := self._comm.device.type):
+            x = x.to(torch.get_autocast_dtype(kind))  # The experts would, after it had travelled.
         got = dispatch(
             self._comm,
             x.flatten(0, -2),

@@ -47,17 +47,6 @@ def _routes_of(tensors: Sequence[Tensor], meta: OpMeta) -> Routes:
     return Routes(memory, *shape, token_rows, meta.max_rows != NONE, max(meta.alignment - 1, 0))
 
 
-def _clear_spare_rows(routes: Routes, *tensors: Tensor | None) -> None:
-    """They are undefined, and would reach any gradient that is a sum over rows."""
-    if not routes._has_spare_rows:
-        return
-    memory = routes._memory
-    spare = torch.arange(routes.rows, device=memory.device) >= memory[_native.ROWS_WORD]
-    for tensor in tensors:
-        if tensor is not None:
-            tensor.masked_fill_(spare if tensor.dim() == 1 else spare[:, None], 0)
-
-
 def _route_words(meta: OpMeta) -> int:
     """Only the tokens can stay symbolic. Inductor cannot order a call with a size left unknown."""
     engine = find_engine(int(meta.communicator))
@@ -97,9 +86,9 @@ def dispatch(
         alignment=meta.alignment or 1,
         max_rows=None if meta.max_rows == NONE else meta.max_rows,
         backward=bool(meta.backward),
+        clear_spare_rows=True,  # They would reach any gradient that is a sum over rows.
     )
     handle = got.handle
-    _clear_spare_rows(handle, got.x, got.weights)
     targets = handle._token_rows if meta.alignment else got.expert_ids
     assert targets is not None
     # A result on the CPU, even an empty one, would split a compiled CUDA graph.
@@ -143,10 +132,15 @@ def dispatch_again(
     handle = _routes_of(routes, meta)
     scales, weights = (None, slots) if meta.alignment else (slots, None)
     got = find_engine(meta.communicator).dispatch_again(
-        x, scales, handle, _launch(meta), weights=weights, backward=bool(meta.backward)
+        x,
+        scales,
+        handle,
+        _launch(meta),
+        weights=weights,
+        backward=bool(meta.backward),
+        clear_spare_rows=True,
     )
     of_rows = got.weights if meta.alignment else got.scales
-    _clear_spare_rows(handle, got.x, of_rows)
     return got.x, _nothing(x) if of_rows is None else of_rows
 
 
@@ -198,6 +192,45 @@ def _(
     return _fake("sums", x, x, **sizes), _fake("token_weights", weights, x, **sizes)
 
 
+@torch.library.custom_op("shuttle_ep::combine_backward", mutates_args=())
+def combine_backward(
+    sums: Tensor,
+    slots: Tensor | None,
+    factors: Tensor,
+    x: Tensor | None,
+    routes: Sequence[Tensor],
+    numbers: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of a combine's rows, weights and, given its `x`, factors, in one pass."""
+    meta = OpMeta(*numbers)
+    scales, weights = (None, slots) if meta.alignment else (slots, None)
+    rows, of_weights, of_factors = find_engine(meta.communicator).combine_backward(
+        sums, scales, weights, _routes_of(routes, meta), _launch(meta), factors, x
+    )
+    return (
+        rows,
+        _nothing(sums) if of_weights is None else of_weights,
+        _nothing(sums) if of_factors is None else of_factors,
+    )
+
+
+@combine_backward.register_fake
+def _(
+    sums: Tensor,
+    slots: Tensor | None,
+    factors: Tensor,
+    x: Tensor | None,
+    routes: Sequence[Tensor],
+    numbers: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    sizes = {"rows": factors.shape[0], "scale_columns": 0 if slots is None else slots.shape[1]}
+    return (
+        _fake("x", sums, sums, **sizes),
+        _fake("row_weights" if OpMeta(*numbers).alignment else "scales", slots, sums, **sizes),
+        _fake("row_weights", x, sums, **sizes),
+    )
+
+
 def _keep_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     _, _, weights, ctx.numbers = inputs
     ctx.weighted = weights is not None
@@ -231,23 +264,33 @@ def _keep_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.save_for_backward(x if learned else None, factors, *routes)
 
 
-def _combine_backward(ctx: Any, sums: Tensor, slots: Tensor) -> tuple[Any, ...]:
+def _combine_backward(ctx: Any, sums: Tensor, slots: Tensor | None) -> tuple[Any, ...]:
     x, factors, *routes = ctx.saved_tensors
-    rows, of_weights = dispatch_again(sums, slots if ctx.weighted else None, routes, ctx.numbers)
-    rows = rows[: ctx.rows]
-    of_factors = None
-    if x is not None:
-        # A scaled loss's gradient times an output can overflow FP16, though the sum would not.
-        wide = rows.float() if rows.dtype == torch.float16 else rows
-        of_factors = (wide * x).sum(1, dtype=torch.float32)
-    if factors is not None:
-        rows.mul_(factors[:, None])
-    of_weights = of_weights[: ctx.rows] if ctx.weighted else None
-    return rows, of_factors, of_weights, [sums] * ctx.biases, [None] * len(routes), None
+    slots = slots if ctx.weighted else None
+    if factors is not None and not torch.is_grad_enabled():
+        rows, of_weights, of_factors = combine_backward(
+            sums, slots, factors, x, routes, ctx.numbers
+        )
+    else:
+        rows, of_weights = dispatch_again(sums, slots, routes, ctx.numbers)
+        rows, of_weights, of_factors = rows[: ctx.rows], of_weights[: ctx.rows], None
+        # A backward pass that is itself differentiated needs steps that have gradients.
+        if x is not None:
+            of_factors = (rows.float() * x).sum(1)
+        if factors is not None:
+            rows = (rows * factors[:, None]).to(rows.dtype)
+    return (
+        rows,
+        None if x is None else of_factors,
+        None if slots is None else of_weights,
+        [sums] * ctx.biases,
+        [None] * len(routes),
+        None,
+    )
 
 
 dispatch.register_autograd(_dispatch_backward, setup_context=_keep_dispatch)
 dispatch_again.register_autograd(_dispatch_again_backward, setup_context=_keep_dispatch_again)
 combine.register_autograd(_combine_backward, setup_context=_keep_combine)
-for operator in (dispatch, dispatch_again, combine):
+for operator in (dispatch, dispatch_again, combine, combine_backward):
     _torch.keep_in_order(operator)

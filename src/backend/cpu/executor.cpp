@@ -60,7 +60,7 @@ class Executor final : public backend::Executor {
   }
 
   [[nodiscard]] int default_blocks(bool /*low_latency*/) const override { return 1; }
-  [[nodiscard]] int max_blocks(int /*ranks_on_device*/) const override { return kMaxThreads; }
+  [[nodiscard]] int max_blocks(int /*ranks_on_same_sms*/) const override { return kMaxThreads; }
 
   [[nodiscard]] CUstream_st* stream() const override { return nullptr; }
   [[nodiscard]] bool capturing(CUstream_st* /*stream*/) const override { return false; }

@@ -32,6 +32,19 @@ class Mover {
     for (int i = 0; i < count; ++i) std::memcpy(to(i), from(i), bytes);
   }
 
+  template <typename From, typename To>
+  static void fan_out(int count, int bytes, From from, int copies, To to) {
+    for (int i = 0; i < count * copies; ++i) {
+      if (std::byte* row = to(i / copies, i % copies)) std::memcpy(row, from(i / copies), bytes);
+    }
+  }
+
+  template <typename RowAt, typename TakeDot>
+  static void weigh(Type type, const std::byte* from, int bytes, int count, RowAt row_at,
+                    TakeDot take_dot) {
+    weigh_piece(type, from, bytes, count, row_at, take_dot);
+  }
+
   template <typename From>
   void sum(Type type, int count, int bytes, From from, std::byte* to) {
     for (int i = 0; i < count; ++i) terms_[i] = from(i);

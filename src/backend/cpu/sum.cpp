@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 
 #include "backend/cpu/vectorised.hpp"
 #include "protocol/base/floats.hpp"
@@ -80,7 +81,31 @@ template <typename Format>
   }
 }
 
+/// Several totals, so that the loop becomes vector code.
+template <typename Format>
+[[gnu::always_inline]] inline float dot_as(const std::byte* first, const std::byte* second,
+                                           int bytes) {
+  using Stored = Format::Stored;
+  constexpr std::size_t kLanes = kRowAlignment / sizeof(Stored);
+  std::array<float, kLanes> totals{};
+  for (int at = 0; at < bytes; at += kRowAlignment) {
+    std::array<Stored, kLanes> left;
+    std::array<Stored, kLanes> right;
+    std::memcpy(left.data(), first + at, kRowAlignment);
+    std::memcpy(right.data(), second + at, kRowAlignment);
+    for (std::size_t i = 0; i < kLanes; ++i)
+      totals[i] += Format::widen(left[i]) * Format::widen(right[i]);
+  }
+  return std::accumulate(totals.begin(), totals.end(), 0.0F);
+}
+
 }  // namespace
+
+float dot_product(Type type, const std::byte* first, const std::byte* second, int bytes) {
+  if (type == Type::kBFloat16) return dot_as<BFloat16>(first, second, bytes);
+  if (type == Type::kFloat16) return dot_as<Float16>(first, second, bytes);
+  return dot_as<Float32>(first, second, bytes);
+}
 
 void sum_rows(Type type, std::span<const std::byte* const> rows, int bytes, std::byte* to,
               const float* weights) {

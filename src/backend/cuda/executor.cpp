@@ -3,6 +3,8 @@
 #include <array>
 #include <chrono>
 #include <climits>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <thread>
 
@@ -24,6 +26,16 @@ std::shared_ptr<protocol::HostStatus> make_host_status(const Device& device) {
   require(cudaHostAlloc(&memory, sizeof(protocol::HostStatus), cudaHostAllocMapped),
           "pin host memory");
   return own(device, new (memory) protocol::HostStatus{}, cudaFreeHost);
+}
+
+/// Each executor on a GPU holds a reference to the same object, and so they can be counted.
+std::shared_ptr<void> join_users_of(const Device& device) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<void>> by_ordinal;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<void> users = by_ordinal[device.ordinal()].lock();
+  if (!users) by_ordinal[device.ordinal()] = users = std::make_shared<int>();
+  return users;
 }
 
 class Executor final : public backend::Executor {
@@ -67,13 +79,15 @@ class Executor final : public backend::Executor {
   }
 
   /// A block takes a whole SM and may wait for any peer, so every rank on the GPU needs its share.
-  [[nodiscard]] int max_blocks(int ranks_on_device) const override {
-    if (sms_ < ranks_on_device) {
-      throw Failure(concat(ranks_on_device, " ranks share a GPU with ", sms_, " SMs"),
+  [[nodiscard]] int max_blocks(int ranks_on_same_sms) const override {
+    if (sms_ < ranks_on_same_sms) {
+      throw Failure(concat(ranks_on_same_sms, " ranks share a GPU with ", sms_, " SMs"),
                     "give every rank at least one SM");
     }
-    return sms_ / ranks_on_device;
+    return sms_ / ranks_on_same_sms;
   }
+
+  [[nodiscard]] bool is_alone_on_gpu() const override { return users_.use_count() == 1; }
 
   [[nodiscard]] CUstream_st* stream() const override { return order_.stream(); }
   void share_stream() override { order_.share(); }
@@ -134,6 +148,7 @@ class Executor final : public backend::Executor {
 
   Device device_;
   int sms_ = device_.attribute(cudaDevAttrMultiProcessorCount);
+  std::shared_ptr<void> users_ = join_users_of(device_);
   StreamOrder order_;
   std::shared_ptr<protocol::HostStatus> host_status_ = make_host_status(device_);
   transport::CudaMemory memory_;

@@ -46,7 +46,6 @@ inline constexpr std::tuple kKernelTable{
     Row<stage::Plan>{.threads = 512, .pdl = Pdl::kAtEntry},
     Row<stage::Dispatch>{.pdl = Pdl::kAtEntry},
     Row<stage::Deliver>{.threads = 1024, .pdl = Pdl::kAtEntry},  // Unpacking is bound by latency.
-    Row<stage::Spread>{.pdl = Pdl::kAtEntry},
     Row<stage::Combine>{.pdl = Pdl::kAtEntry},
     Row<stage::CombineTerms>{.pdl = Pdl::kAtEntry},
     low_latency_row<stage::Membership>(0),

@@ -10,17 +10,31 @@
 
 namespace shuttle::protocol::throughput {
 
+/// One of the rows that a piece is weighed into.
+struct WeightedRow {
+  std::byte* to = nullptr;  // Null if there is no such row.
+  float factor = 0;
+  const std::byte* other = nullptr;  // To take the piece's dot product with, or null.
+};
+
 /// A warp's means to move bytes. All its threads call it together, with the same arguments.
 /// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
 template <typename T>
 concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), float (*factor)(int),
-                         int count, int bytes) {
+                         int count, int bytes, std::byte* (*table)(int, int),
+                         WeightedRow (*rows)(int), void (*dot)(int, float)) {
   // Starts to read one piece, which the next `scatter` writes to `count` addresses. It has been
   // read when that returns, as have the pieces of a `sum`.
   mover.fetch(address, bytes);
   mover.scatter(count, list);
   // Copies `count` pieces.
   mover.copy(count, bytes, list, list);
+  // Writes each of `count` pieces to those of its `count` addresses that are not null. They
+  // have been read when it returns, as has the piece of a `weigh`.
+  mover.fan_out(count, bytes, list, count, table);
+  // Writes one piece to up to 32 rows, each time multiplied by the row's factor. For a row with
+  // an `other`, one thread then gets their dot product, in FP32 and in a fixed order.
+  mover.weigh(Type::kBFloat16, address, bytes, count, rows, dot);
   // Adds `count` pieces in FP32, from zero and in order, and rounds once.
   mover.sum(Type::kBFloat16, count, bytes, list, address);
   // The same, but first multiplies the i-th piece by `factor(i)`, as `add_product` does.

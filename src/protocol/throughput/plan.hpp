@@ -188,6 +188,12 @@ SHUTTLE_HD void write_totals(const T& group, const Call<V>& call, const Routes& 
   }
 }
 
+/// A plan receives no rows, and so its header's `rows_held` is free to give the rank's tokens.
+template <Variant V>
+SHUTTLE_HD std::int64_t tokens_of(const Call<V>& call, int source) {
+  return call.header_message(source).header.rows_held;
+}
+
 /// Fails the call unless every count from which a row number will be computed is in range. In
 /// rank-major order the experts' counts give no row number, and may be the caller's own.
 template <ThreadGroup T, Variant V>
@@ -200,12 +206,16 @@ SHUTTLE_HD bool counts_in_range(const T& group, const Call<V>& call, const Route
       [&](int i, std::int32_t count) {
         if (count < 0 || count > kMaxTokens) culprit = i / counts;
       });
+  for (const int source : strided(backwards(group), call.context().ranks)) {
+    const std::int64_t tokens = tokens_of(call, source);
+    if (tokens < 0 || tokens > kMaxTokens) culprit = source;
+  }
   if (culprit >= 0) call.reject(culprit);
   return group.all(culprit < 0);
 }
 
-/// Sums the counts over their sources. Leaves in `scratch` the most tokens that each rank gets from
-/// one source, and each expert's total.
+/// Sums the counts over their sources. Leaves in `scratch` each rank's tokens, and each
+/// expert's total.
 template <ThreadGroup T, Variant V>
 SHUTTLE_HD void sum_counts(const T& group, const Call<V>& call, const Routes& routes,
                            PlanScratch<V>& scratch) {
@@ -237,16 +247,19 @@ SHUTTLE_HD void sum_counts(const T& group, const Call<V>& call, const Routes& ro
       }
     } else {
       const int target = job - experts;
-      std::int32_t most = 0;
+      const auto tokens = static_cast<std::int32_t>(tokens_of(call, target));
       pipeline(
           SingleThread{}, context.ranks,
           [&](int source) { return call.header_message(source).counts()[target]; },
           [&](int source, std::int32_t count) {
             total += count;
-            most = max(most, count);
             routes.source_ends[source * context.ranks + target] = saturate(total);
           });
-      scratch.per_rank[target] = most;
+      scratch.per_rank[target] = tokens;
+      routes.tokens_into_node[target] =
+          context.spans_nodes()
+              ? call.header_message(target).counts()[routes.node_target(context.node())]
+              : tokens;
       if (target == context.rank) {
         routes.summary->tokens_in = saturate(total);
         routes.summary->rows_in = saturate(total);

@@ -1,5 +1,7 @@
-// The window: a fixed part of each rank's segment, holding one ring of slots per peer. Rows that
-// cannot be reached in place, because their tensor is not in the heap, stream through it.
+// The window: a fixed part of each rank's segment. Rows that cannot be reached in place, because
+// their tensor is not in the heap, stream through it. In a combine it holds one ring of slots for
+// each peer that writes there. A dispatch keeps the rings' signals, but has slots of its own, in
+// the writer's window (dispatch/send_ring.hpp).
 //
 // The n-th piece from one rank to another uses slot n mod slots. Each slot has a `filled` signal at
 // its reader and a `freed` signal, the credit, at its writer. Warps can therefore serve one ring

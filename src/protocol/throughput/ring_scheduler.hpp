@@ -76,10 +76,15 @@ SHUTTLE_HD Rings window_rings(const B& block, const Context<V>& context, const P
 template <Warp W>
 class RingScheduler {
  public:
-  /// `held` has room for each of the rings.
+  /// `held` has room for each of the rings. A warp claims `run` consecutive batches at once.
   SHUTTLE_HD RingScheduler(const W& warp, const Rings& rings, int batch, int start,
-                           std::int32_t* held)
-      : warp_(warp), rings_(rings), held_(held), batch_(batch), cursor_(start % rings.count) {
+                           std::int32_t* held, int run = 1)
+      : warp_(warp),
+        rings_(rings),
+        held_(held),
+        batch_(batch),
+        claimed_(batch * run),
+        cursor_(start % rings.count) {
     for (const int i : strided(warp, rings.count)) held[i] = pieces(i) == 0 ? kClosed : kNothing;
     count_open();
   }
@@ -96,7 +101,7 @@ class RingScheduler {
       });
       if (!found) advance_to([&](int i) { return held_[i] != kClosed; });
       int first = held_[cursor_];
-      if (first == kNothing) first = claim(warp_, unclaimed(cursor_), batch_);
+      if (first == kNothing) first = claim(warp_, unclaimed(cursor_), claimed_);
       const int left = pieces(cursor_) - first;
       if (left > 0) {
         hold(first);
@@ -108,7 +113,10 @@ class RingScheduler {
   }
 
   /// The batch from `next` is done.
-  SHUTTLE_HD void drop() { hold(kNothing); }
+  SHUTTLE_HD void drop() {
+    const int next = held_[cursor_] + batch_;
+    hold(claimed_ > batch_ && next % claimed_ != 0 ? next : kNothing);
+  }
 
  private:
   static constexpr int kNothing = -1;
@@ -155,6 +163,7 @@ class RingScheduler {
   Rings rings_;
   std::int32_t* held_;
   int batch_;
+  int claimed_;  // Pieces at once.
   int cursor_;
   bool open_ = false;
 };

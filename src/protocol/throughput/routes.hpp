@@ -67,7 +67,7 @@ struct alignas(16) Summary {
   std::int32_t tokens_in;   // and that it receives.
   std::int32_t rows_in;     // Rows that those fill, padding included,
   std::int32_t rows_used;   // and without the padding after the last.
-  std::int32_t max_tokens;  // The most that any rank sends to any other.
+  std::int32_t max_tokens;  // The most that any rank has.
   std::int32_t dispatched;  // Whether a dispatch has completed, and so filled in the token rows.
 
   /// If not, the rest of the handle is laid out for another group and must not be touched.
@@ -91,6 +91,9 @@ struct Routes : RouteShape {
   std::int32_t* source_ends;  // [source][target]: the target's tokens from sources 0..source.
   Bitmap by_rank;             // Across nodes, the nodes follow the ranks as further targets.
   std::int32_t* counts;       // [local experts]
+
+  /// [source]: the tokens that its relay in this node passes on. On one node, all that it has.
+  std::int32_t* tokens_into_node;
 
   // Across nodes only, by node; 0 for this rank's own.
   std::int32_t* tokens_sent;     // Of this rank's, to that node.
@@ -118,6 +121,7 @@ struct Routes : RouteShape {
 
     take(routes.summary, 1);
     take(routes.source_ends, ranks * ranks);
+    take(routes.tokens_into_node, ranks);
     take(routes.tokens_sent, nodes);
     take(routes.tokens_relayed, nodes);
     take(routes.by_rank.tiles, tiles * (ranks + nodes));

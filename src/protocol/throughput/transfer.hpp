@@ -13,6 +13,10 @@
 
 namespace shuttle::protocol::throughput {
 
+/// A call that takes the whole GPU waits for late peers in a launch of one block. It could
+/// otherwise starve another library's collective, which those peers may be waiting for.
+enum class Part : std::uint8_t { kWhole, kHandshake, kAfterHandshake };
+
 struct CommonArgs {
   CallHeader header;
   CallRecord call_record;
@@ -22,6 +26,7 @@ struct CommonArgs {
   RingShape ring;
   RdmaRingShape rdma_ring;
   int batch;  // Pieces that the ring role takes in one step.
+  Part part;
 
   /// The header, with what only the device knows.
   template <Variant V>
@@ -94,6 +99,15 @@ SHUTTLE_HD bool holds_its_rows(const HeapContext<V>& context, const CommonArgs& 
 }
 
 }  // namespace detail
+
+/// The handshake of a dispatch or a combine. Returns whether this launch goes on to move rows.
+template <Block B, Variant V>
+[[nodiscard]] SHUTTLE_HD bool open_transfer(const B& block, const Call<V>& call,
+                                            const CallHeader& header, const CommonArgs& args) {
+  const bool posts_header = block.index() == 0 && args.part != Part::kAfterHandshake;
+  return handshake(block, call, header, args.call_record, posts_header) &&
+         args.part != Part::kHandshake;
+}
 
 /// Fills in `peers`, unless a local peer's header is invalid and the call fails.
 /// `valid(local_rank)` adds the caller's checks, `reach(local_rank)` gives the addresses of its

@@ -178,6 +178,7 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
     output.source_ends = result.source_ends.as<std::int32_t>();
     output.total_counts = total_counts.as<std::int32_t>();
     output.tentative = tentative;
+    output.clear_spare_rows = payload.clear_spare_rows && request.max_rows;
     call.unlocked([&] { communicator.dispatch(handle, checked.input, output, call.launch); });
   };
 
@@ -214,12 +215,24 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
 }
 
 ReceivedRows dispatch_again(const TensorCall& call, const Payload& payload,
-                            const TensorHandle& handle) {
-  const Handle opened = open_handle(call.framework, handle);
-  const CheckedPayload checked = take_payload(call.framework, payload, handle.tokens, handle.topk);
-  const ReceivedRows received = allocate_rows(call.framework, checked, opened, /*is_new=*/false);
-  call.unlocked(
-      [&] { call.communicator.dispatch(opened, checked.input, output_of(received), call.launch); });
+                            const TensorHandle& handle, const FactorRequest& request) {
+  Framework& framework = call.framework;
+  Handle opened = open_handle(framework, handle);
+  const CheckedPayload checked = take_payload(framework, payload, handle.tokens, handle.topk);
+  const TensorRef factors =
+      take(framework, "the tensor of factors", request.factors, {kAnySize}, kWeightDTypes);
+  if (factors) opened.rows = factors.shape[0];
+  const TensorRef combined = take(framework, "the combine's input", request.combined_rows,
+                                  {opened.rows, checked.x.shape[1]}, {checked.x.dtype});
+
+  ReceivedRows received = allocate_rows(framework, checked, opened, /*is_new=*/false);
+  if (combined)
+    received.factor_gradients = allocate(framework, outputs::kRowWeights, {.rows = opened.rows});
+  DispatchOutput output = output_of(received);
+  output.clear_spare_rows = payload.clear_spare_rows && handle.has_spare_rows;
+  if (factors)
+    output.factors = {factors.as<float>(), combined.data, received.factor_gradients.as<float>()};
+  call.unlocked([&] { call.communicator.dispatch(opened, checked.input, output, call.launch); });
   return received;
 }
 

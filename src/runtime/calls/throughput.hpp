@@ -40,6 +40,13 @@ struct Payload {
   Object ids = nullptr;  // With a handle, the plan's: rank-major order needs them for weights.
   Object weights = nullptr;
   bool backward = false;
+  bool clear_spare_rows = false;
+};
+
+/// As in `RowFactors`.
+struct FactorRequest {
+  Object factors = nullptr;
+  Object combined_rows = nullptr;
 };
 
 /// As in `Routing`.
@@ -64,6 +71,7 @@ struct ReceivedRows {
   // Only from a new dispatch.
   TensorRef token_rows;
   TensorRef source_tokens;
+  TensorRef factor_gradients{};  // Only with `combined_rows`.
 };
 
 struct DispatchResult {
@@ -78,8 +86,9 @@ struct DispatchResult {
 DispatchResult dispatch(const TensorCall& call, const Payload& payload,
                         const RoutingRequest& request, RowGuess* guess);
 
+/// With factors the results have a row for each factor.
 ReceivedRows dispatch_again(const TensorCall& call, const Payload& payload,
-                            const TensorHandle& handle);
+                            const TensorHandle& handle, const FactorRequest& request = {});
 
 struct CombineRequest {
   Object x = nullptr;

@@ -6,6 +6,7 @@
 
 #include "protocol/base/vector_access.hpp"
 #include "protocol/throughput/combine/terms/collector.hpp"
+#include "protocol/throughput/dispatch/send_ring.hpp"
 #include "runtime/calls/checks.hpp"
 
 namespace shuttle::runtime {
@@ -144,6 +145,7 @@ void add_records(protocol::throughput::DispatchArgs& args, const Handle& handle,
   args.source_ends_out = output.source_ends;
   args.total_counts = output.total_counts;
   args.tentative = output.tentative;
+  args.clears_spare_rows = output.clear_spare_rows;
   args.header[Field::kTopK] = args.record.topk;
 }
 
@@ -182,6 +184,39 @@ void shape_terms(const Context& context, const Handle& handle, PartialSums parti
   }
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
       context, per_node * args.ring.slot_bytes, protocol::throughput::TermList::words(per_node));
+}
+
+void add_factors(protocol::throughput::DispatchArgs& args, const Handle& handle, Type type,
+                 const RowFactors& given) {
+  expect(type <= Type::kFloat32, "x is ", name_of(type),
+         ", which cannot be multiplied by factors; pass bfloat16, float16 or float32");
+  expect_array("the array of factors", given.factors, handle.rows, 4);
+  if (given.combined_rows != nullptr || given.gradients != nullptr) {
+    expect_array("the combine's input", given.combined_rows, handle.rows, kRowAlignment);
+    expect_array("the output for the factors' gradients", given.gradients, handle.rows, 4);
+  }
+  args.type = type;
+  args.factors = given.factors;
+  args.combined_rows = static_cast<const std::byte*>(given.combined_rows);
+  args.factor_gradients = given.gradients;
+}
+
+/// A puller's batch costs several trips to memory, and so holds several pieces. Only some of them
+/// are for that rank, the fewer the more ranks a node has, and each may have several rows.
+void shape_rings(const Context& context, protocol::throughput::DispatchArgs& args) {
+  namespace stages = protocol::throughput;
+  constexpr int kBatchPieces = 6;
+  const int content =
+      args.meta_in_slot() + stages::TokenMeta::bytes(args.record.topk, context.local_ranks());
+  args.ring = stages::fit_send_rings(context.window_bytes, context.ranks, context.nodes(), content);
+  args.records_offset = std::int64_t{args.ring.slots} * args.ring.slot_bytes * context.nodes();
+  args.rdma_ring = stages::RdmaRingShape::fit(context, content, /*list_words=*/0);
+
+  const int rows_per_piece = std::max(args.fan_out() / context.local_ranks(), 1);
+  const int wanted = kBatchPieces * protocol::kPieceBytes / args.split.piece_bytes / rows_per_piece;
+  args.batch = args.split.pieces > 1
+                   ? 1
+                   : args.ring.batch(std::min(wanted, stages::kMaxBatchRows / args.fan_out()));
 }
 
 }  // namespace
@@ -249,6 +284,7 @@ protocol::throughput::PlanArgs plan_task(const Context& context, const Routing& 
     std::ignore = checked_row_bytes(routing.payload->hidden, routing.payload->type);
     describe_payload(args.header, *routing.payload);
   }
+  args.header.rows_held = routing.tokens;
   args.header[Field::kExperts] = routing.experts;
   args.header[Field::kTopK] = shape.topk;
   args.header[Field::kOrder] = static_cast<std::int64_t>(routing.order);
@@ -280,11 +316,10 @@ protocol::throughput::DispatchArgs dispatch_task(const Context& context, const H
 
   args.header.scales_offset = heap.offset_of(output.scales, handle.rows * scale_bytes);
   args.header.x_offset = heap.offset_of(output.x, handle.rows * args.split.row_bytes);
-  shape_ring(context, args, args.slot_content_bytes(), kCopiedPieces);
-  const int forward_meta =
-      protocol::throughput::ForwardMeta::bytes(args.record.topk, context.local_ranks());
-  args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
-      context, args.record_in_slot() + forward_meta, /*list_words=*/0);
+  // Only the receiver can write a token to several rows, or weigh it.
+  if (args.routes.expert_major || output.factors) args.header.x_offset = kNotInHeap;
+  if (output.factors) add_factors(args, handle, input.type, *output.factors);
+  shape_rings(context, args);
   return args;
 }
 

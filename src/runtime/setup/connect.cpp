@@ -69,7 +69,7 @@ class Connector {
         bootstrap_, made_.executor->memory(),
         {footprint.segment_bytes, sizeof(protocol::ControlBlock), settings.heap_bytes,
          options_.allow_mnnvl, settings.timeout, context.local_ranks()});
-    made_.max_blocks = made_.executor->max_blocks(settings.in_turn ? 1 : node.ranks_on_device);
+    made_.max_blocks = made_.executor->max_blocks(settings.in_turn ? 1 : node.ranks_on_same_sms);
     made_.reserved_bytes = node.segments[context.local_rank()].bytes;
     made_.heap = node.heaps[context.local_rank()];
 

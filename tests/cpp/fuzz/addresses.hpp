@@ -6,6 +6,7 @@
 
 #include "backend/executor.hpp"
 #include "fuzz/scenario.hpp"
+#include "protocol/throughput/dispatch/send_ring.hpp"
 
 namespace shuttle::test::fuzz {
 
@@ -56,17 +57,19 @@ inline Words locate(const Call& call, const protocol::throughput::PlanArgs& args
 inline Words locate(const Call& call, const protocol::throughput::DispatchArgs& args,
                     const Damage& damage) {
   const Context& context = call.context();
-  if (damage.message_kind == MessageKind::kForwardMeta && !context.same_node(damage.peer)) {
-    const protocol::throughput::RdmaRing<protocol::Side::kIn, protocol::AnyGroup> rdma_ring(
-        context, args.rdma_ring, context.node_of(damage.peer), 0);
-    return words_at(
-        rdma_ring.slot(damage.item) + args.record_in_slot(),
-        protocol::throughput::ForwardMeta::bytes(args.record.topk, context.local_ranks()));
+  if (damage.message_kind == MessageKind::kTokenMeta) {
+    namespace stages = protocol::throughput;
+    const int node = context.node_of(damage.peer);
+    const std::byte* slot = context.same_node(damage.peer)
+                                ? stages::send_slot(context, args.ring, node,
+                                                    context.local_rank_of(damage.peer), damage.item)
+                                : stages::RdmaRing<protocol::Side::kIn, protocol::AnyGroup>(
+                                      context, args.rdma_ring, node, 0)
+                                      .slot(damage.item);
+    return words_at(slot + args.meta_in_slot(),
+                    stages::TokenMeta::bytes(args.record.topk, context.local_ranks()));
   }
-  if (damage.message_kind != MessageKind::kRecord) return {};
-  if (!args.receives_in_place(context)) {
-    return words_at(ring_slot(context, args, damage) + args.record_in_slot(), args.record.bytes());
-  }
+  if (damage.message_kind != MessageKind::kRecord || !args.receives_in_place(context)) return {};
   if (damage.item >= args.routes.tokens_between(damage.peer, context.rank)) return {};
   const int token = args.routes.first_token(damage.peer, context.rank) + damage.item;
   return words_at(context.window(context.local_rank()) + args.record_offset(token),

@@ -38,7 +38,7 @@ Damage read_damage(Input& input, int ranks) {
                                                     {kDispatch, kHeader},
                                                     {kDispatch, kAbort},
                                                     {kDispatch, kRecord},
-                                                    {kDispatch, kForwardMeta},
+                                                    {kDispatch, kTokenMeta},
                                                     {kCombine, kHeader},
                                                     {kCombine, kSlotMeta},
                                                     {kCombine, kGatherList},

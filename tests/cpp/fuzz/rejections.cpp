@@ -48,7 +48,7 @@ void check_rejections() {
   const Scenario masked{.ranks = 3, .masks = true};
   constexpr PartialSums kNone = PartialSums::kNone;
   const Scenario terms{.ranks = 4, .node_size = 2, .expert_major = true, .partial_sums = kNone};
-  // In a ForwardMeta: after the token and its top-k entries.
+  // In a TokenMeta: after the token and its top-k entries.
   const int first_position = 1 + 3 * nodes.topk;
 
   struct Case {
@@ -65,21 +65,14 @@ void check_rejections() {
       {"scales past the heap", node, {kDispatch, kHeader, 1, kScalesOffset, kFar}},
       {"an input past the heap", node, {kCombine, kHeader, 1, kXOffset, kFar}},
       {"fewer rows than tokens", node, {kDispatch, kHeader, 1, kRowsNeeded, 1}},
-      {"fewer rows than its experts need",
-       by_expert,
-       {.stage = kDispatch,
-        .message_kind = kHeader,
-        .peer = 1,
-        .word = kRowsNeeded,
-        .value = 9,
-        .reader = 2}},
       {"a record's expert, in place", node, {kDispatch, kRecord, 1, 0, 2}},
       {"a record's negative expert", node, {kDispatch, kRecord, 1, 0, -2}},
-      {"a record's row, in place", by_expert, {kDispatch, kRecord, 1, 0, kFar}},
-      {"a record's expert, in a ring", in_rings, {kDispatch, kRecord, 1, 0, 2}},
-      {"a record's row, in a ring", in_rings_by_expert, {kDispatch, kRecord, 1, 0, kFar}},
-      {"a ForwardMeta's position", nodes, {kDispatch, kForwardMeta, 2, first_position, kFar}},
-      {"a ForwardMeta's row", nodes_by_expert, {kDispatch, kForwardMeta, 2, 2 + 3 * 6, kFar}},
+      {"a pulled token's expert", in_rings, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, 2}},
+      {"a pulled token's position", in_rings, {kDispatch, kTokenMeta, 1, first_position, kFar}},
+      {"a pulled token's row", by_expert, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, kFar}},
+      {"a pulled token's repeated row", by_expert, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, -kFar}},
+      {"a TokenMeta's position", nodes, {kDispatch, kTokenMeta, 2, first_position, kFar}},
+      {"a TokenMeta's row", nodes_by_expert, {kDispatch, kTokenMeta, 2, 2 + 3 * 6, kFar}},
       {"a SlotMeta's row", by_expert, {kCombine, kSlotMeta, 1, 0, kFar}},
       {"a SlotMeta's row, without a heap", in_rings_by_expert, {kCombine, kSlotMeta, 1, 0, 0}},
       {"a gather list's position", nodes, {kCombine, kGatherList, 2, 0, kFar}},
@@ -108,12 +101,12 @@ void check_rejections() {
   // No check is needed here, but arithmetic on the owner must not overflow.
   Scenario scenario = nodes;
   scenario.damages = {{.stage = kDispatch,
-                       .message_kind = kForwardMeta,
+                       .message_kind = kTokenMeta,
                        .peer = 0,
                        .word = 1,
                        .value = INT32_MIN,
                        .reader = 2}};
-  require(!play(scenario)[2], "a ForwardMeta's owner that is no rank failed the call");
+  require(!play(scenario)[2], "a TokenMeta's owner that is no rank failed the call");
 }
 
 }  // namespace shuttle::test::fuzz

@@ -18,12 +18,12 @@ enum class Stage : std::uint8_t {
 };  // In this order.
 
 enum class MessageKind : std::uint8_t {
-  kAbort,        // It is raised too. The words are those of its Fault.
-  kHeader,       // A CallHeader; in a low-latency call, the PackedHeader or the whole NetHeader.
-  kCounts,       // Of a plan, or of a low-latency dispatch.
-  kRecord,       // Beside a dispatched token, in place or in a ring.
-  kForwardMeta,  // Beside one in an RDMA ring.
-  kSlotMeta,     // Beside a row in a combine's ring.
+  kAbort,      // It is raised too. The words are those of its Fault.
+  kHeader,     // A CallHeader; in a low-latency call, the PackedHeader or the whole NetHeader.
+  kCounts,     // Of a plan, or of a low-latency dispatch.
+  kRecord,     // Of a token that is dispatched in place.
+  kTokenMeta,  // Beside one in a send ring or, from another node, in an RDMA ring.
+  kSlotMeta,   // Beside a row in a combine's ring.
   kGatherList,
   kEntry,       // Of a low-latency dispatch's list.
   kSlot,        // Of the staging: a row, and its scales or LogFMT's bounds.

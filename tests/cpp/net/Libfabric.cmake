@@ -1,6 +1,7 @@
 # These tests reach below the public API.
 add_executable(libfabric_tests)
 shuttle_compile_together(libfabric_tests net
+  memory/gpu_share_test.cpp
   net/nics_test.cpp
   net/proxy_test.cpp
   net/registry_test.cpp

@@ -11,6 +11,7 @@ set(faults
   # A credit too early.
   slot_freed_before_it_is_read
   slot_taken_a_lap_early
+  slot_freed_by_one_puller
   term_freed_before_it_is_relayed
   chunk_credited_by_its_first_reader
   command_posted_without_room

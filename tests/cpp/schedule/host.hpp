@@ -85,6 +85,12 @@ class Host {
     group_.executors[rank_]->run(context_, task, {}, random_.pick({1, 2, 2, 3, 4}));
   }
 
+  /// Ranks need not agree on whether the handshake has a launch of its own.
+  void transfer(auto args) {
+    if (random_.percent(30)) args.part = protocol::throughput::Part::kAfterHandshake;
+    launch(args);
+  }
+
   void check(const Call& call, const Results& results) {
     const protocol::HostStatus& host_status = *context_.host_status;
     const bool has_fault = host_status.failed.word != 0;
@@ -148,11 +154,16 @@ class Host {
     const int columns = call.extras ? Reference::kScaleColumns : 0;
     const bool with_ids = routed.handle.order == Order::kRankMajor;
     const Results results{
-        result("x", reference.payload(routed.rows, call.hidden, 0), true),
+        result("x",
+               call.factors ? reference.weighted_payload(routed.rows)
+                            : reference.payload(routed.rows, call.hidden, 0),
+               true),
         result("the scales", reference.payload(routed.rows, columns, 0), true),
         result("the ids", with_ids ? reference.received_ids(routed.rows) : Words()),
         result("the weights", reference.received_weights(routed.rows)),
-        result("the sources", Reference::sources(routed.rows, -1))};
+        result("the sources", Reference::sources(routed.rows, -1)),
+        result("the factors' gradients",
+               call.factors ? reference.factor_gradients(routed.rows) : Words())};
 
     const Array x = input(reference.payload(reference.tokens(), call.hidden, 0));
     const Array scales = input(reference.payload(reference.tokens(), columns, 0));
@@ -162,10 +173,13 @@ class Host {
                      .weights = floats(input(reference.token_weights()))};
     if (call.extras) in.scales = Scales{scales.data(), Type::kFloat32, columns, columns};
     if (with_ids) in.ids = routed.ids;
-    launch(runtime::dispatch_task(
-        context_, group_.heaps[rank_], routed.handle, in,
-        {results[0].array.data(), call.extras ? results[1].array.data() : nullptr,
-         results[2].array.data(), floats(results[3].array), results[4].array.data()}));
+    DispatchOutput out{results[0].array.data(), call.extras ? results[1].array.data() : nullptr,
+                       results[2].array.data(), floats(results[3].array), results[4].array.data()};
+    if (call.factors) {
+      out.factors = {floats(input(reference.factors(routed.rows))),
+                     input(reference.combined_rows(routed.rows)).data(), floats(results[5].array)};
+    }
+    transfer(runtime::dispatch_task(context_, group_.heaps[rank_], routed.handle, in, out));
     overwrite(x);
     overwrite(scales);
     check(call, results);
@@ -185,8 +199,8 @@ class Host {
     const Array factors = input(reference.factors(routed.rows));
     if (call.factors) in.factors = floats(factors);
     in.partial_sums = call.partial_sums;
-    launch(runtime::combine_task(context_, group_.heaps[rank_], routed.handle, in,
-                                 {results[0].array.data(), floats(results[1].array)}));
+    transfer(runtime::combine_task(context_, group_.heaps[rank_], routed.handle, in,
+                                   {results[0].array.data(), floats(results[1].array)}));
     overwrite(x);
     overwrite(weights);
     overwrite(factors);

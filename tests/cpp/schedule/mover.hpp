@@ -29,6 +29,23 @@ class LateMover {
     for (int i = 0; i < count; ++i) tma_copy(to(i), from(i), bytes);
   }
 
+  template <typename From, typename To>
+  static void fan_out(int count, int bytes, From from, int copies, To to) {
+    for (int i = 0; i < count; ++i) {
+      step();
+      for (int k = 0; k < copies; ++k) {
+        if (std::byte* row = to(i, k)) tma_store(row, from(i), bytes);
+      }
+    }
+  }
+
+  template <typename RowAt, typename TakeDot>
+  static void weigh(Type type, const std::byte* from, int bytes, int count, RowAt row_at,
+                    TakeDot take_dot) {
+    step();
+    cpu::weigh_piece(type, from, bytes, count, row_at, take_dot);
+  }
+
   template <typename From>
   static void sum(Type type, int count, int bytes, From from, std::byte* to) {
     weighted_sum(type, count, bytes, from, [](int /*i*/) { return 1.0F; }, to);

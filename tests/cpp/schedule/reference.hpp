@@ -121,6 +121,26 @@ class Reference {
     }));
   }
 
+  // A dispatch with factors. Each row of the combine's input is -1, 0, 1, -1 and so on.
+
+  [[nodiscard]] Words weighted_payload(const std::vector<Row>& rows) const {
+    return as_floats(table(rows, call_.hidden, [&](const Row& row, int column) {
+      return row.source < 0 ? 0 : factor_of(row) * sent(row, column);
+    }));
+  }
+  [[nodiscard]] Words combined_rows(const std::vector<Row>& rows) const {
+    return as_floats(
+        table(rows, call_.hidden, [&](Row /*row*/, int column) { return column % 3 - 1; }));
+  }
+  [[nodiscard]] Words factor_gradients(const std::vector<Row>& rows) const {
+    return as_floats(table(rows, 1, [&](const Row& row, int /*column*/) {
+      int total = 0;
+      for (int column = 0; column < call_.hidden && row.source >= 0; ++column)
+        total += (column % 3 - 1) * sent(row, column);
+      return total;
+    }));
+  }
+
   // Combine. Its input owes nothing to the dispatch, so two mistakes cannot cancel.
 
   [[nodiscard]] Words answers(const std::vector<Row>& rows) const {
@@ -224,6 +244,9 @@ class Reference {
     for (const int part : {row.source, row.token, row.target, row.expert})
       key = key * 64 + part + 1;
     return 1 + static_cast<int>((Random(key).bits() + 977U * column) % 65536);
+  }
+  [[nodiscard]] int sent(const Row& row, int column) const {
+    return value({row.source, row.token}, column + call_.hidden);
   }
   [[nodiscard]] int weight(const Row& row, int k) const { return 1 + value(row, k) % 31; }
   [[nodiscard]] int factor_of(const Row& row) const { return call_.factors ? weight(row, 7) : 1; }

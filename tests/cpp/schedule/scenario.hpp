@@ -46,9 +46,8 @@ struct Call {
   int hidden;
   bool extras;  // Throughput: scales in a dispatch, and weights in a combine.
   int number;
-  // A throughput combine's.
-  bool factors = false;
-  PartialSums partial_sums = PartialSums::kAll;
+  bool factors = false;                          // Of a throughput dispatch or combine.
+  PartialSums partial_sums = PartialSums::kAll;  // Of the latter.
 
   [[nodiscard]] bool low_latency() const {
     return kind == kLowLatencyDispatch || kind == kLowLatencyCombine;
@@ -126,6 +125,7 @@ class Scenario {
   void add_call(Call::Kind kind, int batch) {
     calls.push_back({kind, batch, random_.pick({4, 16, 48, kWidestRow}), random_.percent(50),
                      static_cast<int>(calls.size())});
+    if (kind == Call::kDispatch) calls.back().factors = random_.percent(25);
     if (kind != Call::kCombine) return;
     using enum PartialSums;
     calls.back().factors = random_.percent(40);

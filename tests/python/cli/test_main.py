@@ -80,7 +80,7 @@ def test_bench_json_has_a_version_and_says_what_was_run(report, results):
     wanted = {"version": 1, "ranks": 2, "tokens": 256, "hidden": 7168, "folded": False}
     wanted |= {"nodes": 1, "ranks_per_node": 2, "network_variables": {}}
     assert {key: report[key] for key in wanted} == wanted
-    assert len(results) == len(report["results"]) == 6
+    assert len(results) == len(report["results"]) == 8
 
 
 def test_bench_figures_agree_with_each_other(report, results):

@@ -44,7 +44,6 @@ THROUGHPUT = {
     "dispatch": ("signals filled source", "signals filled freed signal"),
     "layout": ("", ""),
     "plan": ("signals source planned", "signals"),
-    "spread": ("", ""),
 }
 LOW_LATENCY = {
     "combine_receive": ("", "sent sent_signal skipped_signal flag"),

@@ -86,9 +86,9 @@ def test_results_and_gradients_are_those_of_one_process(rank, options, placement
 def test_it_works_under_activation_checkpointing(rank, reentrant):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm, placement=SCATTERED)
-        with watched(comm, "dispatch") as new, watched(comm, "dispatch_again") as by_handle:
+        with watched(comm, "dispatch") as new, watched(comm, "combine_backward") as backward:
             check_layer(rank, functools.partial(checkpoint, layer, use_reentrant=reentrant), mine)
-        assert new.call_count + by_handle.call_count == 3  # Forward, again, and combine's gradient.
+        assert (new.call_count, backward.call_count) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -224,8 +224,11 @@ def test_batches_keep_their_shape_and_autocast_its_type(rank):
             torch.nn.Sequential(Expert(rank.device, n), Narrow())
             for n in comm.local_experts(EXPERTS)
         ]
-        result = ExpertParallel(comm, experts, EXPERTS)(x.requires_grad_(), ids, weights.half())
+        layer = ExpertParallel(comm, experts, EXPERTS)
+        with watched(comm, "dispatch") as dispatch:
+            result = layer(x.requires_grad_(), ids, weights.half())
         result.sum().backward()
+    assert dispatch.call_args.args[0].dtype == torch.bfloat16
     assert (result.dtype, x.grad.dtype) == (torch.bfloat16, torch.float32)
     close(result.float(), wanted[..., :8], rtol=0.03, atol=0.1)
 

@@ -33,7 +33,7 @@ class Operations:
         self._least_rows = workload.ranks * workload.tokens + local_ranks.total(delivered)
 
     def __len__(self) -> int:
-        return 6 if self._round_trips else 4
+        return (6 if self._alignment is None else 4) + (2 if self._round_trips else 0)
 
     def heap_bytes(self) -> list[int]:
         """Room for one BF16 result, and a second where the host runs ahead of the GPU."""
@@ -48,6 +48,8 @@ class Operations:
         yield self._dispatch("BF16 dispatch", comms, self.references)
         yield self._combine("combine, input in the heap", comms, in_heap=True)
         yield self._combine("combine, ordinary input", comms, in_heap=False)
+        if self._alignment is None:  # In expert-major order the heap makes no difference.
+            yield from self._ordinary_dispatches(comms)
         if self._round_trips:
             yield from self._both_round_trips(comms[0], self.references[0])
 
@@ -90,6 +92,15 @@ class Operations:
         checks: list[Any] = [one.check_dispatch for one in references]
         return Operation(name, *self._least(comms[0], row_bytes), runs, checks)
 
+    def _ordinary_dispatches(self, comms: list[Communicator]) -> Iterator[Operation]:
+        self._local_ranks.synchronize()  # The last operation's blocks are then free again.
+        fp8_bytes = (rows * self._workload.hidden for rows in self.rows)
+        taken = list(map(_fill_heap, comms, self.heap_bytes(), fp8_bytes))
+        fp8 = self._references(torch.float8_e4m3fn)
+        yield self._dispatch("FP8 dispatch, ordinary output", comms, fp8)
+        yield self._dispatch("BF16 dispatch, ordinary output", comms, self.references)
+        taken.clear()
+
     def _combine(self, name: str, comms: list[Communicator], in_heap: bool) -> Operation:
         self._local_ranks.synchronize()  # The last operation's blocks are then free again.
         dispatchers = map(self._dispatcher, comms, self.references, self.rows)
@@ -131,3 +142,16 @@ class Operations:
 def _in_heap(comm: Communicator, rows: torch.Tensor) -> torch.Tensor:
     """A small result lies outside it."""
     return rows if comm.in_heap(rows) else comm.empty(rows.shape, rows.dtype).copy_(rows)
+
+
+def _fill_heap(comm: Communicator, heap_bytes: int, result_bytes: int) -> list[torch.Tensor]:
+    """While these live, no result of that size fits in the heap."""
+    taken, size = [], heap_bytes
+    while True:
+        block = comm.empty((size,), torch.uint8)
+        if comm.in_heap(block):
+            taken.append(block)
+        elif size > max(result_bytes, 1):
+            size = max(size // 2, result_bytes, 1)
+        else:
+            return taken

@@ -32,6 +32,19 @@ class Accumulator {
 
   [[nodiscard]] __device__ uint4 rounded() const { return {word(0), word(1), word(2), word(3)}; }
 
+  [[nodiscard]] __device__ static uint4 scaled(const uint4& vector, float factor) {
+    Accumulator product;
+    product.for_values(vector, [&](float& total, float value) { total = value * factor; });
+    return product.rounded();
+  }
+  [[nodiscard]] __device__ static float dot(const uint4& first, const uint4& second) {
+    Accumulator values;
+    values.for_values(first, [](float& total, float value) { total = value; });
+    float sum = 0;
+    values.for_values(second, [&](float& total, float value) { sum = fmaf(total, value, sum); });
+    return sum;
+  }
+
  private:
   template <typename Add>
   __device__ void for_values(const uint4& vector, Add add) {

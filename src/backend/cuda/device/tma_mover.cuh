@@ -9,6 +9,7 @@
 #include "backend/cuda/device/accumulator.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/tma.cuh"
+#include "backend/cuda/device/weigh.cuh"
 #include "protocol/throughput/mover.hpp"
 
 namespace shuttle::cuda_backend {
@@ -50,6 +51,31 @@ class TmaMover {
       load_pieces(pieces, bytes, [&](int i) { return from(first + i); });
       store_pieces(pieces, bytes, bytes, [&](int i) { return to(first + i); });
     }
+  }
+
+  template <typename From, typename To>
+  __device__ void fan_out(int count, int bytes, From from, int copies, To to) {
+    const int at_once = protocol::kPieceBytes / max(bytes, 1);
+    for (int first = 0; first < count && bytes > 0; first += at_once) {
+      const int pieces = min(at_once, count - first);
+      load_pieces(pieces, bytes, [&](int i) { return from(first + i); });
+      await_slice(0);
+      if (drives()) {
+        for (int i = 0; i < pieces; ++i) {
+          for (int k = 0; k < copies; ++k) {
+            if (std::byte* row = to(first + i, k)) tma::store(row, buffer() + i * bytes, bytes);
+          }
+        }
+        tma::commit_stores();
+      }
+      Warp::sync();
+    }
+  }
+
+  template <typename RowAt, typename TakeDot>
+  __device__ static void weigh(Type type, const std::byte* from, int bytes, int count, RowAt row_at,
+                               TakeDot take_dot) {
+    weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
   template <typename From>

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/device/accumulator.cuh"
 #include "backend/cuda/device/threads.cuh"
+#include "backend/cuda/device/weigh.cuh"
 
 namespace shuttle::cuda_backend {
 
@@ -49,6 +50,25 @@ class VectorMover {
         [&](int i, const uint4& vector) {
           store(to(i * kVectorBytes / bytes) + i * kVectorBytes % bytes, vector);
         });
+  }
+
+  template <typename From, typename To>
+  __device__ static void fan_out(int count, int bytes, From from, int copies, To to) {
+    for (int i = 0; i < count; ++i) {
+      for (int at = own_offset(); at < bytes; at += kDepth * kWarpBytes) {
+        const auto vectors = load<kDepth>(from(i), at, bytes);
+#pragma unroll 1
+        for (int k = 0; k < copies; ++k) {
+          if (std::byte* row = to(i, k)) store(row, at, bytes, vectors);
+        }
+      }
+    }
+  }
+
+  template <typename RowAt, typename TakeDot>
+  __device__ static void weigh(Type type, const std::byte* from, int bytes, int count, RowAt row_at,
+                               TakeDot take_dot) {
+    weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
   template <typename From>

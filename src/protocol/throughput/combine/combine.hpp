@@ -85,10 +85,10 @@ SHUTTLE_HD void run_combine(const B& block, M& mover, const HeapContext<V>& cont
   CallHeader header = args.full_header(context);
   header.rows_needed = args.routes.summary->rows_used;
   if (args.routes.expert_major && args.routes.summary->dispatched == 0) header[Field::kHandle] = 0;
-  if (handshake(block, call, header, args.call_record, /*posts_header=*/block.index() == 0)) {
+  if (open_transfer(block, call, header, args)) {
     detail::move_and_add(block, mover, context, call, args, peers, scratch);
   }
-  if (!ends_last(block, context.state())) return;
+  if (args.part == Part::kHandshake || !ends_last(block, context.state())) return;
 
   // The caller may overwrite the input once the call has ended, so it ends after the peers' reads.
   post_done(block, call);

@@ -8,12 +8,14 @@
 
 namespace shuttle::protocol::throughput {
 
-/// A token's small data, as 32-bit words: its slots' targets, their weights, and its index on the
-/// source. A target is a local expert or, in expert-major order, a row; it is -1 if the slot's
-/// expert is on another rank. A slot that repeats an earlier slot's row has it `flipped`.
+/// The most rows that a Receiver writes in one step.
+inline constexpr int kMaxBatchRows = 4 * kMaxTopK;
+
+/// A token's small data for a rank that receives in place, as 32-bit words: its slots' local
+/// experts or -1, their weights, and its index on the source.
 ///
-/// Records always land in the window, and the receiver unpacks them. So only the payload needs the
-/// heap, and the small results that callers keep until the backward pass do not fragment it.
+/// Records land in the window, and the receiver unpacks them. So only the payload needs the heap,
+/// and the small results that callers keep until the backward pass do not fragment it.
 struct RecordShape {
   int topk;
 
@@ -38,20 +40,28 @@ struct ScaleSource {
   }
 };
 
-/// One top-k slot of a token.
+/// One top-k slot of a token. Its target is a local expert or, in expert-major order, a row. A slot
+/// that repeats an earlier slot's row has it `flipped`.
 struct TopkEntry {
   std::int32_t owner;
   std::int32_t target;
   std::uint32_t weight;
 };
 
-/// What follows a piece in an RDMA ring's slot: all that the forwarder needs to deliver it.
-class ForwardMeta {
+/// The same, as one rank receives it. The target is -1 if the slot's expert is on another rank.
+struct ReceivedSlot {
+  std::int32_t target;
+  std::uint32_t weight;
+  std::int32_t source_token;
+};
+
+/// What follows a piece in a send ring or an RDMA ring: all that is needed to deliver it in a node.
+class TokenMeta {
  public:
-  SHUTTLE_HD ForwardMeta(std::byte* start, int topk)
+  SHUTTLE_HD TokenMeta(std::byte* start, int topk)
       : words_(reinterpret_cast<std::int32_t*>(start)), topk_(topk) {}
 
-  static int bytes(int topk, int local_ranks) {
+  SHUTTLE_HD static int bytes(int topk, int local_ranks) {
     return 4 * (1 + local_ranks) + topk * static_cast<int>(sizeof(TopkEntry));
   }
 
@@ -72,6 +82,7 @@ class ForwardMeta {
 struct DispatchArgs : CommonArgs {
   RowSplit scale_split;
   RecordShape record;
+  std::int64_t records_offset;  // In the window, after the send rings.
 
   const std::byte* x;
   ScaleSource scales;
@@ -86,6 +97,14 @@ struct DispatchArgs : CommonArgs {
   std::int32_t* counts_out;
   std::int32_t* source_ends_out;
   std::int32_t* total_counts;
+
+  // For the backward pass of a combine with factors; see `RowFactors`. Otherwise null.
+  const float* factors;
+  const std::byte* combined_rows;
+  float* factor_gradients;
+  Type type;
+
+  bool clears_spare_rows;
   bool tentative;  // The outputs were allocated before the host knew how many rows would come.
 
   /// Whether that guess was too low. Every stage then returns before it has written anything, a
@@ -94,21 +113,19 @@ struct DispatchArgs : CommonArgs {
     return tentative && routes.summary->rows_in > header.rows_held;
   }
 
-  // A slot holds a piece of the row, the same piece of the scales, and the record. In an RDMA ring
-  // it has a ForwardMeta in place of the record.
+  /// The most rows that a token has on one rank.
+  [[nodiscard]] SHUTTLE_HD int fan_out() const { return routes.expert_major ? record.topk : 1; }
+
+  // A slot holds a piece of the row, the same piece of the scales, and the TokenMeta.
   [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return split.piece_bytes; }
-  [[nodiscard]] SHUTTLE_HD int record_in_slot() const {
+  [[nodiscard]] SHUTTLE_HD int meta_in_slot() const {
     return round_up(split.piece_bytes + scale_split.piece_bytes, 32);
   }
-  [[nodiscard]] SHUTTLE_HD int slot_content_bytes() const {
-    return record_in_slot() + record.bytes();
+  [[nodiscard]] SHUTTLE_HD TokenMeta meta(std::byte* slot) const {
+    return {slot + meta_in_slot(), record.topk};
   }
 
-  [[nodiscard]] SHUTTLE_HD ForwardMeta forward_meta(std::byte* slot) const {
-    return {slot + record_in_slot(), record.topk};
-  }
-
-  /// Whether peers write this rank's rows in place. Its window then holds no rings, but one record
+  /// Whether peers write this rank's rows in place. Its window then also holds one record
   /// per received token and, after those, the scales if their tensor is not in the heap.
   template <Variant V>
   [[nodiscard]] SHUTTLE_HD bool receives_in_place(const Context<V>& context) const {
@@ -122,7 +139,7 @@ struct DispatchArgs : CommonArgs {
                                               const CallHeader& theirs) const {
     const int tokens = routes.first_token(context.ranks, context.local_peer(local_rank));
     return theirs.x_offset == kNotInHeap ||
-           (window_holds(context, theirs, tokens, theirs.rows_needed) &&
+           (!routes.expert_major && window_holds(context, theirs, tokens, theirs.rows_needed) &&
             heap_holds(context, local_rank, theirs.scales_offset, theirs.rows_needed,
                        scale_split.row_bytes));
   }
@@ -136,7 +153,7 @@ struct DispatchArgs : CommonArgs {
     return receiver.scales_offset == kNotInHeap;
   }
   [[nodiscard]] SHUTTLE_HD std::int64_t record_offset(int token) const {
-    return static_cast<std::int64_t>(token) * record.bytes();
+    return records_offset + std::int64_t{token} * record.bytes();
   }
   template <Variant V>
   [[nodiscard]] SHUTTLE_HD std::byte* staged_scales(const Context<V>& context,
@@ -144,24 +161,35 @@ struct DispatchArgs : CommonArgs {
     return context.window(local_rank) +
            record_offset(routes.first_token(context.ranks, context.local_peer(local_rank)));
   }
+
+  /// Writes slot `k` of the received `token` to the small outputs. Without ids, slot 0 stands for
+  /// the token.
+  SHUTTLE_HD void unpack(int token, int k, const ReceivedSlot& slot) const {
+    const std::int64_t entry = std::int64_t{token} * record.topk + k;
+    if (routes.expert_major) {
+      token_rows.rows[entry] = max(slot.target, flipped(slot.target));
+      if (slot.target < 0) return;  // So each row has one writer.
+      if (weights_out != nullptr) weights_out[slot.target] = slot.weight;
+      if (sources_out != nullptr) sources_out[slot.target] = slot.source_token;
+      return;
+    }
+    if (k == 0 && sources_out != nullptr) sources_out[token] = slot.source_token;
+    if (record.topk == 0) return;
+    ids_out.set(entry, slot.target);
+    if (weights_out != nullptr) weights_out[entry] = slot.weight;
+  }
 };
 
-/// Unpacks `count` records, which `record_at(i)` finds, of the received tokens from `first` on.
-/// Returns a token, among this thread's, whose target is out of range, or -1.
-template <ThreadSet C, Variant V, typename RecordAt>
-[[nodiscard]] SHUTTLE_HD int unpack_records(const C& threads, const Context<V>& context,
-                                            const DispatchArgs& args, int first, int count,
-                                            RecordAt record_at) {
-  struct Slot {
-    std::int32_t target;
-    std::uint32_t weight;
-    std::int32_t token;
-  };
-  // A power of two of jobs per record spares the divisions, which would be most of the work.
-  // Without ids there is still one job, for the token's index.
-  const RecordShape shape = args.record;
+/// Calls `use(i, k, load(i, k))` for each top-k slot of `count` received tokens, and for slot 0 if
+/// they have no ids. Returns an i, among this thread's, whose target is out of range, or -1.
+template <ThreadSet C, Variant V, typename Load, typename Use>
+[[nodiscard]] SHUTTLE_HD int for_each_topk_slot(const C& threads, const Context<V>& context,
+                                                const DispatchArgs& args, int count, Load load,
+                                                Use use) {
+  // A power of two of jobs per token spares the divisions, which would be most of the work.
+  const int topk = args.record.topk;
   int shift = 0;
-  while (1 << shift < shape.topk) ++shift;
+  while (1 << shift < topk) ++shift;
   const int mask = (1 << shift) - 1;
   const int targets = args.routes.expert_major ? static_cast<int>(args.header.rows_held)
                                                : args.routes.placement.count(context.rank);
@@ -169,32 +197,14 @@ template <ThreadSet C, Variant V, typename RecordAt>
   int bad = -1;
   pipeline(
       threads, count << shift,
-      [&](int job) {
-        const auto* words = reinterpret_cast<const std::uint32_t*>(record_at(job >> shift));
-        const int slot = (job & mask) < shape.topk ? job & mask : 0;
-        return Slot{static_cast<std::int32_t>(words[slot]), words[shape.weight_word(slot)],
-                    static_cast<std::int32_t>(words[shape.token_word()])};
-      },
-      [&](int job, const Slot& slot) {
-        const int token = first + (job >> shift);
-        if (!args.routes.expert_major && (job & mask) == 0 && args.sources_out != nullptr) {
-          args.sources_out[token] = slot.token;
+      [&](int job) { return load(job >> shift, (job & mask) < topk ? job & mask : 0); },
+      [&](int job, const ReceivedSlot& slot) {
+        if ((job & mask) >= max(topk, 1)) return;
+        if (topk > 0 && (slot.target >= targets || slot.target < lowest)) {
+          bad = job >> shift;
+        } else {
+          use(job >> shift, job & mask, slot);
         }
-        if ((job & mask) >= shape.topk) return;
-        if (slot.target >= targets || slot.target < lowest) {
-          bad = token;
-          return;
-        }
-        const std::int64_t entry = static_cast<std::int64_t>(token) * shape.topk + (job & mask);
-        if (!args.routes.expert_major) {
-          args.ids_out.set(entry, slot.target);
-          if (args.weights_out != nullptr) args.weights_out[entry] = slot.weight;
-          return;
-        }
-        args.token_rows.rows[entry] = max(slot.target, flipped(slot.target));
-        if (slot.target < 0) return;  // So each row has one writer.
-        if (args.weights_out != nullptr) args.weights_out[slot.target] = slot.weight;
-        if (args.sources_out != nullptr) args.sources_out[slot.target] = slot.token;
       });
   return bad;
 }

@@ -20,8 +20,11 @@ SHUTTLE_HD void mark_unused(const C& threads, const DispatchArgs& args, std::int
   fill(threads, args.sources_out, 4, first, last, kPoison);
 }
 
-/// The rows that a guess left over stay in the results' storages, and would be saved with them.
-SHUTTLE_HD void clear_guessed_rows(const Grid& grid, const DispatchArgs& args) {
+/// Clears rows `first` to `last` in the outputs that experts compute with. If they lie past a
+/// trimmed result, they would be saved with its storage, and so the others are cleared too.
+template <ThreadSet C>
+SHUTTLE_HD void clear_rows(const C& threads, const DispatchArgs& args, std::int64_t first,
+                           std::int64_t last, bool past_result) {
   struct Output {
     void* data;
     std::int64_t row_bytes;
@@ -30,14 +33,31 @@ SHUTTLE_HD void clear_guessed_rows(const Grid& grid, const DispatchArgs& args) {
   const std::int64_t topk = args.record.topk;
   const Output slots = expert_major ? Output{args.token_rows.rows, topk * 4}
                                     : Output{args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4)};
-  const std::array<Output, 5> outputs{{{args.x_out, args.split.row_bytes},
+  const std::array<Output, 6> outputs{{{args.x_out, args.split.row_bytes},
                                        {args.scales_out, args.scale_split.row_bytes},
+                                       {args.factor_gradients, 4},
                                        {args.weights_out, expert_major ? 4 : topk * 4},
                                        {args.sources_out, 4},
                                        slots}};
   SHUTTLE_NO_UNROLL
-  for (const auto& [data, row_bytes] : outputs)
-    fill(grid, data, row_bytes, args.routes.summary->rows_in, args.header.rows_held, kZeros);
+  for (int i = 0; i < (past_result ? 6 : 3); ++i)
+    fill(threads, outputs[i].data, outputs[i].row_bytes, first, last, kZeros);
+}
+
+/// A grouped GEMM reads the padding between experts, and a weight's gradient would sum it.
+template <Block B>
+SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args) {
+  const Routes& routes = args.routes;
+  for (int local = block.index(); local < routes.placement.count(rank); local += block.count()) {
+    // The output's own size bounds them, whatever has become of the handle's memory.
+    const auto row = [&](std::int64_t count) {
+      return min(max<std::int64_t>(routes.starts[local] + count, 0), args.header.rows_held);
+    };
+    const std::int64_t first = row(routes.counts[local]);
+    const std::int64_t last = row(round_up<std::int64_t>(routes.counts[local], routes.alignment));
+    clear_rows(block, args, first, last, /*past_result=*/false);
+    mark_unused(block, args, first, last, kZeros);
+  }
 }
 
 /// Moves what the senders left in the window to the results.
@@ -46,8 +66,15 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call<V>& call, const Dispa
   const Context<V>& context = call.context();
   const Summary& summary = *args.routes.summary;
   const std::byte* window = context.window(context.local_rank());
-  const int bad = unpack_records(grid, context, args, 0, summary.tokens_in,
-                                 [&](int token) { return window + args.record_offset(token); });
+  const int bad = for_each_topk_slot(
+      grid, context, args, summary.tokens_in,
+      [&](int token, int k) -> ReceivedSlot {
+        const auto* words =
+            reinterpret_cast<const std::uint32_t*>(window + args.record_offset(token));
+        return {static_cast<std::int32_t>(words[k]), words[args.record.weight_word(k)],
+                static_cast<std::int32_t>(words[args.record.token_word()])};
+      },
+      [&](int token, int k, const ReceivedSlot& slot) { args.unpack(token, k, slot); });
   if (bad >= 0) call.reject(args.routes.source_of(bad, context.rank));
   if (!DispatchArgs::stages_scales(args.header)) return;
   const std::byte* scales = args.staged_scales(context, context.local_rank());
@@ -78,13 +105,17 @@ SHUTTLE_HD void run_deliver(const B& block, const Context<V>& context, const Dis
   const Grid grid(block);
   const std::int64_t rows_held = args.header.rows_held;
 
-  // The first stage has ended, so all of this rank's writes are complete.
+  // The first stage has ended, so this rank has finished writing and reading its peers' memory.
   if (block.index() == 0) post_done(block, call);
-  if (args.tentative) clear_guessed_rows(grid, args);  // No peer writes there, so it need not wait.
+  if (!call.failed()) {  // No peer writes these rows, so they need not wait for the peers.
+    const std::int64_t rows_in = args.routes.summary->rows_in;
+    if (args.tentative || args.clears_spare_rows)
+      clear_rows(grid, args, rows_in, rows_held, /*past_result=*/args.tentative);
+    if (!args.tentative) mark_unused(grid, args, rows_in, rows_held, kZeros);
+    if (args.routes.alignment > 1) clear_padding(block, context.rank, args);
+  }
   if (await_done(block, call)) {
-    const Summary& summary = *args.routes.summary;
     if (args.receives_in_place(context)) unpack_window(grid, call, args);
-    if (!args.tentative) mark_unused(grid, args, summary.rows_in, rows_held, kZeros);
     copy_counts(grid, context.rank, args, /*healthy=*/true);
   }
 
@@ -99,6 +130,7 @@ SHUTTLE_HD void run_deliver(const B& block, const Context<V>& context, const Dis
   }
   fill(block, args.x_out, args.split.row_bytes, 0, rows_held, kPoison);
   fill(block, args.scales_out, args.scale_split.row_bytes, 0, rows_held, kPoison);
+  fill(block, args.factor_gradients, 4, 0, rows_held, kPoison);
   mark_unused(block, args, 0, rows_held, kPoison);
   copy_counts(block, context.rank, args, /*healthy=*/false);
   // A handle that has worked before stays good for the next communicator.

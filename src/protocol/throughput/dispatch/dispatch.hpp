@@ -8,6 +8,16 @@
 
 namespace shuttle::protocol::throughput {
 
+/// Each warp holds a batch of every ring. If those reach far beyond what the rings hold, most warps
+/// wait for a few, so more warps take smaller batches. So does a small call, to give each warp
+/// some.
+SHUTTLE_HD int batch_for(int warps, int ranks, const DispatchArgs& args) {
+  constexpr int kFewWarps = 64;
+  const int in_rings = max(args.batch * kFewWarps / max(warps, kFewWarps), 1);
+  const std::int64_t offered = std::int64_t{args.routes.summary->max_tokens} * ranks;
+  return static_cast<int>(min<std::int64_t>(offered / (3 * warps) + 1, in_rings));
+}
+
 template <Block B, Mover M, Variant V>
 SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& context,
                              const DispatchArgs& args, Peers<V>& peers,
@@ -16,8 +26,9 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   const Call call(context, Operation::kDispatch);
   CallHeader header = args.full_header(context);
   if (!args.receives_in_place(context)) header.x_offset = kNotInHeap;
-  if (!handshake(block, call, header, args.call_record, /*posts_header=*/block.index() == 0))
-    return;
+  // The output has the rows of the combine's input, which may lack the last padding.
+  if (args.factors != nullptr) header.rows_needed = args.routes.summary->rows_used;
+  if (!open_transfer(block, call, header, args)) return;
 
   const auto header_at = [&](int local_rank) -> const CallHeader& {
     return call.header_message(context.local_peer(local_rank)).header;
@@ -27,8 +38,7 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   };
   const auto reach = [&](int local_rank) -> Tensors {
     const CallHeader& theirs = header_at(local_rank);
-    if (theirs.x_offset == kNotInHeap)
-      return local_rank == context.local_rank() ? Tensors{args.x_out, args.scales_out} : Tensors{};
+    if (theirs.x_offset == kNotInHeap) return {};
     return {context.heaps[local_rank] + theirs.x_offset,
             DispatchArgs::stages_scales(theirs) ? args.staged_scales(context, local_rank)
                                                 : context.heaps[local_rank] + theirs.scales_offset};
@@ -37,13 +47,20 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
     return args.fits_in_place(context, local_rank, header_at(local_rank));
   };
   if (!resolve_peers(block, context, call, args, valid, reach, uses_ring, peers)) return;
+  // A puller looks at every slot of a send ring, and not only at those of its own tokens.
+  for (const int source : strided(block, context.ranks)) {
+    int& pieces = peers.here[source].pieces;
+    if (pieces > 0) pieces = args.pieces_of(args.routes.tokens_into_node[source]);
+  }
+  block.sync();
   mover.acquire();
 
   const auto warp = block.warp();
   const int start = context.rank + 1 + warp_index(block);
   const DispatchRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
-  Sender sender(role);
-  Receiver receiver(role, window_rings(block, context, peers), start);
+  const int batch = batch_for(warp_count(block), context.ranks, args);
+  Sender sender(role, batch);
+  Receiver receiver(role, window_rings(block, context, peers), batch, start);
   if (context.spans_nodes()) {
     Forwarder forwarder(role, start);
     work(warp, call, receiver, forwarder, sender);
@@ -53,7 +70,7 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   }
 
   mover.flush();  // The next stage's `done` says that every row has arrived, not just left.
-  count_traffic(context, sender.traffic());
+  count_traffic(context, sender.traffic() + receiver.traffic());
 }
 
 }  // namespace shuttle::protocol::throughput

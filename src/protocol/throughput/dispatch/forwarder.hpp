@@ -21,25 +21,24 @@ class Forwarder : public Scatterer<W, M, V> {
     if (!any) return Step::finished();
     if (!ready) return Step::needs_rows_from(context_.rail_peer(node));
 
+    const int send_index = this->has_pullers(node) ? index : -1;
+    const int peer = this->awaited_puller(node, send_index);
+    if (peer >= 0) return Step::needs_credit_from(peer);
+
     const auto rdma_ring = this->template relayed_rdma_ring<Side::kIn>(node);
     std::byte* slot = rdma_ring.slot(index);
-    const ForwardMeta forward_meta = args_.forward_meta(slot);
-    const int piece = index % args_.split.pieces;
-    const int token = forward_meta.token();
+    const TokenMeta meta = args_.meta(slot);
     for (const int k : strided(warp_, args_.record.topk))
-      scratch_.topk_entries[k] = forward_meta.topk_entry(k);
-    const auto position_at = [&](int local_rank) { return forward_meta.position(local_rank); };
-    if (!this->positions_in_range(node, position_at) ||
-        this->list_destinations(node, piece, position_at) >= 0) {
+      scratch_.topk_entries[k] = meta.topk_entry(k);
+    const auto position_at = [&](int local_rank) { return meta.position(local_rank); };
+    if (!this->positions_in_range(node, position_at))
       return Step::rejects(context_.rail_peer(node));
-    }
-    const int peer = this->awaited_local_peer(node);
-    if (peer >= 0) return Step::needs_credit_from(peer);
 
     const int unit = widest_unit(args_.scale_split.row_bytes);
     const PieceRef piece_ref{
-        node, token, piece, slot, {slot + args_.scales_in_slot(), 0, unit, unit}};
-    this->scatter(piece_ref, 0, [&](int /*none*/) { return slot; }, [] {});
+        node,       meta.token(), index % args_.split.pieces,
+        send_index, slot,         {slot + args_.scales_in_slot(), 0, unit, unit}};
+    this->scatter(piece_ref, position_at, 0, [&](int /*none*/) { return slot; }, [] {});
     return_credit(rdma_ring, index);
     scheduler_.drop();
     return Step::moved();

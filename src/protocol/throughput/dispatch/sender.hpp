@@ -1,5 +1,5 @@
-// The role that works through this rank's own tokens. It reads each once, and writes it to its
-// ranks in this node and to the RDMA ring of each of its other nodes.
+// The role that works through this rank's own tokens. It reads each once, passes it on to its
+// ranks in this node, and writes it to the RDMA ring of each of its other nodes.
 #pragma once
 
 #include <bit>
@@ -16,9 +16,24 @@ class Sender : public Scatterer<W, M, V> {
   using Base::args_, Base::call_, Base::context_, Base::hop, Base::scratch_, Base::warp_;
 
  public:
-  SHUTTLE_HD explicit Sender(const DispatchRole<W, M, V>& role) : Base(role) {}
+  SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch)
+      : Base(role),
+        has_pullers_(this->has_pullers(context_.node())),
+        batch_(has_pullers_ && !context_.spans_nodes() ? batch : 1) {}
 
+  /// On one node it keeps ahead of the pullers. They would otherwise hold batches that are not
+  /// ready in many rings at once, and the work would end unevenly.
   SHUTTLE_HD Step step() {
+    SHUTTLE_NO_UNROLL
+    for (int sent = 0; sent < batch_; ++sent) {
+      const Step step = send_piece();
+      if (step.kind != Step::Kind::kMoved) return sent == 0 ? step : Step::moved();
+    }
+    return Step::moved();
+  }
+
+ private:
+  SHUTTLE_HD Step send_piece() {
     const bool fresh = !claim_.held();
     if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
     if (context_.spans_nodes()) {
@@ -26,35 +41,49 @@ class Sender : public Scatterer<W, M, V> {
       const int peer = this->template awaited_rail_peer<Side::kOut>(hops_);
       if (peer >= 0) return Step::needs_credit_from(peer);
     }
-    if (fresh || context_.spans_nodes()) {  // The Forwarder overwrites the same lists.
-      read_topk_entries();
-      const int lacking = this->list_destinations(
-          context_.node(), claim_.piece(),
-          [&](int local_rank) { return position_at(context_.local_peer(local_rank)); });
-      if (lacking >= 0) return Step::rejects(lacking);
-    }
-    const int peer = this->awaited_local_peer(context_.node());
+    const PieceRef piece = piece_ref();
+    const int peer = this->awaited_puller(context_.node(), piece.index);
     if (peer >= 0) return Step::needs_credit_from(peer);
 
+    read_topk_entries();
     this->scatter(
-        piece_ref(), hops(), [&](int i) { return slot(i); }, [&] { write_forward_meta(); });
+        piece, positions_in(context_.node()), hops(), [&](int i) { return slot(i); },
+        [&] {
+          for (const int i : range(hops()))
+            this->write_meta(slot(i), claim_.token(), positions_in(hop(i).node));
+        });
     if (hops() > 0) put_full_chunks();
     claim_.drop();
     return Step::moved();
   }
 
- private:
   [[nodiscard]] SHUTTLE_HD int hops() const { return context_.spans_nodes() ? hops_ : 0; }
   [[nodiscard]] SHUTTLE_HD RdmaRing<Side::kOut, V> rdma_ring(int i) const {
     return this->template own_rdma_ring<Side::kOut>(hop(i).node);
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int i) const { return rdma_ring(i).slot(hop(i).index); }
-  [[nodiscard]] SHUTTLE_HD int position_at(int rank) const {
-    return args_.routes.by_rank.position(claim_.token(), rank);
+  [[nodiscard]] SHUTTLE_HD auto positions_in(int node) const {
+    return [this, node](int local_rank) {
+      return args_.routes.by_rank.position(claim_.token(), context_.rank_at(node, local_rank));
+    };
+  }
+
+  /// Across nodes, only the tokens that stay in this node take slots of the send ring.
+  [[nodiscard]] SHUTTLE_HD int send_index() const {
+    if (!has_pullers_) return -1;
+    const Routes& routes = args_.routes;
+    const int position =
+        context_.spans_nodes()
+            ? routes.by_rank.position(claim_.token(), routes.node_target(context_.node()))
+            : claim_.token();
+    return position < 0 ? -1 : position * args_.split.pieces + claim_.piece();
   }
 
   [[nodiscard]] SHUTTLE_HD PieceRef piece_ref() const {
-    return {context_.node(), claim_.token(), claim_.piece(),
+    return {context_.node(),
+            claim_.token(),
+            claim_.piece(),
+            send_index(),
             args_.x + args_.split.offset(claim_.token(), claim_.piece()),
             args_.scales.from(claim_.token(), args_.scale_split.offset(0, claim_.piece()))};
   }
@@ -95,18 +124,6 @@ class Sender : public Scatterer<W, M, V> {
             std::bit_cast<std::uint32_t>(weight)};
   }
 
-  SHUTTLE_HD void write_forward_meta() const {
-    for (const int i : range(hops())) {
-      const ForwardMeta forward_meta = args_.forward_meta(slot(i));
-      if (is_leader(warp_)) forward_meta.token() = claim_.token();
-      for (const int k : strided(warp_, args_.record.topk))
-        forward_meta.topk_entry(k) = scratch_.topk_entries[k];
-      for (const int local_rank : strided(warp_, context_.local_ranks())) {
-        forward_meta.position(local_rank) = position_at(context_.rank_at(hop(i).node, local_rank));
-      }
-    }
-  }
-
   /// Whichever warp fills a chunk's last slot sends the chunk; there is no coordinator warp.
   SHUTTLE_HD void put_full_chunks() {
     const int full = this->template complete_hops<Side::kOut>(hops_);
@@ -115,6 +132,8 @@ class Sender : public Scatterer<W, M, V> {
     });
   }
 
+  bool has_pullers_;
+  int batch_;
   TokenClaim claim_;
   int hops_ = 0;
 };

@@ -213,9 +213,13 @@ TEST(Traffic, ATokenCrossesOncePerRank) {
                             {.hidden = kHidden}, {.hidden = kHidden});
   run_ranks(3, [&](Rank& rank) {
     Round::prepare(rank, reference).run_and_verify();
-    const auto& sent = reference.routing.ranks[rank.index()].tokens_per_rank;
-    const int rows = sent[0] + sent[1] + sent[2] - sent[rank.index()];
-    const double least = 2.0 * rows * kHidden * size_of(Type::kBFloat16);  // There and back.
+    int rows = 0;  // That it reads: its tokens in the dispatch, and its own tokens' in the combine.
+    for (int peer = 0; peer < 3; ++peer) {
+      if (peer == rank.index()) continue;
+      rows += reference.routing.ranks[peer].tokens_per_rank[rank.index()] +
+              reference.routing.ranks[rank.index()].tokens_per_rank[peer];
+    }
+    const double least = 1.0 * rows * kHidden * size_of(Type::kBFloat16);
     const auto bytes = static_cast<double>(rank.communicator().bytes_between_ranks());
     EXPECT_GE(bytes, least);
     EXPECT_LE(bytes, 1.05 * least);

@@ -7,7 +7,5 @@ SHUTTLE_KERNEL(shuttle_combine_tma, stage::Combine, OneNode, CopyPath::kTma)
 SHUTTLE_KERNEL(shuttle_combine_vector, stage::Combine, OneNode, CopyPath::kVector)
 SHUTTLE_KERNEL(shuttle_dispatch_tma, stage::Dispatch, OneNode, CopyPath::kTma)
 SHUTTLE_KERNEL(shuttle_dispatch_vector, stage::Dispatch, OneNode, CopyPath::kVector)
-SHUTTLE_KERNEL(shuttle_spread_tma, stage::Spread, OneNode, CopyPath::kTma)
-SHUTTLE_KERNEL(shuttle_spread_vector, stage::Spread, OneNode, CopyPath::kVector)
 
 }  // namespace shuttle::cuda_backend
