@@ -66,7 +66,8 @@ nb::object TorchHeap::allocate(Communicator& communicator, CallScope& scope, con
   }
   if (!tensor.is_valid()) return {};
   scope.keep_result(tensor, /*in_heap=*/true);
-  blocks_.push_back({nb::weakref(tensor.attr("untyped_storage"_name)()), bytes});
+  const nb::object storage = tensor.attr("untyped_storage"_name)();
+  blocks_.push_back({nb::weakref(storage), storage.attr("data_ptr"_name)(), bytes});
   given_bytes_ += bytes;
   return tensor;
 }
@@ -76,8 +77,7 @@ bool TorchHeap::may_fit(std::int64_t bytes) {
   std::erase_if(blocks_, [&](const Block& block) {
     const nb::object storage = block.storage();
     // A storage that has been resized has left its block.
-    const bool freed =
-        storage.is_none() || nb::cast<std::int64_t>(storage.attr("nbytes"_name)()) != block.bytes;
+    const bool freed = storage.is_none() || !storage.attr("data_ptr"_name)().equal(block.address);
     if (freed) given_bytes_ -= block.bytes;
     return freed;
   });

@@ -36,6 +36,7 @@ class TorchHeap {
  private:
   struct Block {
     nb::weakref storage;
+    nb::object address;
     std::int64_t bytes;
   };
 

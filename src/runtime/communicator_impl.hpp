@@ -232,7 +232,8 @@ class Communicator::Impl {
   /// Runs a dispatch or a combine.
   void transfer(auto args, Launch launch) {
     if (takes_whole_gpu(args, launch)) {
-      launch.sms = max_blocks_;
+      // Under MPS another group may share the GPUs, and one block is enough for its call to end.
+      launch.sms = max_blocks_ - (context_.ranks > 1 ? 1 : 0);
       if (context_.ranks > 1) args.part = protocol::throughput::Part::kAfterHandshake;
     }
     run(args, launch);

@@ -262,7 +262,7 @@ def test_each_kernel_posts_and_reads_its_signals(kernels_of, source, stage):
             assert not missing, f"{kernel} has no {function} of {sorted(missing)}"
 
 
-@pytest.mark.parametrize("stage", ["combine", "combine_terms"])
+@pytest.mark.parametrize("stage", ["dispatch", "combine", "combine_terms"])
 def test_a_slots_credit_is_a_relaxed_store(kernels_of, stage):
     for accesses in kernels_of("across_nodes/throughput", stage).values():
         ways = {one.function for one in accesses if "freed" in words_of_statement(one.caller)}
