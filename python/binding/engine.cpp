@@ -178,7 +178,7 @@ Error Engine::closed() const {
 
 nb::class_<Engine> bind_engine(nb::module_& module) {
   static const std::array<PyType_Slot, 2> kSlots{
-      {{Py_tp_traverse, std::bit_cast<void*>(&traverse)}, {0, nullptr}}};
+      {{Py_tp_traverse, reinterpret_cast<void*>(&traverse)}, {0, nullptr}}};
   nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
   return engine
       .def(nb::init<int, int, const nb::callable&, Options, nb::object, nb::object>(),

@@ -1,7 +1,6 @@
 #include "hook.hpp"
 
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "engine.hpp"
@@ -60,9 +59,10 @@ void Hook::bind(nb::module_& module) {
   constexpr destructor kFinalize = [](PyObject* self) {
     if (nb::inst_ready(self)) nb::inst_ptr<Hook>(self)->drop();
   };
-  static const std::array<PyType_Slot, 3> kSlots{{{Py_tp_traverse, std::bit_cast<void*>(&traverse)},
-                                                  {Py_tp_finalize, std::bit_cast<void*>(kFinalize)},
-                                                  {0, nullptr}}};
+  static const std::array<PyType_Slot, 3> kSlots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
+       {Py_tp_finalize, reinterpret_cast<void*>(kFinalize)},
+       {0, nullptr}}};
   nb::class_<Hook>(module, "Hook", nb::type_slots(kSlots.data())).def("__call__", &Hook::run);
 }
 

@@ -68,7 +68,7 @@ void check_rejections() {
       {"a record's expert, in place", node, {kDispatch, kRecord, 1, 0, 2}},
       {"a record's negative expert", node, {kDispatch, kRecord, 1, 0, -2}},
       {"a pulled token's expert", in_rings, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, 2}},
-      {"a pulled token's position", in_rings, {kDispatch, kTokenMeta, 1, first_position, kFar}},
+      {"a pulled token's position", in_rings, {kDispatch, kTokenMeta, 1, 1 + 3 * 6, kFar}},
       {"a pulled token's row", by_expert, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, kFar}},
       {"a pulled token's repeated row", by_expert, {kDispatch, kTokenMeta, 1, 2 + 3 * 5, -kFar}},
       {"a TokenMeta's position", nodes, {kDispatch, kTokenMeta, 2, first_position, kFar}},
