@@ -81,7 +81,7 @@ int Hook::traverse(PyObject* self, visitproc visit, void* arg) {
 void Hook::run() {
   expect_in_place(engine_, receive_);
   complete(engine_, receive_, /*wanted=*/true);
-  receive_.touched.clear();
+  std::exchange(receive_.touched, {});  // Freeing a tensor can let the collector look at this.
 }
 
 void discard_dropped(Engine& engine) {
