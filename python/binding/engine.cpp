@@ -96,6 +96,7 @@ void Engine::release() {
   heap_.close();
   drop(std::move(communicator_));
   std::exchange(dropped_, {});  // Freeing a tensor can run any code, even a hook's destructor.
+  std::exchange(failed_tensors_, {});
 }
 
 Engine::Reference::Reference(const Engine& engine)

@@ -3,6 +3,8 @@
 
 #include <deque>
 #include <memory>
+#include <utility>
+#include <vector>
 
 #include "call_scope.hpp"
 #include "errors.hpp"
@@ -31,6 +33,11 @@ class Engine {
   [[nodiscard]] const Device& device() const { return device_; }
   TorchHeap& heap() { return heap_; }
   std::deque<Receive>& dropped() { return dropped_; }
+  /// For the tensors of the first call that fails. Its wait may end just as the interpreter does,
+  /// and PyTorch aborts the process if a daemon thread frees a tensor then.
+  void keep_until_release(std::vector<nb::object> tensors) {
+    if (communicator_ && failed_tensors_.empty()) failed_tensors_ = std::move(tensors);
+  }
   /// Null where a dispatch gains nothing by launching before its counts are known.
   runtime::RowGuess* row_guess() { return guesses_rows ? &row_guess_ : nullptr; }
 
@@ -104,6 +111,7 @@ class Engine {
   TorchHeap heap_;
   runtime::RowGuess row_guess_;
   std::deque<Receive> dropped_;
+  std::vector<nb::object> failed_tensors_;
   std::shared_ptr<Callers> callers_ = std::make_shared<Callers>();
   std::shared_ptr<Communicator> communicator_;
   std::weak_ptr<Communicator> in_use_;

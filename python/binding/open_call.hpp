@@ -30,7 +30,12 @@ template <typename Body>
 auto run_in(Engine& engine, CallScope& scope, Body body) {
   return engine.launching([&](Communicator& open) {
     TorchTensors tensors(open, scope, engine.heap());
-    return body(runtime::TensorCall{open, tensors, scope.launch()}, scope);
+    try {
+      return body(runtime::TensorCall{open, tensors, scope.launch()}, scope);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kInvalidArgument) engine.keep_until_release(tensors.take());
+      throw;
+    }
   });
 }
 

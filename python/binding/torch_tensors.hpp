@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "call_scope.hpp"
@@ -26,6 +27,9 @@ class TorchTensors final : public runtime::Framework {
   TensorRef allocate(const runtime::Allocation& allocation) override;
   TensorRef trim(const TensorRef& tensor, std::int64_t rows) override;
   std::string dtype_name(runtime::DType dtype, runtime::Object like) override;
+
+  /// The tensors that it has made.
+  std::vector<nb::object> take() { return std::move(held_); }
 
   void unlock() override { unlocked_.emplace(); }
   void lock() noexcept override { unlocked_.reset(); }
