@@ -116,6 +116,18 @@ struct DispatchInput {
   std::optional<const float*> weights{};  // [tokens, topk]; rank-major output needs `ids` too.
   /// Whether a backward pass is to follow. That is collective too, so ranks must agree on it.
   bool backward = false;
+  /// Turns bfloat16 rows without `scales` into E4M3 as they leave, with the bits of a low-latency
+  /// dispatch. The output's scales are then float [rows, hidden / 128] or, for `kUe8m0`, int32
+  /// [rows, hidden / 512]. The same on every rank.
+  Quantization quantization = Quantization::kNone;
+};
+
+/// What happens when a rank has more rows than its `max_rows`.
+enum class Overflow : std::uint8_t {
+  kError,
+  /// The rows that would lie past `max_rows`, rounded down to the alignment, are not sent. The plan
+  /// and all calls with its handle behave as if their tokens had not chosen those experts.
+  kDrop,
 };
 
 struct Routing {
@@ -135,6 +147,10 @@ struct Routing {
   /// What will be dispatched, if that is known. A bad one, or one that differs between ranks, then
   /// fails the plan, which the host may wait for, and not the dispatch, which it never does.
   std::optional<DispatchInput> payload{};
+  /// For this rank's own rows; ranks need not agree. `kDrop` needs `max_rows`, and no rank may then
+  /// give `tokens_per_expert`.
+  Overflow overflow = Overflow::kError;
+  bool* overflowed = nullptr;  // Optional: gets whether any rank of the group dropped a row.
 };
 
 /// A planned routing. It lives in the caller's memory, can be used any number of times and in any
@@ -186,6 +202,9 @@ struct DispatchOutput {
   bool tentative = false;
   bool clear_spare_rows = false;  // Those of a `max_rows` output that no token fills.
   std::optional<RowFactors> factors{};
+  /// Unless this is 0, `scales` is column-major, with this many elements from one column to the
+  /// next: at least `rows`. Ranks need not agree on this.
+  std::int64_t scale_column_stride = 0;
 };
 
 /// Where a combine may add and round a token's rows before they reach its origin.

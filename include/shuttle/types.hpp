@@ -49,7 +49,7 @@ enum class Order : std::uint8_t {
   kExpertMajor,  // One row per token and local expert, by expert and then as above.
 };
 
-/// How a low-latency dispatch turns bfloat16 into E4M3, with a scale for each 128 channels.
+/// How a dispatch turns bfloat16 into E4M3, with a scale for each 128 channels.
 enum class Quantization : std::uint8_t {
   kNone,
   kPlain,       // The scale is the group's largest magnitude over 448.
