@@ -1,7 +1,7 @@
 """The calls that `bench` times, each with the check of its result."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Operations:
         self._least_rows = workload.ranks * workload.tokens + local_ranks.total(delivered)
 
     def __len__(self) -> int:
-        return (6 if self._alignment is None else 4) + (2 if self._round_trips else 0)
+        return 6 + (2 if self._round_trips else 0)
 
     def heap_bytes(self) -> list[int]:
         """Room for one BF16 result, and a second where the host runs ahead of the GPU."""
@@ -50,6 +50,9 @@ class Operations:
         yield self._combine("combine, ordinary input", comms, in_heap=False)
         if self._alignment is None:  # In expert-major order the heap makes no difference.
             yield from self._ordinary_dispatches(comms)
+        else:
+            yield self._weighted("weighted combine, ordinary input", comms, partial_sums=True)
+            yield self._weighted("weighted combine, no partial sums", comms, partial_sums=False)
         if self._round_trips:
             yield from self._both_round_trips(comms[0], self.references[0])
 
@@ -101,21 +104,49 @@ class Operations:
         yield self._dispatch("BF16 dispatch, ordinary output", comms, self.references)
         taken.clear()
 
-    def _combine(self, name: str, comms: list[Communicator], in_heap: bool) -> Operation:
+    def _received(self, comms: list[Communicator]) -> list[Dispatched]:
         self._local_ranks.synchronize()  # The last operation's blocks are then free again.
         dispatchers = map(self._dispatcher, comms, self.references, self.rows)
         received: list[Dispatched] = [dispatch(wait=False) for dispatch in dispatchers]
         for comm in comms:
             comm.synchronize()
+        return received
+
+    def _combine(self, name: str, comms: list[Communicator], in_heap: bool) -> Operation:
         runs: list[Run] = []
-        for comm, got in zip(comms, received, strict=True):
+        for comm, got in zip(comms, self._received(comms), strict=True):
             factor = expert_factor(comm.rank)
             from_experts = _in_heap(comm, got.x).mul_(factor) if in_heap else got.x * factor
             assert from_experts.numel() == 0 or comm.in_heap(from_experts) == in_heap
             runs.append(functools.partial(comm.combine, from_experts, got.handle))
+        node = comms[0].ranks_per_node
+        return self._checked_combine(name, comms, runs, lambda one: one.combined(node))
 
+    def _weighted(self, name: str, comms: list[Communicator], partial_sums: bool) -> Operation:
+        runs: list[Run] = [
+            functools.partial(
+                comm.combine,
+                got.x * expert_factor(comm.rank),
+                got.handle,
+                factors=got.weights,
+                partial_sums=partial_sums,
+            )
+            for comm, got in zip(comms, self._received(comms), strict=True)
+        ]
+        node = comms[0].ranks_per_node
+        return self._checked_combine(
+            name, comms, runs, lambda one: one.weighted(node, partial_sums)
+        )
+
+    def _checked_combine(
+        self,
+        name: str,
+        comms: list[Communicator],
+        runs: list[Run],
+        wanted: Callable[[Reference], torch.Tensor],
+    ) -> Operation:
         def check(reference: Reference, got: Combined) -> None:
-            reference.same("combine", got.x, reference.combined(comms[0].ranks_per_node))
+            reference.same(name, got.x, wanted(reference))
 
         checks: list[Any] = [functools.partial(check, one) for one in self.references]
         return Operation(name, *self._least(comms[0], 2 * self._workload.hidden), runs, checks)

@@ -97,6 +97,26 @@ class Reference:
         parts = zip(*(array.split(tokens) for array in arrays), strict=True)
         return torch.cat([self._sum(ranks_per_node, *part) for part in parts])
 
+    def weighted(self, ranks_per_node: int, partial_sums: bool) -> Tensor:
+        """The same in expert-major order, with the weights as factors.
+
+        It holds for the values of `Workload.batches`, whose sums FP32 does not round.
+        """
+        batch, ranks = self.batches[self.rank], len(self.batches)
+        owners = self._owner(batch.ids)
+
+        def rounded(sums: Tensor) -> Tensor:
+            return sums.to(batch.x.dtype).float() if partial_sums else sums
+
+        total = torch.zeros_like(batch.x, dtype=torch.float32)
+        for first in range(0, ranks, ranks_per_node):
+            node = torch.zeros_like(total)
+            for rank in range(first, first + ranks_per_node):
+                share = (batch.weights * (owners == rank)).sum(1, keepdim=True)
+                node += rounded(batch.x * share * expert_factor(rank))
+            total += rounded(node)
+        return total.to(batch.x.dtype)
+
     def same(self, name: str, got: Tensor, wanted: Tensor, rows: Tensor | None = None) -> int:
         return same(self.rank, name, got, wanted, rows)
 
