@@ -1,9 +1,11 @@
 """Times one layer's forward and backward through `ExpertParallel`, and on `all_to_all_single`.
 
-    scripts/with-mps torchrun --nproc-per-node 8 examples/training_layer.py
+    torchrun --nproc-per-node 8 examples/training_layer.py
 
 Both layers have the same experts and routing, and their results and gradients are compared. What
 a layer takes beyond its experts alone counts as communication, its permutations included.
+
+NCCL refuses ranks that share a GPU. There the second layer is only the reference, and is not timed.
 """
 
 import argparse
@@ -134,16 +136,15 @@ def main() -> None:
     def experts_alone() -> None:
         torch.autograd.grad(run_experts(experts, rows, counts), [rows, *parameters], rows.detach())
 
-    # NCCL refuses ranks that share a GPU, and Gloo takes their rows through the host.
-    backend = "nccl" if device.type == "cuda" and sms_per_call(device) is None else "gloo"
+    shares_a_gpu = sms_per_call(device) is not None
+    backend = "nccl" if device.type == "cuda" and not shares_a_gpu else "gloo"
     plain = on_all_to_all(experts, dist.new_group(backend=backend))
-    with shuttle_ep.Communicator(heap_bytes=4 * rows.nbytes) as comm:
+    with shuttle_ep.Communicator(heap_bytes=0) as comm:
         ours = shuttle_ep.ExpertParallel(comm, experts, options.experts, sms=options.sms)
         error = worst_error(step(ours), step(plain))
-        steps: dict[str, Callable[[], object]] = {
-            "ExpertParallel": lambda: step(ours),
-            f"all_to_all_single ({backend})": lambda: step(plain),
-        }
+        steps: dict[str, Callable[[], object]] = {"ExpertParallel": lambda: step(ours)}
+        if not shares_a_gpu:  # Gloo takes a GPU's rows through the host, which no trainer does.
+            steps[f"all_to_all_single ({backend})"] = lambda: step(plain)
         alone = milliseconds(experts_alone, device, options.repeats)
         say(f"{ranks} ranks on {device.type}. The experts alone: {alone:.1f} ms")
         for name, one in steps.items():
