@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from os.path import expanduser
 from typing import NoReturn
 
+import torch
+
 import shuttle_ep
 from shuttle_ep import _native
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.bench import command as bench
 from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
+from shuttle_ep.cli.bench.layer.command import LayerBench
+from shuttle_ep.cli.bench.layer.models import GROUP_SIZE, MODELS
 from shuttle_ep.cli.bench.plot.command import plotted
 from shuttle_ep.cli.check import command as check
 from shuttle_ep.cli.common import ranks
@@ -31,6 +35,7 @@ _DEFAULTS = {
     ("bench", "cpu"): (2, 1024, 7168, 256, 8),
     ("bench", "cuda"): (8, 4096, 7168, 256, 8),
 }
+_CPU_LAYER_TOKENS = 64
 _SOAK_RANKS = 4
 _SOAK_COUNTS = (10_000, 1000, 10)  # Low-latency rounds, throughput rounds and kills.
 
@@ -95,6 +100,13 @@ def _parser() -> argparse.ArgumentParser:
         help=f"the low-latency capacity per rank (default: --tokens, and at least {DECODE_TOKENS})",
     )
     add("--masks", action="store_true", help="time low-latency calls that can mask lost ranks")
+    add(
+        "--model",
+        choices=MODELS,
+        nargs="+",
+        help="time a whole layer of these models' sizes against its experts alone",
+    )
+    add("--intermediate", type=_within(8, 1 << 24), help="with --model, an expert's inner size")
     add("--json", action="store_true", help="print a line of JSON instead of each table")
     add("--plot", type=expanduser, metavar="PATH", help="also draw the runs: .png, .svg or .pdf")
 
@@ -130,9 +142,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _workloads(options: argparse.Namespace, backend: str, low_latency: bool) -> list[Workload]:
-    count, tokens, hidden, experts, topk = _DEFAULTS[options.command, backend]
-    sizes = options.tokens or [DECODE_TOKENS if low_latency else tokens]
+def _workloads(options: argparse.Namespace, defaults: Sequence[int]) -> list[Workload]:
+    count, tokens, hidden, experts, topk = defaults
+    sizes = options.tokens or [tokens]
     load = None
     if options.expert_load is not None:
         load = read_expert_load(options.expert_load, options.layer, options.experts)
@@ -191,6 +203,30 @@ def _bench(options: argparse.Namespace, work: Workload, low_latency: bool) -> be
     )
 
 
+def _layer_benches(options: argparse.Namespace, backend: str) -> list[LayerBench]:
+    methods = ("folded", "in_step", "low_latency", "in_turn")
+    for name in (*methods, "expert_major", "max_tokens", "masks", "plot"):
+        if getattr(options, name) not in (None, False):
+            raise UsageError(f"--model times a whole layer; leave --{name.replace('_', '-')} out")
+    if (options.intermediate or 0) % 8 != 0:
+        raise UsageError(f"--intermediate is {options.intermediate}; pass a multiple of 8")
+    on_gpu = backend == "cuda"
+    count = ranks.count(options.ranks, torch.cuda.device_count() if on_gpu else 1)
+    benches = []
+    for name in options.model:
+        model = MODELS[name]
+        tokens = model.tokens if on_gpu else _CPU_LAYER_TOKENS
+        experts = model.experts // GROUP_SIZE * count
+        inner = options.intermediate or model.intermediate
+        for work in _workloads(options, (count, tokens, model.hidden, experts, model.topk)):
+            if work.experts < count:
+                raise UsageError(f"{count} ranks cannot share {work.experts} experts; start fewer")
+            benches.append(
+                LayerBench(name, work, inner, options.sms, options.repeats, options.json)
+            )
+    return benches
+
+
 def _soak(options: argparse.Namespace) -> int:
     count = ranks.count(options.ranks, _SOAK_RANKS)
     can_kill = count > 1 and not ranks.under_torchrun()
@@ -217,9 +253,14 @@ def _run(options: argparse.Namespace) -> int:
     if options.command == "soak":
         return _soak(options)
     if options.command == "check":
-        works = _workloads(options, backend, low_latency=False)
+        works = _workloads(options, _DEFAULTS["check", backend])
         return ranks.run(ranks.Series([check.Check(work) for work in works]), works[0].ranks)
 
+    if options.model:
+        layers = _layer_benches(options, backend)
+        return ranks.run(ranks.Series([*layers]), layers[0].workload.ranks)
+    if options.intermediate is not None:
+        raise UsageError("--intermediate is a size of a layer's experts; pass --model with it")
     low_latency = options.low_latency or options.in_turn
     if options.max_tokens is not None and not low_latency:
         raise UsageError("--max-tokens is the low-latency capacity; pass --low-latency with it")
@@ -229,7 +270,8 @@ def _run(options: argparse.Namespace) -> int:
         raise UsageError("--in-step is for the throughput mode with a process per rank; drop it")
     if options.in_step and backend == "cpu":
         raise UsageError("--in-step times kernels and needs a GPU; leave it out")
-    works = _workloads(options, backend, low_latency)
+    count, tokens, *shape = _DEFAULTS["bench", backend]
+    works = _workloads(options, (count, DECODE_TOKENS if low_latency else tokens, *shape))
     benches = [_bench(options, work, low_latency) for work in works]
     job = ranks.Series([*benches]) if options.plot is None else plotted(benches, options.plot)
     if options.folded or options.in_turn:
@@ -248,6 +290,8 @@ def _environment(options: argparse.Namespace) -> Iterator[None]:
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = str(ranks.MAX_QUEUES)
         # Ranks that never run at the same time may each take every SM.
         variables["SHUTTLE_IN_TURN"] = "1" if options.in_turn else "0"
+    if options.command == "bench" and options.model:
+        variables |= ranks.mps_shares(options.ranks)
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

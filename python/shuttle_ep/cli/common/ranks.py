@@ -23,6 +23,7 @@ from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.common.errors import UsageError, WrongResultError
 
 MAX_QUEUES = 32
+_MPS_SHARE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 
 
 class Traffic(NamedTuple):
@@ -147,6 +148,19 @@ def count(requested: int | None, default: int) -> int:
     if requested not in (None, started):
         raise UsageError(f"--ranks is {requested} but torchrun started {started}; leave it out")
     return started
+
+
+def mps_shares(requested: int | None) -> dict[str, str]:
+    """The variable that holds ranks to equal shares of a GPU, unless the user has set it.
+
+    A process reads it when it starts CUDA, which counting the GPUs does not do.
+    """
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if under_torchrun() else requested or 1
+    cards = torch.cuda.device_count()
+    if not 0 < cards < here or _MPS_SHARE in os.environ:
+        return {}
+    sharers = -(-here // cards)
+    return {_MPS_SHARE: str(1000 // sharers / 10)}  # Rounded down, so the sum stays within 100.
 
 
 def run(job: Job, ranks: int) -> int:

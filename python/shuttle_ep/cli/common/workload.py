@@ -48,8 +48,9 @@ class Workload:
         routing = "uniform routing"
         if self.load is not None:
             routing = f"routing by layer {self.load.layer!r} of {self.load.path!r}"
+        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
         return (
-            f"{self.ranks} ranks, {self.tokens} tokens each, hidden {self.hidden},"
+            f"{ranks}, {self.tokens} tokens each, hidden {self.hidden},"
             f" top-{self.topk} of {self.experts}, {routing}"
         )
 

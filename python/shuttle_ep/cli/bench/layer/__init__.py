@@ -1,0 +1,1 @@
+"""`shuttle-ep bench --model`: a whole layer against its experts alone."""
