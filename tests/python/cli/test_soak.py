@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import mmap
 import os
 import re
@@ -113,6 +114,39 @@ def test_one_flipped_bit_in_any_result_is_counted_once(rank, shape):
         integers[tuple(index)] ^= 1
         assert faults() == [f"{name} is wrong in 1 of its elements"]
         integers[tuple(index)] ^= 1
+
+
+@pytest.mark.parametrize("ranks_per_node", [4, 2])
+@on_ranks(4)
+def test_every_kind_of_combine_is_exact_and_no_other_kind_passes_for_it(rank, ranks_per_node):
+    kinds = itertools.product((None, 4), (False, True), (False, True))
+    with (
+        environment(SHUTTLE_RANKS_PER_NODE=ranks_per_node, SHUTTLE_NETWORK="wire"),
+        rank.communicator() as comm,
+    ):
+        for alignment, factors, partial_sums in kinds:
+            shape = Shape(False, 16, 64, 13, 6, None, alignment, factors, partial_sums)
+            assert faults_of(comm, shape) == [], shape
+            if factors:
+                with overriding("combine", partial_sums=not partial_sums):
+                    assert faults_of(comm, shape) == ["combine"], shape
+
+
+def overriding(method, **keywords):
+    real = getattr(Communicator, method)
+
+    def call(*arguments, **given):
+        return real(*arguments, **given | keywords)
+
+    return mock.patch.object(Communicator, method, call)
+
+
+def faults_of(comm, shape):
+    """The names of the results that are wrong in a few rounds."""
+    sequence, verifier = RoundSequence(Random(0), [comm], [shape], 8), Verifier(comm.device)
+    sequence.draw()
+    sequence.compare(sequence.run(), verifier, "")
+    return [re.search(r"\): (.*) (is wrong|has shape)", one)[1] for one in verifier.collect()[1]]
 
 
 @on_ranks(2)

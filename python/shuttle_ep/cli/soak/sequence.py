@@ -1,6 +1,7 @@
 """Rounds of several shapes in a random order. Ranks with the same seed make the same sequence."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -34,18 +35,26 @@ def draw_shapes(random: Random, comm: Communicator, low_latency: bool) -> list[S
 
     def draw(min_hidden: int, max_hidden: int) -> Shape:
         fp8 = min_hidden >= SCALE_GROUP and random.random() < 0.5
-        expert_major = not low_latency and random.random() < 0.5
-        return Shape(
+        shape = Shape(
             low_latency,
             max_tokens=4 * round((token_limit / 4) ** random.random()),
             hidden=random.randrange(min_hidden, max_hidden + 1, SCALE_GROUP if fp8 else 8),
             experts=random.randint(comm.ranks, _MAX_LOCAL_EXPERTS * comm.ranks),
             topk=random.randint(1, _MAX_TOPK),
             fp8=("plain" if random.random() < 0.5 else "power_of_two") if fp8 else None,
-            alignment=random.choice((1, 4, 16)) if expert_major else None,
         )
+        return shape if low_latency else _with_throughput_options(random, shape)
 
     return [draw(*hidden) for hidden in _HIDDEN]
+
+
+def _with_throughput_options(random: Random, shape: Shape) -> Shape:
+    return replace(
+        shape,
+        alignment=random.choice((1, 4, 16)) if random.random() < 0.5 else None,
+        factors=random.random() < 0.5,
+        partial_sums=random.random() < 2 / 3,
+    )
 
 
 class RoundSequence:

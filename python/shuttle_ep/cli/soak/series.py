@@ -23,14 +23,21 @@ class Shape:
     experts: int
     topk: int
     fp8: Literal["plain", "power_of_two"] | None
-    alignment: int | None = None  # Of expert-major rows in the throughput mode.
+    alignment: int | None = None  # Of expert-major rows in the throughput mode, as is all below.
+    factors: bool = False
+    partial_sums: bool = True
 
     def describe(self) -> str:
-        order = "" if self.alignment is None else f", expert-major aligned to {self.alignment}"
-        return (
+        options = {
+            f"expert-major aligned to {self.alignment}": self.alignment is not None,
+            "factors": self.factors,
+            "no partial sums": not self.partial_sums,
+        }
+        sizes = (
             f"up to {self.max_tokens} tokens, hidden {self.hidden}, top-{self.topk} of"
-            f" {self.experts}, {'FP8' if self.fp8 else 'BF16'}{order}"
+            f" {self.experts}, {'FP8' if self.fp8 else 'BF16'}"
         )
+        return ", ".join([sizes, *(name for name, used in options.items() if used)])
 
 
 class Series(ABC):
@@ -47,7 +54,7 @@ class Series(ABC):
         self.x = torch.empty(*size, shape.hidden, dtype=torch.bfloat16, device=device)
         self.ids = torch.empty(*size, shape.topk, dtype=torch.int64, device=device)
         self.weights = torch.empty(*size, shape.topk, device=device)
-        self.mine = self.arange(shape.experts)[self.experts_of(comm.rank)]
+        self.mine = self.arange(shape.experts)[self._experts_of(comm.rank)]
         self._unsent = self.arange(size[2]) >= torch.tensor(tokens, device=device)[:, :, None]
 
     def draw(self, random: torch.Generator) -> None:
@@ -80,7 +87,7 @@ class Series(ABC):
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.comm.device)
 
-    def experts_of(self, rank: int) -> slice:
+    def _experts_of(self, rank: int) -> slice:
         owners = [e * self.comm.ranks // self.shape.experts for e in range(self.shape.experts)]
         return slice(owners.index(rank), owners.index(rank) + owners.count(rank))
 

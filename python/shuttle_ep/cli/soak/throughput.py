@@ -1,5 +1,8 @@
 """Throughput rounds, in either row order."""
 
+import functools
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -12,7 +15,7 @@ from shuttle_ep.cli.soak.verifier import Verifier
 class ThroughputSeries(Series):
     """The experts multiply a row by the sum of the weights that came with it."""
 
-    weight_steps = 8  # FP32 then adds a rank's rows of a token exactly, in any order.
+    weight_steps = 8  # FP32 then adds a row's weights exactly, in any order.
 
     def __init__(self, comm: Communicator, shape: Shape, tokens: list[list[int]]) -> None:
         super().__init__(comm, shape, tokens)
@@ -37,10 +40,21 @@ class ThroughputSeries(Series):
         )
         self._dispatched.append(got)
         assert got.weights is not None
-        factors = got.weights.sum(1) if rank_major else got.weights
-        output = comm.empty(got.x.shape, torch.bfloat16)
-        torch.mul(bits(got.x) if shape.fp8 else got.x, factors[:, None], out=output)
-        self._combined.append(comm.combine(output, got.handle, got.weights if rank_major else None))
+        weights = got.weights.sum(1) if rank_major else got.weights
+        # Ranks need not agree on where their rows lie, so the rounds mix heap and ordinary memory.
+        if (index >> (comm.rank % 4)) & 1:
+            output = torch.empty_like(got.x, dtype=torch.bfloat16)
+        else:
+            output = comm.empty(got.x.shape, torch.bfloat16)
+        torch.mul(bits(got.x) if shape.fp8 else got.x, weights[:, None], out=output)
+        combined = comm.combine(
+            output,
+            got.handle,
+            got.weights if rank_major else None,
+            factors=_factors(weights) if shape.factors else None,
+            partial_sums=shape.partial_sums,
+        )
+        self._combined.append(combined)
 
     def collect(self) -> Results:
         dispatched, combined = self._dispatched, self._combined
@@ -112,27 +126,49 @@ class ThroughputSeries(Series):
         return wanted
 
     def _combines(self, rounds: int) -> Results:
-        comm, rank_major = self.comm, self.shape.alignment is None
-        tokens = torch.tensor(self.tokens[:rounds], device=comm.device)
+        tokens = torch.tensor(self.tokens[:rounds], device=self.comm.device)
         sent = self.arange(self.shape.max_tokens) < tokens[:, None]
         x, ids, weights = (
-            one[:rounds, comm.rank][sent] for one in (self._rows, self.ids, self.weights)
+            one[:rounds, self.comm.rank][sent] for one in (self._rows, self.ids, self.weights)
         )
-        x = x.float()
-        shares = (weights[:, :, None] * (ids[:, :, None] == self.arange(self.shape.experts))).sum(1)
-
-        def from_rank(rank: int) -> Tensor:
-            factors = shares[:, self.experts_of(rank)]
-            factors = factors.sum(1, keepdim=True) if rank_major else factors
-            return (x[:, None] * factors[:, :, None]).bfloat16().float().sum(1).bfloat16()
-
-        total = torch.zeros_like(x)
-        for first in range(0, comm.ranks, comm.ranks_per_node):
-            node = torch.zeros_like(x)
-            for rank in range(first, first + comm.ranks_per_node):
-                node += from_rank(rank)
-            total += node.bfloat16()
-        wanted = {"tokens": tokens, "combine": total.bfloat16()}
-        if rank_major:
+        wanted = {"tokens": tokens, "combine": self._sum(x.float(), ids, weights).bfloat16()}
+        if self.shape.alignment is None:
             wanted["combined weights"] = weights * (ids >= 0)
         return wanted
+
+    def _sum(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Adds the tokens' rows in combine's order, with all of its roundings but the last."""
+        comm, shape = self.comm, self.shape
+        owners = self._owner(ids)
+        # [tokens, topk, topk]: whether two slots lead to one row.
+        rows = owners if shape.alignment is None else ids
+        same_row = rows[:, :, None] == rows[:, None, :]
+        # A partial sum takes such a row at its first slot, and the token's own rank at its last.
+        others = same_row.tril(-1) if shape.partial_sums else same_row.triu(1)
+        counted = (ids >= 0) & ~others.any(2)
+        row_weights = (same_row * weights[:, None, :]).sum(2) * counted
+
+        # Without partial sums, expert-major rows go straight into one sum.
+        by_rank = shape.partial_sums or shape.alignment is None
+        parts = x.new_zeros(comm.ranks if by_rank else 1, *x.shape)
+        targets, tokens = owners.clamp(0, len(parts) - 1), self.arange(len(x))
+        for target, weight in zip(targets.t(), row_weights.t()[:, :, None], strict=True):
+            row = (x * weight).bfloat16().float()
+            parts[target, tokens] += row * _factors(weight) if shape.factors else row
+        if not shape.partial_sums:
+            return _in_order(parts)
+        nodes = parts.bfloat16().split(comm.ranks_per_node)
+        return _in_order(_in_order(node).bfloat16() for node in nodes)
+
+    def _owner(self, ids: Tensor) -> Tensor:
+        """Negative for the id -1."""
+        return ids * self.comm.ranks // self.shape.experts
+
+
+def _factors(weights: Tensor) -> Tensor:
+    """They fill FP32's digits, so that a fused or reordered sum has other bits."""
+    return weights * 0.7
+
+
+def _in_order(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, (term.float() for term in terms))
