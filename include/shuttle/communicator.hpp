@@ -118,7 +118,7 @@ struct DispatchInput {
   bool backward = false;
   /// Turns bfloat16 rows without `scales` into E4M3 as they leave, with the bits of a low-latency
   /// dispatch. The output's scales are then float [rows, hidden / 128] or, for `kUe8m0`, int32
-  /// [rows, hidden / 512]. The same on every rank.
+  /// [rows, hidden / 512, rounded up]. The same on every rank.
   Quantization quantization = Quantization::kNone;
 };
 
@@ -147,8 +147,8 @@ struct Routing {
   /// What will be dispatched, if that is known. A bad one, or one that differs between ranks, then
   /// fails the plan, which the host may wait for, and not the dispatch, which it never does.
   std::optional<DispatchInput> payload{};
-  /// For this rank's own rows; ranks need not agree. `kDrop` needs `max_rows`, and no rank may then
-  /// give `tokens_per_expert`.
+  /// For this rank's own rows; ranks need not agree. `kDrop` needs `max_rows`, and goes without
+  /// `tokens_per_expert`.
   Overflow overflow = Overflow::kError;
   bool* overflowed = nullptr;  // Optional: gets whether any rank of the group dropped a row.
 };

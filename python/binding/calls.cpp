@@ -31,6 +31,17 @@ const Activities& activities() { return looked_up<Activities>(); }
 
 Order order_of(bool expert_major) { return expert_major ? Order::kExpertMajor : Order::kRankMajor; }
 
+Quantization quantization_of(handle fp8) {
+  static constexpr std::array kScales{"plain"sv, "power_of_two"sv, "ue8m0"sv};
+  // The names are in the order of the enumerators, which start with kNone.
+  return static_cast<Quantization>(choice("fp8", fp8, kScales).value_or(-1) + 1);
+}
+
+Overflow overflow_of(handle overflow) {
+  static constexpr std::array kNames{"error"sv, "drop"sv};
+  return static_cast<Overflow>(choice("overflow", overflow, kNames).value_or(0));
+}
+
 nb::object layout(Engine& engine, handle ids, handle experts, handle launch) {
   return run(engine, activities().layout, launch, [&](const TensorCall& call, CallScope& scope) {
     const auto result =
@@ -48,30 +59,34 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
                     handle experts, handle launch, handle expert_major, handle alignment,
                     handle max_rows, handle token_in_rank, handle tokens_per_expert,
                     handle total_counts, bool counts, bool source_ends, bool backward,
-                    bool clear_spare_rows) {
+                    bool clear_spare_rows, handle fp8, handle column_major_scales,
+                    handle overflow) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     runtime::expect(!experts.is_none() && !(ids.is_none() && token_in_rank.is_none()),
                     "there is no routing; pass expert_ids and num_experts, or a handle");
     const auto result = runtime::dispatch(
         call,
         {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward,
-         clear_spare_rows},
+         clear_spare_rows, quantization_of(fp8), truth(column_major_scales)},
         {number<int>(runtime::kExpertsLimit, experts), order_of(truth(expert_major)),
          number<int>(runtime::kAlignmentLimit, alignment),
          number_or_none(runtime::kMaxRowsLimit, max_rows), unless_none(token_in_rank),
-         unless_none(tokens_per_expert), unless_none(total_counts), counts, source_ends},
+         unless_none(tokens_per_expert), unless_none(total_counts), counts, source_ends,
+         overflow_of(overflow)},
         engine.row_guess());
     return make_result(result, done(scope, launch));
   });
 }
 
 nb::object dispatch_again(Engine& engine, handle x, handle scales, handle routes, handle launch,
-                          handle ids, handle weights, bool backward, bool clear_spare_rows) {
+                          handle ids, handle weights, bool backward, bool clear_spare_rows,
+                          handle fp8, handle column_major_scales) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
-    const auto rows = runtime::dispatch_again(call,
-                                              {x.ptr(), unless_none(scales), unless_none(ids),
-                                               unless_none(weights), backward, clear_spare_rows},
-                                              read_handle(routes));
+    const auto rows = runtime::dispatch_again(
+        call,
+        {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward,
+         clear_spare_rows, quantization_of(fp8), truth(column_major_scales)},
+        read_handle(routes));
     return make_result(rows, routes, done(scope, launch));
   });
 }
@@ -122,15 +137,11 @@ nb::object low_latency(Engine& engine, const Activity& activity, handle launch, 
 nb::object low_latency_dispatch(Engine& engine, handle x, handle ids, handle experts,
                                 handle max_tokens, handle fp8, handle hook, handle launch,
                                 handle total_counts, handle waits) {
-  static constexpr std::array kScales{"plain"sv, "power_of_two"sv, "ue8m0"sv};
   const Activity& activity = activities().low_latency_dispatch;
   return low_latency(engine, activity, launch, hook, [&](const TensorCall& call) {
-    // The names are in the order of the enumerators, which start with kNone.
-    const auto quantization =
-        static_cast<Quantization>(choice("fp8", fp8, kScales).value_or(-1) + 1);
     return runtime::low_latency_dispatch(
         call, {x.ptr(), ids.ptr(), number<int>(runtime::kExpertsLimit, experts),
-               number<int>(runtime::kMaxTokensLimit, max_tokens), quantization,
+               number<int>(runtime::kMaxTokensLimit, max_tokens), quantization_of(fp8),
                unless_none(total_counts), unless_none(waits)});
   });
 }
@@ -210,10 +221,12 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
            any("alignment") = 1, optional("max_rows"), optional("token_in_rank"),
            optional("tokens_per_expert"), optional("total_counts"), nb::arg("counts") = true,
            nb::arg("source_ends") = false, nb::arg("backward") = false,
-           nb::arg("clear_spare_rows") = false)
+           nb::arg("clear_spare_rows") = false, optional("fp8"), any("column_major_scales") = false,
+           optional("overflow"))
       .def("dispatch_again", dispatch_again, any("x"), any("scales"), any("routes"),
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),
-           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false)
+           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false, optional("fp8"),
+           any("column_major_scales") = false)
       .def("combine_backward", combine_backward, nb::arg("sums"), any("scales"), any("weights"),
            nb::arg("routes"), nb::arg("launch"), nb::arg("factors"), any("x"))
       .def("combine", combine, any("x"), any("routes"), any("weights"), any("bias"),

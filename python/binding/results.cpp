@@ -93,6 +93,7 @@ nb::object make_result(const runtime::DispatchResult& result, nb::handle done) {
             {"source_tokens"_name, object_of(result.received.source_tokens)},
             {"counts"_name, object_of(result.counts)},
             {"host_counts"_name, routes.has_spare_rows ? nb::none() : nb::cast(result.host_counts)},
+            {"overflowed"_name, object_of(result.overflowed)},
             {"_source_ends"_name, object_of(result.source_ends)}});
   return make_result(result.received, handle, done);
 }

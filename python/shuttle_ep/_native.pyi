@@ -153,6 +153,9 @@ class Engine:
         source_ends: bool = False,
         backward: bool = False,
         clear_spare_rows: bool = False,
+        fp8: str | None = None,
+        column_major_scales: bool = False,
+        overflow: str = "error",
     ) -> Dispatched: ...
     def dispatch_again(
         self,
@@ -165,6 +168,8 @@ class Engine:
         weights: Tensor | None = None,
         backward: bool = False,
         clear_spare_rows: bool = False,
+        fp8: str | None = None,
+        column_major_scales: bool = False,
     ) -> Dispatched: ...
     def combine_backward(
         self,

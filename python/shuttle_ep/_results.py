@@ -38,11 +38,13 @@ class Handle(Routes):
         source_tokens: int32 [rows], each row's index on the rank that sent it; -1 in unused rows.
         counts: int32 [local experts]: each one's rows (expert-major) or ids (rank-major), unpadded.
         host_counts: `counts` as a list, or None if `max_rows` spared the host the wait.
+        overflowed: With `overflow="drop"`, a bool on the device: whether any rank dropped a row.
     """
 
     source_tokens: Tensor
     counts: Tensor
     host_counts: list[int] | None
+    overflowed: Tensor | None = None
     _source_ends: Tensor | None = None  # [s][d]: the tokens that d receives from ranks 0 to s.
 
 

@@ -16,7 +16,7 @@
 #include "protocol/throughput/combine/arguments.hpp"
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/layout.hpp"
-#include "protocol/throughput/plan.hpp"
+#include "protocol/throughput/plan/plan.hpp"
 #include "shuttle/communicator.hpp"
 
 namespace shuttle::backend {

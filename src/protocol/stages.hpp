@@ -15,7 +15,7 @@
 #include "protocol/throughput/dispatch/deliver.hpp"
 #include "protocol/throughput/dispatch/dispatch.hpp"
 #include "protocol/throughput/layout.hpp"
-#include "protocol/throughput/plan.hpp"
+#include "protocol/throughput/plan/plan.hpp"
 
 namespace shuttle::protocol::stage {
 

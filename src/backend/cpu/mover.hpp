@@ -3,8 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
-#include <span>
 
+#include "backend/cpu/quantise.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/throughput/mover.hpp"
 
@@ -24,7 +24,17 @@ class Mover {
   /// The first copy brings the piece into the cache, and the others read it there.
   template <typename To>
   void scatter(int count, To to) const {
-    for (int i = 0; i < count; ++i) std::memcpy(to(i), fetched_, bytes_);
+    for (int i = 0; i < count; ++i) {
+      if (std::byte* row = to(i)) std::memcpy(row, fetched_, bytes_);
+    }
+  }
+
+  template <typename To>
+  void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
+                   std::byte* scales) {
+    quantise_piece(kind, from, bytes, quantised_.data(), scales);
+    fetch(quantised_.data(), bytes);
+    scatter(count, to);
   }
 
   template <typename From, typename To>
@@ -45,19 +55,10 @@ class Mover {
     weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
-  template <typename From>
-  void sum(Type type, int count, int bytes, From from, std::byte* to) {
-    for (int i = 0; i < count; ++i) terms_[i] = from(i);
-    sum_rows(type, std::span(terms_).first(count), bytes, to);
-  }
-
-  template <typename From, typename Factor>
-  void weighted_sum(Type type, int count, int bytes, From from, Factor factor, std::byte* to) {
-    for (int i = 0; i < count; ++i) {
-      terms_[i] = from(i);
-      factors_[i] = factor(i);
-    }
-    sum_rows(type, std::span(terms_).first(count), bytes, to, factors_.data());
+  template <typename SummandAt>
+  void sum(Type type, int count, int bytes, SummandAt summand_at, int in_subtotal) {
+    summer_.run(type, count, bytes, summand_at, in_subtotal,
+                [](std::byte* to, auto add) { add(to); });
   }
 
   static void acquire() {}
@@ -66,9 +67,8 @@ class Mover {
  private:
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;
-  // Two biases, and a row from each local peer or each node.
-  std::array<const std::byte*, protocol::max(kMaxRanksPerNode, kMaxNodes) + 2> terms_{};
-  std::array<float, kMaxTopK + 2> factors_{};
+  Summer summer_;
+  std::array<std::byte, protocol::kPieceBytes> quantised_;
 };
 #endif
 static_assert(protocol::throughput::Mover<Mover>);

@@ -7,6 +7,7 @@
 
 #include "backend/cpu/vectorised.hpp"
 #include "protocol/base/floats.hpp"
+#include "protocol/base/limits.hpp"
 #include "protocol/format/fp8.hpp"
 
 namespace shuttle::cpu {
@@ -63,6 +64,15 @@ void quantise(const std::byte* from, int groups, bool power_of_two, std::uint8_t
       }
     }
   });
+}
+
+void quantise_piece(Quantization kind, const std::byte* from, int channels, std::byte* values,
+                    std::byte* scales) {
+  std::array<float, protocol::kPieceBytes / kGroupChannels> found{};
+  const int groups = channels / kGroupChannels;
+  quantise(from, groups, kind != Quantization::kPlain, reinterpret_cast<std::uint8_t*>(values),
+           found.data());
+  for (int g = 0; g < groups; ++g) protocol::store_scale(kind, scales, g, found[g]);
 }
 
 }  // namespace shuttle::cpu

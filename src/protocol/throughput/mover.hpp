@@ -17,28 +17,37 @@ struct WeightedRow {
   const std::byte* other = nullptr;  // To take the piece's dot product with, or null.
 };
 
+/// One piece in a list of sums. Each sum starts from zero, and goes by the list's order, in FP32.
+struct Summand {
+  const std::byte* from;  // Null stands for the list's subtotal.
+  float factor = 1;       // Applied as `add_product` does.
+  /// Null unless the piece is the last of its sum, which is then rounded once and written here.
+  std::byte* to = nullptr;
+};
+
 /// A warp's means to move bytes. All its threads call it together, with the same arguments.
 /// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
 template <typename T>
-concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), float (*factor)(int),
-                         int count, int bytes, std::byte* (*table)(int, int),
-                         WeightedRow (*rows)(int), void (*dot)(int, float)) {
-  // Starts to read one piece, which the next `scatter` writes to `count` addresses. It has been
-  // read when that returns, as have the pieces of a `sum`.
+concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes,
+                         std::byte* (*table)(int, int), WeightedRow (*rows)(int),
+                         void (*dot)(int, float), Summand (*summands)(int)) {
+  // Starts to read one piece, which the next `scatter` writes to those of `count` addresses that
+  // are not null. It has been read when that returns, as have the pieces of all that follow.
   mover.fetch(address, bytes);
   mover.scatter(count, list);
+  // The same in one step, for bfloat16 that becomes `bytes` of E4M3. The whole warp then sees its
+  // scales at the last address.
+  mover.scatter_fp8(Quantization::kPlain, address, bytes, count, list, address);
   // Copies `count` pieces.
   mover.copy(count, bytes, list, list);
-  // Writes each of `count` pieces to those of its `count` addresses that are not null. They
-  // have been read when it returns, as has the piece of a `weigh`.
+  // Writes each of `count` pieces to those of its `count` addresses that are not null.
   mover.fan_out(count, bytes, list, count, table);
   // Writes one piece to up to 32 rows, each time multiplied by the row's factor. For a row with
   // an `other`, one thread then gets their dot product, in FP32 and in a fixed order.
   mover.weigh(Type::kBFloat16, address, bytes, count, rows, dot);
-  // Adds `count` pieces in FP32, from zero and in order, and rounds once.
-  mover.sum(Type::kBFloat16, count, bytes, list, address);
-  // The same, but first multiplies the i-th piece by `factor(i)`, as `add_product` does.
-  mover.weighted_sum(Type::kBFloat16, count, bytes, list, factor, address);
+  // Works through `count` summands. The given number of them at the start make the *subtotal*,
+  // which is rounded but not written. All terms of an element are read before it is written.
+  mover.sum(Type::kBFloat16, count, bytes, summands, count);
   // Extends the signals that the warp has acquired to the mover's later accesses.
   mover.acquire();
   // Completes the mover's accesses, so that a signal from any thread of the warp covers them.

@@ -13,32 +13,35 @@ SHUTTLE_HD int claim(const W& warp, Counter<std::int32_t>& counter, int count) {
   return warp.broadcast(is_leader(warp) ? counter.add(count) : 0);
 }
 
-/// The piece of one of this rank's own tokens that a warp is working on.
+/// The consecutive pieces of this rank's own tokens that a warp is working on.
 class TokenClaim {
  public:
-  /// Claims the next piece, and returns whether there was one.
+  /// Claims the next `count` pieces, and returns whether there were any.
   template <Warp W>
-  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args) {
-    const int pieces = args.split.pieces;
-    if (!exhausted_) {
-      const int item = claim(warp, state.next_piece, 1);
-      token_ = item / pieces;
-      piece_ = item % pieces;
-      exhausted_ = token_ >= args.routes.tokens;
-    }
-    held_ = !exhausted_;
-    return held_;
+  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args, int count = 1) {
+    if (exhausted_) return false;
+    const int first = claim(warp, state.next_piece, count);
+    token_ = first / args.split.pieces;
+    piece_ = first % args.split.pieces;
+    held_ = max(min(args.pieces_of(args.routes.tokens) - first, count), 0);
+    exhausted_ = held_ == 0;
+    return !exhausted_;
   }
-  SHUTTLE_HD void drop() { held_ = false; }
+  /// The first piece is done.
+  SHUTTLE_HD void drop(const CommonArgs& args) {
+    --held_;
+    piece_ = wrap(piece_ + 1, args.split.pieces);
+    if (piece_ == 0) ++token_;
+  }
 
-  [[nodiscard]] SHUTTLE_HD bool held() const { return held_; }
+  [[nodiscard]] SHUTTLE_HD int held() const { return held_; }
   [[nodiscard]] SHUTTLE_HD int token() const { return token_; }
   [[nodiscard]] SHUTTLE_HD int piece() const { return piece_; }
 
  private:
   int token_ = 0;
   int piece_ = 0;
-  bool held_ = false;
+  int held_ = 0;
   bool exhausted_ = false;
 };
 
@@ -46,7 +49,8 @@ class TokenClaim {
 struct Batch {
   int ring;
   int first;
-  int count;  // 0 when no ring has any left.
+  int count;             // 0 when no ring has any left.
+  bool blocked = false;  // They are not ready, and the warp has not claimed them.
 };
 
 /// Rings `first` to `first + count`, with the pieces and the next unclaimed one of each.
@@ -72,7 +76,8 @@ SHUTTLE_HD Rings window_rings(const B& block, const Context<V>& context, const P
 }
 
 /// Takes a warp through some rings, round-robin. A batch that was not ready stays claimed by the
-/// warp, and comes up again on the next round.
+/// warp, and comes up again on the next round. Meanwhile the warp claims only what looks ready: it
+/// would otherwise hold a batch of every ring, and each would wait for all of its others.
 template <Warp W>
 class RingScheduler {
  public:
@@ -95,12 +100,14 @@ class RingScheduler {
   SHUTTLE_HD Batch next(Ready ready) {
     while (open_) {
       const bool found = advance_to([&](int i) {
-        const int first = held_[i];
-        if (first < 0) return first == kNothing;
-        return ready(rings_.first + i, min(first + batch_, pieces(i)) - 1);
+        if (held_[i] == kClosed) return false;
+        if (held_[i] == kNothing && holding_ == 0) return true;
+        const int first = held_[i] == kNothing ? unclaimed(i).read() : held_[i];
+        return first >= pieces(i) || ready(rings_.first + i, min(first + batch_, pieces(i)) - 1);
       });
       if (!found) advance_to([&](int i) { return held_[i] != kClosed; });
       int first = held_[cursor_];
+      if (first == kNothing && !found) return {rings_.first + cursor_, 0, 1, /*blocked=*/true};
       if (first == kNothing) first = claim(warp_, unclaimed(cursor_), claimed_);
       const int left = pieces(cursor_) - first;
       if (left > 0) {
@@ -139,6 +146,7 @@ class RingScheduler {
   }
 
   SHUTTLE_HD void hold(int first) {
+    holding_ += (first >= 0 ? 1 : 0) - (held_[cursor_] >= 0 ? 1 : 0);
     warp_.sync();
     if (is_leader(warp_)) held_[cursor_] = first;
     warp_.sync();
@@ -165,6 +173,7 @@ class RingScheduler {
   int batch_;
   int claimed_;  // Pieces at once.
   int cursor_;
+  int holding_ = 0;  // The rings in which it has a batch.
   bool open_ = false;
 };
 

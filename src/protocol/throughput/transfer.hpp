@@ -74,6 +74,14 @@ struct Peers {
   // The pieces on the RDMA rings, by node.
   std::array<std::int32_t, V::kNodes> sent;
   std::array<TokenRange, V::kNodes> relayed;
+
+  /// A piece of a row that a local peer has named, or null if it has no such row within reach.
+  [[nodiscard]] SHUTTLE_HD const std::byte* piece_at(int local_rank, const RowSplit& split, int row,
+                                                     int piece) const {
+    const std::byte* x = tensors[local_rank].x;
+    const bool held = x != nullptr && row >= 0 && row < rows[local_rank];
+    return held ? x + split.offset(row, piece) : nullptr;
+  }
 };
 
 /// Whether `rows` rows at `offset`, as a local peer's header gives them, lie in its heap.

@@ -11,7 +11,8 @@
 //   earlier still, and so are finished. A chunk also waits for later pieces, but their own credits
 //   depend only on chunks that ended before them.
 // - A send ring has several readers, and its slot waits for them all. The argument holds for each.
-// - A warp holds one claim per ring, so a full ring never holds up another.
+// - A warp holds one claim per ring, and claims in any ring whose next batch is ready, so a full
+//   ring never holds up another.
 #pragma once
 
 #include <array>
@@ -81,6 +82,9 @@ class Role {
         scratch_(scratch),
         stamp_(context_.state().stamp) {}
 
+  /// The bytes that this thread has counted between ranks.
+  [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
+
  protected:
   /// For the tokens that come from `node`.
   [[nodiscard]] SHUTTLE_HD Ring<V> ring_to(int node, int local_rank) const {
@@ -149,10 +153,10 @@ class Role {
     bool ready;
   };
 
-  [[nodiscard]] SHUTTLE_HD RingScheduler<W> relay_scheduler(int start) const {
+  [[nodiscard]] SHUTTLE_HD RingScheduler<W> relay_scheduler(int start, int run = 1) const {
     const Rings rdma_rings{0, context_.nodes(), peers_.relayed.data(),
                            context_.state().network.next_from_node.data()};
-    return {warp_, rdma_rings, 1, start, scratch_.claims.in_rdma_rings.data()};
+    return {warp_, rdma_rings, 1, start, scratch_.claims.in_rdma_rings.data(), run};
   }
 
   /// Whether each `position_at(local_rank)` that came from the rail peer in `node` is one of its
@@ -175,8 +179,9 @@ class Role {
     };
     const Batch batch = scheduler.next(ready);
     const bool any = batch.count > 0;
-    return {batch.ring, batch.first, any,
-            any && warp_.all(!is_leader(warp_) || ready(batch.ring, batch.first))};
+    return {
+        batch.ring, batch.first, any,
+        any && !batch.blocked && warp_.all(!is_leader(warp_) || ready(batch.ring, batch.first))};
   }
 
   /// Whether the one slot that the whole warp has worked on completes its chunk.
@@ -193,6 +198,7 @@ class Role {
   const Args& args_;
   const Peers<V>& peers_;
   Scratch& scratch_;
+  std::uint64_t traffic_ = 0;
 
  private:
   std::uint64_t stamp_;

@@ -8,6 +8,7 @@
 #include "common/failure.hpp"
 #include "protocol/base/expert_placement.hpp"
 #include "protocol/base/limits.hpp"
+#include "protocol/format/fp8.hpp"
 #include "runtime/health/messages.hpp"
 
 namespace shuttle::runtime {
@@ -74,6 +75,13 @@ inline void expect_ids(const ExpertIds& ids, std::int64_t tokens) {
 
 inline protocol::IdArray<const void> id_array(const ExpertIds& ids) {
   return {ids.data, ids.type == Type::kInt64};
+}
+
+inline void expect_quantisable(Quantization kind, Type type, std::int64_t hidden) {
+  expect(kind <= Quantization::kUe8m0, "the quantisation is unknown; pass a named one");
+  expect(type == Type::kBFloat16, "x is ", name_of(type), "; pass bfloat16 for FP8");
+  expect(hidden % protocol::kGroupChannels == 0, "the hidden size is ", hidden,
+         "; FP8 needs a multiple of ", protocol::kGroupChannels, ", so pad it or send bfloat16");
 }
 
 inline std::int64_t checked_row_bytes(std::int64_t hidden, Type type) {

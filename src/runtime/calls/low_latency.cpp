@@ -58,12 +58,10 @@ LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
   if (request.quantization == Quantization::kNone) {
     result.x = allocate(framework, outputs::kPackedX, sizes, x);
   } else {
-    const bool four_in_a_word = request.quantization == Quantization::kUe8m0;
-    sizes.scale_columns = protocol::ceil_div<std::int64_t>(
-        sizes.hidden, protocol::kGroupChannels * (four_in_a_word ? 4 : 1));
-    result.x = allocate(framework, outputs::kPackedX, sizes, {.dtype = DType::kFloat8E4M3});
-    result.scales = allocate(framework, outputs::kPackedScales, sizes,
-                             {.dtype = four_in_a_word ? DType::kInt32 : DType::kFloat32});
+    const QuantisedLike quantised(request.quantization, sizes.hidden);
+    sizes.scale_columns = quantised.scales.shape[1];
+    result.x = allocate(framework, outputs::kPackedX, sizes, quantised.x);
+    result.scales = allocate(framework, outputs::kPackedScales, sizes, quantised.scales);
   }
   result.counts = allocate(framework, outputs::kCounts, sizes);
   result.source_tokens = allocate(framework, outputs::kPackedSources, sizes);

@@ -104,14 +104,6 @@ protocol::IdArray<const void> checked_ids(const ExpertIds& ids, const LowLatency
   return id_array(ids);
 }
 
-void expect_quantisable(const LowLatencyDispatchInput& input) {
-  expect(input.quantization <= Quantization::kUe8m0,
-         "the quantisation is unknown; pass a named one");
-  expect(input.type == Type::kBFloat16, "x is ", name_of(input.type), "; pass bfloat16 for FP8");
-  expect(input.hidden % protocol::kGroupChannels == 0, "the hidden size is ", input.hidden,
-         "; FP8 needs a multiple of ", protocol::kGroupChannels, ", so pad it or send bfloat16");
-}
-
 }  // namespace
 
 std::size_t staging_bytes_for(const StagingShape& shape) {
@@ -150,7 +142,7 @@ stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHa
       PackedHeader::pack(Field::kWireFormat, static_cast<std::int64_t>(input.quantization));
   args.data_bytes = args.row_bytes;
   if (input.quantization != Quantization::kNone) {
-    expect_quantisable(input);
+    expect_quantisable(input.quantization, input.type, input.hidden);
     expect_array("the output for scales", output.scales, local, 4);
     args.data_bytes = args.hidden;
     args.groups = args.hidden / protocol::kGroupChannels;

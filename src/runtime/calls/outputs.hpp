@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "protocol/base/expert_placement.hpp"
+#include "protocol/format/fp8.hpp"
 #include "runtime/calls/framework.hpp"
 
 namespace shuttle::runtime {
@@ -33,7 +34,7 @@ struct OutputSpec {
   DType dtype;
   std::array<Dim, kMaxDims> dims;  // Those that it lacks are left empty.
   Placing placing = Placing::kOrdinary;
-  bool column_major = false;  // In the last two of three dimensions.
+  bool column_major = false;  // In the last two dimensions.
 };
 
 namespace outputs {
@@ -65,12 +66,15 @@ inline constexpr OutputSpec kCounts{"counts", DType::kInt32, {kLocal}};
 inline constexpr OutputSpec kX{"x", kLikeInput, {kRows, kHidden}, Placing::kHeap};
 inline constexpr OutputSpec kScales{
     "scales", kLikeInput, {kRows, kScaleColumns}, Placing::kHeapIfLarge};
+inline constexpr OutputSpec kColumnMajorScales{
+    "column_major_scales", kLikeInput, {kRows, kScaleColumns}, Placing::kOrdinary, true};
 inline constexpr OutputSpec kIds{"ids", kLikeInput, {kRows, kTopK}};
 inline constexpr OutputSpec kSlotWeights{"slot_weights", DType::kFloat32, {kRows, kTopK}};
 inline constexpr OutputSpec kTokenRows{"token_rows", DType::kInt32, {kRows, kTopK}};
 inline constexpr OutputSpec kRowWeights{"row_weights", DType::kFloat32, {kRows}};
 inline constexpr OutputSpec kSourceTokens{"source_tokens", DType::kInt32, {kRows}};
 inline constexpr OutputSpec kSourceEnds{"source_ends", DType::kInt32, {kRanks, kRanks}};
+inline constexpr OutputSpec kOverflowed{"overflowed", DType::kBool, {}};
 
 // Low-latency dispatch.
 inline constexpr OutputSpec kPackedX{"packed_x", kLikeInput, {kLocal, kRows, kHidden}};
@@ -87,9 +91,9 @@ inline constexpr OutputSpec kIncomplete{"incomplete", DType::kBool, {kTokens}};
 inline constexpr OutputSpec kMasks{"masks", DType::kInt32, {kRanks}};
 
 /// Those that PyTorch's operators return.
-inline constexpr std::array kOfOperators{&kRoutes,       &kCounts,      &kX,           &kScales,
-                                         &kIds,          &kSlotWeights, &kTokenRows,   &kRowWeights,
-                                         &kSourceTokens, &kSums,        &kTokenWeights};
+inline constexpr std::array kOfOperators{
+    &kRoutes,     &kCounts,       &kX,    &kScales,       &kIds,       &kSlotWeights, &kTokenRows,
+    &kRowWeights, &kSourceTokens, &kSums, &kTokenWeights, &kOverflowed};
 
 }  // namespace outputs
 
@@ -103,12 +107,28 @@ inline TensorRef allocate(Framework& framework, const OutputSpec& spec, const Si
   }
   std::int64_t stride = 1;
   for (int i = allocation.dims - 1; i >= 0; --i) {
-    const int dim = spec.column_major && i > 0 ? kMaxDims - i : i;
+    const bool swapped = spec.column_major && i >= allocation.dims - 2;
+    const int dim = swapped ? 2 * allocation.dims - 3 - i : i;
     allocation.strides[dim] = stride;
     stride *= allocation.shape[dim];
   }
+  if (spec.column_major && allocation.dims == 2) {  // TMA needs each column to start on 16 bytes.
+    allocation.strides[1] =
+        protocol::round_up<std::int64_t>(sizes.rows, kRowAlignment / like.item_bytes);
+  }
   return framework.allocate(allocation);
 }
+
+/// What quantised rows and their scales are like, for `allocate`.
+struct QuantisedLike {
+  TensorRef x{.dtype = DType::kFloat8E4M3};
+  TensorRef scales;
+
+  QuantisedLike(Quantization kind, std::int64_t hidden)
+      : scales{.dtype = kind == Quantization::kUe8m0 ? DType::kInt32 : DType::kFloat32,
+               .item_bytes = 4,
+               .shape = {0, protocol::scale_bytes_of(kind, hidden) / 4}} {}
+};
 
 /// The sizes that follow from a communicator and a number of experts.
 inline Sizes sizes_of(const Communicator& communicator, int experts) {

@@ -17,6 +17,7 @@ struct CheckedPayload {
   TensorRef ids;
   TensorRef weights;
   DispatchInput input;
+  bool column_major_scales;
 };
 
 /// Only the size of a scale matters, but its strides count in elements of that size.
@@ -52,7 +53,9 @@ CheckedPayload take_payload(Framework& framework, const Payload& payload, std::i
            .scales = scales ? std::optional(scales_of(framework, scales)) : std::nullopt,
            .ids = ids_if_given(ids),
            .weights = if_given<float>(weights),
-           .backward = payload.backward}};
+           .backward = payload.backward,
+           .quantization = payload.quantization},
+          payload.column_major_scales};
 }
 
 Handle open_handle(Framework& framework, const TensorHandle& handle) {
@@ -74,24 +77,35 @@ Handle open_handle(Framework& framework, const TensorHandle& handle) {
 ReceivedRows allocate_rows(Framework& framework, const CheckedPayload& payload,
                            const Handle& handle, bool is_new) {
   const bool expert_major = handle.order == Order::kExpertMajor;
+  const bool quantises = payload.input.quantization != Quantization::kNone;
+  const QuantisedLike quantised(payload.input.quantization, payload.x.shape[1]);
+  const TensorRef& scales = quantises ? quantised.scales : payload.scales;
   const Sizes sizes{.rows = handle.rows,
                     .hidden = payload.x.shape[1],
-                    .scale_columns = payload.scales.shape[1],
+                    .scale_columns = scales.shape[1],
                     .topk = handle.topk};
   const auto make = [&](bool wanted, const OutputSpec& spec, const TensorRef& like = {}) {
     return wanted ? allocate(framework, spec, sizes, like) : TensorRef{};
   };
-  return {make(true, outputs::kX, payload.x),
-          make(bool{payload.scales}, outputs::kScales, payload.scales),
-          make(payload.ids && !expert_major, outputs::kIds, payload.ids),
-          make(bool{payload.weights}, expert_major ? outputs::kRowWeights : outputs::kSlotWeights),
-          make(is_new && expert_major, outputs::kTokenRows),
-          make(is_new, outputs::kSourceTokens)};
+  return {
+      make(true, outputs::kX, quantises ? quantised.x : payload.x),
+      make(quantises || payload.scales,
+           payload.column_major_scales ? outputs::kColumnMajorScales : outputs::kScales, scales),
+      make(payload.ids && !expert_major, outputs::kIds, payload.ids),
+      make(bool{payload.weights}, expert_major ? outputs::kRowWeights : outputs::kSlotWeights),
+      make(is_new && expert_major, outputs::kTokenRows),
+      make(is_new, outputs::kSourceTokens)};
 }
 
-DispatchOutput output_of(const ReceivedRows& rows) {
-  return {rows.x.data, rows.scales.data, rows.ids.data, rows.weights.as<float>(),
-          rows.source_tokens.as<std::int32_t>()};
+DispatchOutput output_of(const ReceivedRows& rows, const CheckedPayload& payload) {
+  // DLPack gives no reliable stride for a single column, which is the same in both orders.
+  const bool column_major = payload.column_major_scales && rows.scales.shape[1] > 1;
+  return {.x = rows.x.data,
+          .scales = rows.scales.data,
+          .ids = rows.ids.data,
+          .weights = rows.weights.as<float>(),
+          .source_tokens = rows.source_tokens.as<std::int32_t>(),
+          .scale_column_stride = column_major ? rows.scales.strides[1] : 0};
 }
 
 void trim(Framework& framework, ReceivedRows& received, std::int64_t rows) {
@@ -125,7 +139,8 @@ Routing routing_of(const TensorCall& call, const CheckedPayload& payload,
           .defer_counts = true,
           .token_in_rank = if_given<bool>(in_rank),
           .tokens_per_expert = if_given<std::int32_t>(per_expert),
-          .payload = payload.input};
+          .payload = payload.input,
+          .overflow = request.overflow};
 }
 
 }  // namespace
@@ -155,7 +170,7 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
   Communicator& communicator = call.communicator;
   Framework& framework = call.framework;
   const CheckedPayload checked = take_payload(framework, payload, kAnySize, kAnySize);
-  const Routing routing = routing_of(call, checked, request);
+  Routing routing = routing_of(call, checked, request);
 
   Sizes sizes = sizes_of(communicator, request.experts);
   const TensorRef total_counts = take(framework, "the statistics", request.total_counts,
@@ -163,17 +178,20 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
   sizes.route_words = route_words(communicator, routing.tokens, request.experts,
                                   static_cast<int>(checked.ids.shape[1]), request.order);
   const TensorRef routes = allocate(framework, outputs::kRoutes, sizes);
+  DispatchResult result;
+  if (request.overflow == Overflow::kDrop)
+    result.overflowed = allocate(framework, outputs::kOverflowed, sizes);
+  routing.overflowed = result.overflowed.as<bool>();
   Handle handle =
       call.unlocked([&] { return communicator.plan(routing, routes.data, call.launch); });
 
   // From here on the host works while the plan runs.
-  DispatchResult result;
   if (request.counts) result.counts = allocate(framework, outputs::kCounts, sizes);
   if (request.source_ends) result.source_ends = allocate(framework, outputs::kSourceEnds, sizes);
   const auto allocate_and_launch = [&](bool tentative) {
     result.received = allocate_rows(framework, checked, handle, /*is_new=*/true);
     handle.token_rows = result.received.token_rows.as<std::int32_t>();
-    DispatchOutput output = output_of(result.received);
+    DispatchOutput output = output_of(result.received, checked);
     output.counts = result.counts.as<std::int32_t>();
     output.source_ends = result.source_ends.as<std::int32_t>();
     output.total_counts = total_counts.as<std::int32_t>();
@@ -186,7 +204,9 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
     allocate_and_launch(/*tentative=*/false);
   } else {
     const std::int64_t row_bytes = checked.x.shape[1] * checked.x.item_bytes;
-    const auto guessed = guess == nullptr ? std::nullopt : guess->rows(routing, row_bytes);
+    // Trimming would leave column-major scales with another stride than a GEMM expects.
+    const bool guesses = guess != nullptr && !payload.column_major_scales;
+    const auto guessed = guesses ? guess->rows(routing, row_bytes) : std::nullopt;
     if (guessed) {
       handle.rows = *guessed;
       allocate_and_launch(/*tentative=*/true);
@@ -228,7 +248,7 @@ ReceivedRows dispatch_again(const TensorCall& call, const Payload& payload,
   ReceivedRows received = allocate_rows(framework, checked, opened, /*is_new=*/false);
   if (combined)
     received.factor_gradients = allocate(framework, outputs::kRowWeights, {.rows = opened.rows});
-  DispatchOutput output = output_of(received);
+  DispatchOutput output = output_of(received, checked);
   output.clear_spare_rows = payload.clear_spare_rows && handle.has_spare_rows;
   if (factors)
     output.factors = {factors.as<float>(), combined.data, received.factor_gradients.as<float>()};

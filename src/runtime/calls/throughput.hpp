@@ -41,6 +41,8 @@ struct Payload {
   Object weights = nullptr;
   bool backward = false;
   bool clear_spare_rows = false;
+  Quantization quantization = Quantization::kNone;
+  bool column_major_scales = false;
 };
 
 /// As in `RowFactors`.
@@ -61,6 +63,7 @@ struct RoutingRequest {
   // Which copies of the plan's tables to make.
   bool counts = true;
   bool source_ends = false;
+  Overflow overflow = Overflow::kError;
 };
 
 struct ReceivedRows {
@@ -79,6 +82,7 @@ struct DispatchResult {
   TensorHandle handle;
   TensorRef counts;
   TensorRef source_ends;
+  TensorRef overflowed;  // Only if rows may be dropped.
   std::vector<std::int32_t> host_counts;
 };
 

@@ -15,6 +15,7 @@ namespace {
 using Context = protocol::GroupContext;
 using protocol::Field;
 using protocol::kNotInHeap;
+using protocol::throughput::PlanHeader;
 using protocol::throughput::RowSplit;
 
 static_assert(kRowsLimit.max < protocol::throughput::kTooManyRows);
@@ -70,7 +71,9 @@ void shape_ring(const Context& context, protocol::throughput::CommonArgs& common
       protocol::throughput::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
   const int rows = pieces == kNoPieces ? protocol::throughput::kMaxBatch
                                        : pieces * protocol::kPieceBytes / common.split.piece_bytes;
-  common.batch = common.split.pieces > 1 ? 1 : common.ring.batch(rows);
+  const int listed =
+      protocol::throughput::kMaxSummedRows / (common.routes.expert_major ? common.routes.topk : 1);
+  common.batch = common.split.pieces > 1 ? 1 : common.ring.batch(std::min(rows, listed));
 }
 
 bool overlap(const void* first, const void* second, std::int64_t bytes) {
@@ -95,6 +98,11 @@ protocol::throughput::ScaleSource scale_source(const Scales& scales, std::int64_
 
 /// Notes the terms of a payload on which ranks must agree.
 void describe_payload(protocol::CallHeader& header, const DispatchInput& input) {
+  if (input.quantization != Quantization::kNone) {
+    expect_quantisable(input.quantization, input.type, input.hidden);
+    expect(!input.scales, "x is to be quantised but has scales already; pass one or the other");
+  }
+  header[Field::kWireFormat] = static_cast<std::int64_t>(input.quantization);
   header[Field::kType] = static_cast<std::int64_t>(input.type);
   header[Field::kHidden] = input.hidden;
   header[Field::kScaleType] = input.scales ? static_cast<std::int64_t>(input.scales->type) : -1;
@@ -117,6 +125,34 @@ protocol::CallRecord call_record_of(protocol::Operation operation,
 void expect_plans_ids(const ExpertIds& ids, const Handle& handle) {
   expect_ids(ids, handle.tokens);
   expect(handle.experts > 0, "the handle has no number of experts; pass it as plan returned it");
+}
+
+/// Rows that are quantised as they leave travel just as if they had come in E4M3, with scales. Only
+/// their pieces differ: each must have whole groups, and the scales of those.
+void split_quantised(protocol::throughput::DispatchArgs& args, Quantization kind) {
+  const auto piece =
+      static_cast<int>(std::min<std::int64_t>(args.split.row_bytes, protocol::kPieceBytes));
+  args.quantization = kind;
+  args.split.piece_bytes = piece;
+  args.scale_split = {protocol::scale_bytes_of(kind, args.split.row_bytes), args.split.pieces,
+                      static_cast<int>(protocol::scale_bytes_of(kind, piece))};
+}
+
+/// `size` is that of one scale.
+void add_scales_output(protocol::throughput::DispatchArgs& args, const Heap& heap,
+                       std::int64_t rows, int size, const DispatchOutput& output) {
+  const std::int64_t bytes = rows * args.scale_split.row_bytes;
+  expect_array("the output for scales", output.scales, bytes, kRowAlignment);
+  auto* data = static_cast<std::byte*>(output.scales);
+  if (output.scale_column_stride == 0 || bytes == 0) {
+    args.scales_out = protocol::throughput::ScaleArray<std::byte>::packed(data, args.scale_split);
+    args.header.scales_offset = heap.offset_of(data, bytes);
+    return;
+  }
+  expect_range("the scales' column stride", output.scale_column_stride, rows, INT32_MAX);
+  args.scales_out = {data, size, output.scale_column_stride * size, size};
+  // Peers would write them in place word by word, which a link does badly.
+  args.header.scales_offset = kNotInHeap;
 }
 
 /// Fills in what travels in the records, and where it is unpacked to.
@@ -178,10 +214,8 @@ void shape_terms(const Context& context, const Handle& handle, PartialSums parti
 
   shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(),
              args.routes.expert_major ? kSummedPieces : kCopiedPieces);
-  if (by_expert) {  // A batch's terms must fit the ring, and the pusher's list.
-    const int tokens = std::min(args.ring.slots / 4 / per_rank, kMaxTopK / handle.topk);
-    args.batch = std::clamp(tokens, 1, args.batch);
-  }
+  // A batch's terms must fit the ring.
+  args.batch = std::clamp(args.ring.slots / 4 / per_rank, 1, args.batch);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
       context, per_node * args.ring.slot_bytes, protocol::throughput::TermList::words(per_node));
 }
@@ -245,6 +279,14 @@ protocol::throughput::RouteShape route_shape(const Context& context, const Routi
   kAlignmentLimit.check(routing.alignment);
   if (routing.ids) expect_ids(*routing.ids, routing.tokens);
   if (routing.max_rows) kMaxRowsLimit.check(*routing.max_rows);
+  if (routing.overflow != Overflow::kError) {
+    expect(routing.overflow == Overflow::kDrop, "overflow is not one of Overflow");
+    expect(routing.max_rows.has_value(),
+           "rows are to be dropped, but without max_rows all fit; pass max_rows, or leave overflow"
+           " out");
+    expect(!routing.tokens_per_expert,
+           "tokens_per_expert cannot tell of dropped rows; pass ids, which are then counted");
+  }
   if (expert_major) {
     expect(routing.ids && !routing.token_in_rank && !routing.tokens_per_expert,
            "expert-major order routes by expert ids alone; pass them, and no layout");
@@ -284,7 +326,12 @@ protocol::throughput::PlanArgs plan_task(const Context& context, const Routing& 
     std::ignore = checked_row_bytes(routing.payload->hidden, routing.payload->type);
     describe_payload(args.header, *routing.payload);
   }
-  args.header.rows_held = routing.tokens;
+  args.overflowed = routing.overflowed;
+  args.header.*PlanHeader::kTokens = routing.tokens;
+  args.header.*PlanHeader::kRowsKept =
+      routing.overflow == Overflow::kDrop
+          ? routing.max_rows.value_or(0) / shape.alignment * shape.alignment
+          : -1;
   args.header[Field::kExperts] = routing.experts;
   args.header[Field::kTopK] = shape.topk;
   args.header[Field::kOrder] = static_cast<std::int64_t>(routing.order);
@@ -300,25 +347,27 @@ protocol::throughput::DispatchArgs dispatch_task(const Context& context, const H
   const Scales scales = input.scales.value_or(Scales{});
   args.scales = scale_source(scales, handle.tokens);
   const std::int64_t scale_bytes = scales.columns * size_of(scales.type);
-  static_cast<protocol::throughput::CommonArgs&>(args) =
-      common_args(context, handle, input.hidden, input.type, scale_bytes);
+  const bool quantises = input.quantization != Quantization::kNone;
+  if (quantises) expect_quantisable(input.quantization, input.type, input.hidden);
+  static_cast<protocol::throughput::CommonArgs&>(args) = common_args(
+      context, handle, input.hidden, quantises ? Type::kFloat8E4M3 : input.type, scale_bytes);
   args.scale_split = RowSplit::into(scale_bytes, args.split.pieces);
+  if (quantises) split_quantised(args, input.quantization);
   describe_payload(args.header, input);
   args.call_record = call_record_of(protocol::Operation::kDispatch, args.header, args.routes);
 
   expect_array("x", input.x, handle.tokens, kRowAlignment);
   expect_array("the output", output.x, handle.rows, kRowAlignment);
-  expect_array("the output for scales", output.scales, handle.rows * scale_bytes, kRowAlignment);
   args.x = static_cast<const std::byte*>(input.x);
   args.x_out = static_cast<std::byte*>(output.x);
-  args.scales_out = static_cast<std::byte*>(output.scales);
+  add_scales_output(args, heap, handle.rows, size_of(scales.type), output);
   add_records(args, handle, input, output);
 
-  args.header.scales_offset = heap.offset_of(output.scales, handle.rows * scale_bytes);
   args.header.x_offset = heap.offset_of(output.x, handle.rows * args.split.row_bytes);
   // Only the receiver can write a token to several rows, or weigh it.
   if (args.routes.expert_major || output.factors) args.header.x_offset = kNotInHeap;
-  if (output.factors) add_factors(args, handle, input.type, *output.factors);
+  if (output.factors)
+    add_factors(args, handle, quantises ? Type::kFloat8E4M3 : input.type, *output.factors);
   shape_rings(context, args);
   return args;
 }

@@ -3,8 +3,8 @@
 
 #include <array>
 #include <cstddef>
-#include <vector>
 
+#include "backend/cpu/quantise.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/base/limits.hpp"
 #include "schedule/hooks.hpp"
@@ -21,7 +21,17 @@ class LateMover {
 
   template <typename To>
   void scatter(int count, To to) const {
-    for (int i = 0; i < count; ++i) tma_store(to(i), fetched_, bytes_);
+    for (int i = 0; i < count; ++i) {
+      if (std::byte* row = to(i)) tma_store(row, fetched_, bytes_);
+    }
+  }
+
+  template <typename To>
+  void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
+                   std::byte* scales) {
+    fetch(result_.data(), bytes);
+    cpu::quantise_piece(kind, from, bytes, result_.data(), scales);
+    scatter(count, to);
   }
 
   template <typename From, typename To>
@@ -46,24 +56,13 @@ class LateMover {
     cpu::weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
-  template <typename From>
-  static void sum(Type type, int count, int bytes, From from, std::byte* to) {
-    weighted_sum(type, count, bytes, from, [](int /*i*/) { return 1.0F; }, to);
-  }
-
-  template <typename From, typename Factor>
-  static void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
-                           std::byte* to) {
-    std::vector<const std::byte*> terms(count);
-    std::vector<float> factors(count);
-    for (int i = 0; i < count; ++i) {
-      terms[i] = from(i);
-      factors[i] = factor(i);
-    }
-    std::array<std::byte, protocol::kPieceBytes> total;
+  template <typename SummandAt>
+  void sum(Type type, int count, int bytes, SummandAt summand_at, int in_subtotal) {
     step();
-    cpu::sum_rows(type, terms, bytes, total.data(), factors.data());
-    tma_store(to, total.data(), bytes);
+    summer_.run(type, count, bytes, summand_at, in_subtotal, [&](std::byte* to, auto add) {
+      add(result_.data());
+      tma_store(to, result_.data(), bytes);
+    });
   }
 
   static void acquire() { step(); }
@@ -72,6 +71,8 @@ class LateMover {
  private:
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;
+  cpu::Summer summer_;
+  std::array<std::byte, protocol::kPieceBytes> result_;
 };
 
 }  // namespace shuttle::test::schedule

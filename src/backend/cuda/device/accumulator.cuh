@@ -15,13 +15,10 @@ namespace shuttle::cuda_backend {
 
 using protocol::kVectorBytes;
 
-/// In place of a weight, so that a plain sum has no multiplication.
-struct Unweighted {};
-
 template <Type kType>
 class Accumulator {
  public:
-  __device__ void add(const uint4& vector, Unweighted /*weight*/) {
+  __device__ void add(const uint4& vector) {
     for_values(vector, [](float& total, float value) { total += value; });
   }
   __device__ void add(const uint4& vector, float weight) {

@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/cuda/device/accumulator.cuh"
+#include "backend/cuda/device/column_sum.cuh"
+#include "backend/cuda/device/quantise.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/tma.cuh"
 #include "backend/cuda/device/weigh.cuh"
@@ -41,6 +42,12 @@ class TmaMover {
   template <typename To>
   __device__ void scatter(int count, To to) {
     store_pieces(count, bytes_, 0, to);
+  }
+
+  template <typename To>
+  __device__ static void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count,
+                                     To to, std::byte* scales) {
+    scatter_quantised(kind, from, bytes, count, to, scales);
   }
 
   template <typename From, typename To>
@@ -78,17 +85,12 @@ class TmaMover {
     weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
-  template <typename From>
-  __device__ void sum(Type type, int count, int bytes, From from, std::byte* to) {
-    weighted_sum(type, count, bytes, from, [](int /*i*/) { return Unweighted{}; }, to);
-  }
-
-  template <typename From, typename Factor>
-  __device__ void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
-                               std::byte* to) {
+  template <typename SummandAt>
+  __device__ void sum(Type type, int count, int bytes, SummandAt summand_at, int in_subtotal) {
     reclaim_buffer();
-    with_accumulator(
-        type, [&](auto empty) { sum_slices<decltype(empty)>(count, bytes, from, factor, to); });
+    with_accumulator(type, [&](auto empty) {
+      sum_slices<decltype(empty)>(count, bytes, summand_at, in_subtotal);
+    });
   }
 
   __device__ void acquire() const {
@@ -108,7 +110,7 @@ class TmaMover {
   [[nodiscard]] __device__ std::byte* buffer() const { return storage_.buffer.data(); }
 
   /// Waits until the warp's earlier stores have read the buffer. Its own loads from there are all
-  /// in `add_slice`, which has fenced them.
+  /// in `read_slice`, which has fenced them.
   __device__ void reclaim_buffer() const {
     if (drives()) tma::await_stores_read();
     Warp::sync();
@@ -134,29 +136,34 @@ class TmaMover {
   __device__ void store_pieces(int count, int bytes, int stride, To to) {
     await_slice(0);
     if (drives()) {
-      for (int i = 0; i < count && bytes > 0; ++i) tma::store(to(i), buffer() + i * stride, bytes);
+      for (int i = 0; i < count && bytes > 0; ++i) {
+        if (std::byte* row = to(i)) tma::store(row, buffer() + i * stride, bytes);
+      }
       tma::commit_stores();
     }
     Warp::sync();
   }
 
-  /// Walks the piece in columns one slice wide, and each column row by row. The queue runs ahead of
-  /// the additions in that same order, and a slice is asked for again as soon as it has been added.
-  template <typename Totals, typename From, typename Factor>
-  __device__ void sum_slices(int count, int bytes, From from, Factor factor, std::byte* to) {
+  /// Walks the pieces in columns one slice wide, and each column through all summands. The queue
+  /// runs ahead in that same order, and a slice is asked for again as soon as it has been read.
+  template <typename Totals, typename SummandAt>
+  __device__ void sum_slices(int count, int bytes, SummandAt summand_at, int in_subtotal) {
     int ahead_column = count == 0 ? bytes : 0;
-    int ahead_row = 0;
+    int ahead = 0;
     const auto request = [&](int slice) {
-      if (ahead_column >= bytes) return;
-      if (drives()) {
-        const int width = min(kSliceBytes, bytes - ahead_column);
-        tma::expect(storage_.barriers[slice], width);
-        tma::load(buffer() + slice * kSliceBytes, from(ahead_row) + ahead_column, width,
-                  storage_.barriers[slice]);
-      }
-      if (++ahead_row == count) {
-        ahead_row = 0;
-        ahead_column += kSliceBytes;
+      for (bool asked = false; !asked && ahead_column < bytes;) {
+        const std::byte* from = summand_at(ahead).from;
+        asked = from != nullptr;
+        if (asked && drives()) {
+          const int width = min(kSliceBytes, bytes - ahead_column);
+          tma::expect(storage_.barriers[slice], width);
+          tma::load(buffer() + slice * kSliceBytes, from + ahead_column, width,
+                    storage_.barriers[slice]);
+        }
+        if (++ahead == count) {
+          ahead = 0;
+          ahead_column += kSliceBytes;
+        }
       }
     };
 #pragma unroll 1
@@ -164,42 +171,33 @@ class TmaMover {
 
     int slice = 0;
     for (int column = 0; column < bytes; column += kSliceBytes) {
-      std::array<Totals, kVectorsPerSlice> totals{};
+      ColumnSum<Totals, kVectorsPerSlice> sum(column, bytes);
 #pragma unroll 1
-      for (int row = 0; row < count; ++row) {
-        const auto weight = factor(row);
-        await_slice(slice);
-        add_slice(slice, weight, totals);
-        request(slice);
-        slice = slice + 1 == kSlices ? 0 : slice + 1;
+      for (int i = 0; i < count; ++i) {
+        const protocol::throughput::Summand summand = summand_at(i);
+        auto vectors = sum.subtotal();
+        if (summand.from != nullptr) {
+          vectors = read_slice(slice);
+          request(slice);
+          slice = slice + 1 == kSlices ? 0 : slice + 1;
+        }
+        sum.add(vectors, summand, i + 1 == in_subtotal);
       }
-      store_totals(totals, bytes - column, to + column);
     }
   }
 
-  /// Past the end of a short slice this adds stale bytes, to totals that are never stored.
-  template <typename Weight, typename Totals>
-  __device__ void add_slice(int slice, Weight weight,
-                            std::array<Totals, kVectorsPerSlice>& totals) const {
-    const auto* vectors = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
+  /// Past the end of a short slice this gives stale bytes, whose totals are never stored.
+  __device__ std::array<uint4, kVectorsPerSlice> read_slice(int slice) {
+    await_slice(slice);
+    const auto* shared = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
+    std::array<uint4, kVectorsPerSlice> vectors{};
 #pragma unroll
-    for (int v = 0; v < kVectorsPerSlice; ++v) {
-      const uint4 vector = vectors[v * kWarpSize + Warp::thread_rank()];
-      totals[v].add(vector, weight);
-    }
+    for (int v = 0; v < kVectorsPerSlice; ++v)
+      vectors[v] = shared[v * kWarpSize + Warp::thread_rank()];
     // Every thread's loads must be ordered before the next TMA copy into the buffer.
     tma::fence_shared();
     Warp::sync();
-  }
-
-  template <typename Totals>
-  __device__ static void store_totals(const std::array<Totals, kVectorsPerSlice>& totals, int bytes,
-                                      std::byte* to) {
-#pragma unroll
-    for (int v = 0; v < kVectorsPerSlice; ++v) {
-      const int at = (v * kWarpSize + Warp::thread_rank()) * kVectorBytes;
-      if (at < bytes) __stcg(reinterpret_cast<uint4*>(to + at), totals[v].rounded());
-    }
+    return vectors;
   }
 
   Storage& storage_;

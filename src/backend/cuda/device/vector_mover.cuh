@@ -5,7 +5,8 @@
 #include <array>
 #include <cstddef>
 
-#include "backend/cuda/device/accumulator.cuh"
+#include "backend/cuda/device/column_sum.cuh"
+#include "backend/cuda/device/quantise.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/weigh.cuh"
 
@@ -30,8 +31,16 @@ class VectorMover {
     for (int at = own_offset(); at < bytes_; at += kDepth * kWarpBytes) {
       const auto vectors = load<kDepth>(fetched_, at, bytes_);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) store(to(i), at, bytes_, vectors);
+      for (int i = 0; i < count; ++i) {
+        if (std::byte* row = to(i)) store(row, at, bytes_, vectors);
+      }
     }
+  }
+
+  template <typename To>
+  __device__ static void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count,
+                                     To to, std::byte* scales) {
+    scatter_quantised(kind, from, bytes, count, to, scales);
   }
 
   template <typename From, typename To>
@@ -53,15 +62,10 @@ class VectorMover {
   }
 
   template <typename From, typename To>
-  __device__ static void fan_out(int count, int bytes, From from, int copies, To to) {
+  __device__ void fan_out(int count, int bytes, From from, int copies, To to) {
     for (int i = 0; i < count; ++i) {
-      for (int at = own_offset(); at < bytes; at += kDepth * kWarpBytes) {
-        const auto vectors = load<kDepth>(from(i), at, bytes);
-#pragma unroll 1
-        for (int k = 0; k < copies; ++k) {
-          if (std::byte* row = to(i, k)) store(row, at, bytes, vectors);
-        }
-      }
+      fetch(from(i), bytes);
+      scatter(copies, [&](int k) { return to(i, k); });
     }
   }
 
@@ -71,16 +75,11 @@ class VectorMover {
     weigh_piece(type, from, bytes, count, row_at, take_dot);
   }
 
-  template <typename From>
-  __device__ static void sum(Type type, int count, int bytes, From from, std::byte* to) {
-    weighted_sum(type, count, bytes, from, [](int /*i*/) { return Unweighted{}; }, to);
-  }
-
-  template <typename From, typename Factor>
-  __device__ static void weighted_sum(Type type, int count, int bytes, From from, Factor factor,
-                                      std::byte* to) {
-    with_accumulator(type,
-                     [&](auto empty) { sum_as<decltype(empty)>(count, bytes, from, factor, to); });
+  template <typename SummandAt>
+  __device__ static void sum(Type type, int count, int bytes, SummandAt summand_at,
+                             int in_subtotal) {
+    with_accumulator(
+        type, [&](auto empty) { sum_as<decltype(empty)>(count, bytes, summand_at, in_subtotal); });
   }
 
   __device__ static void acquire() {}
@@ -118,29 +117,29 @@ class VectorMover {
     }
   }
 
-  /// Loads from several rows at once, and then adds them in order.
-  template <typename Totals, typename From, typename Factor>
-  __device__ static void sum_as(int count, int bytes, From from, Factor factor, std::byte* to) {
+  /// Loads from several pieces at once, and then adds them in order.
+  template <typename Totals, typename SummandAt>
+  __device__ static void sum_as(int count, int bytes, SummandAt summand_at, int in_subtotal) {
     constexpr int kWide = 2;
-    constexpr int kRows = kDepth / kWide;
-    for (int at = own_offset(); at < bytes; at += kWide * kWarpBytes) {
-      std::array<Totals, kWide> totals{};
+    constexpr int kPieces = kDepth / kWide;
+    for (int column = 0; column < bytes; column += kWide * kWarpBytes) {
+      ColumnSum<Totals, kWide> sum(column, bytes);
 #pragma unroll 1
-      for (int first = 0; first < count; first += kRows) {
-        std::array<std::array<uint4, kWide>, kRows> rows{};
+      for (int first = 0; first < count; first += kPieces) {
+        std::array<std::array<uint4, kWide>, kPieces> loaded{};
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) {
-          if (first + row < count) rows[row] = load<kWide>(from(first + row), at, bytes);
+        for (int i = 0; i < kPieces; ++i) {
+          const std::byte* from = first + i < count ? summand_at(first + i).from : nullptr;
+          if (from != nullptr) loaded[i] = load<kWide>(from, column + own_offset(), bytes);
         }
-        // A row past the last is zeros, and a total that began at +0 is never -0: no bit changes.
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) {
-          const auto weight = first + row < count ? factor(first + row) : decltype(factor(0)){};
-          totals[0].add(rows[row][0], weight);
-          totals[1].add(rows[row][1], weight);
+        for (int i = 0; i < kPieces; ++i) {
+          if (first + i >= count) break;
+          const protocol::throughput::Summand summand = summand_at(first + i);
+          if (summand.from == nullptr) loaded[i] = sum.subtotal();
+          sum.add(loaded[i], summand, first + i + 1 == in_subtotal);
         }
       }
-      store(to, at, bytes, std::array{totals[0].rounded(), totals[1].rounded()});
     }
   }
 

@@ -9,6 +9,9 @@
 
 namespace shuttle::protocol::throughput {
 
+/// The most top-k slots that the tokens of an expert-major batch may have.
+inline constexpr int kMaxSummedRows = 2 * kMaxTopK;
+
 /// What follows the piece in a slot of combine's rings.
 struct SlotMeta {
   static constexpr std::int32_t kInSlot = -1;

@@ -1,5 +1,5 @@
 // Collects the parts of one piece of a token from its ranks in this node: in place where they can
-// be reached, and otherwise from a ring.
+// be reached, and otherwise from a ring. This rank's own rows are always read in place.
 #pragma once
 
 #include <array>
@@ -7,8 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "protocol/throughput/combine/arguments.hpp"
-#include "protocol/throughput/worker.hpp"
+#include "protocol/throughput/combine/row_reader.hpp"
 
 namespace shuttle::protocol::throughput {
 
@@ -17,7 +16,7 @@ template <Variant V>
 struct CombineScratch {
   /// One local peer's part of the current piece.
   struct Part {
-    const std::byte* x;
+    const std::byte* x;  // Null if it is this rank's, and has yet to be weighed or summed.
     std::int16_t local_rank;
     std::int16_t sum_order;
     std::int32_t index;  // In the ring from it, or -1 if there is none.
@@ -25,8 +24,7 @@ struct CombineScratch {
 
   PerLocalRank<Part> parts;
   WarpClaims<V> claims;
-  std::array<std::int32_t, kMaxTopK> rows;
-  std::array<float, kMaxTopK> factors;  // Of those rows.
+  RowList listed;
 };
 
 template <Warp W, Mover M, Variant V>
@@ -55,17 +53,14 @@ SHUTTLE_HD void sort_by_sum_order(const W& warp, Item* items, int count) {
 }
 
 template <Warp W, Mover M, Variant V>
-class Collector : protected CombineRole<W, M, V> {
-  using Base = CombineRole<W, M, V>;
-
- public:
-  [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
+class Collector : public RowReader<W, M, V, CombineScratch<V>> {
+  using Base = RowReader<W, M, V, CombineScratch<V>>;
 
  protected:
   using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_from, Base::scratch_,
-      Base::there, Base::warp_;
+      Base::there, Base::traffic_, Base::warp_;
 
-  SHUTTLE_HD explicit Collector(const Base& role) : Base(role) {}
+  SHUTTLE_HD explicit Collector(const CombineRole<W, M, V>& role) : Base(role) {}
 
   /// Lists the parts in the order of the sum. `entry_at(local_rank)` finds the token at that local
   /// peer; its source is in `node`.
@@ -76,6 +71,8 @@ class Collector : protected CombineRole<W, M, V> {
     bool reordered = false;
     node_ = node;
     listed_bytes_ = 0;
+    const int own = entry_at(context_.local_rank()).position();
+    own_token_ = own < 0 ? -1 : there(node, context_.local_rank()).first + own;
     parts_ = compact(
         warp_, context_.local_ranks(),
         [&](int local_rank) {
@@ -87,10 +84,12 @@ class Collector : protected CombineRole<W, M, V> {
           const TokenRange& token_range = there(node, local_rank);
           const std::byte* x = peers_.tensors[local_rank].x;
           const int index = token_range.pieces > 0 ? position * args_.split.pieces + piece : -1;
-          const bool in_place = x != nullptr && !args_.routes.expert_major;
-          part(i) = {in_place ? x + args_.split.offset(token_range.first + position, piece)
-                              : ring_from(node, local_rank).slot(index),
-                     static_cast<std::int16_t>(local_rank),
+          if (x != nullptr && !args_.routes.expert_major) {
+            x += args_.split.offset(token_range.first + position, piece);
+          } else {
+            x = index < 0 ? nullptr : ring_from(node, local_rank).slot(index);
+          }
+          part(i) = {x, static_cast<std::int16_t>(local_rank),
                      static_cast<std::int16_t>(entry.sum_order()), index};
           uses_ring |= index >= 0;
           reordered |= entry.sum_order() != 0;
@@ -118,12 +117,28 @@ class Collector : protected CombineRole<W, M, V> {
   [[nodiscard]] SHUTTLE_HD int parts() const { return parts_; }
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int i) const { return part(i).x; }
 
-  SHUTTLE_HD void add_parts(int piece, std::byte* to) {
-    mover_.sum(args_.type, parts_, args_.split.bytes(piece), [&](int i) { return row(i); }, to);
+  /// Adds `biases` of the call's, at `offset` in them, and then the parts. This rank's own rows are
+  /// first added and rounded, as they would be for a peer.
+  SHUTTLE_HD void add_parts(int piece, std::byte* to, int biases = 0, std::int64_t offset = 0) {
+    const bool folds = own_token_ >= 0 && (args_.routes.expert_major || args_.rank_weighs);
+    const int own = folds ? this->list_summed_rows(own_token_, 1) : 0;
+    const int first_part = own + biases;
+    const int count = max(first_part + parts_, 1);
+    const auto summand = [&](int i) -> Summand {
+      if (i < own) return {this->listed_piece(i, piece), this->listed().factors[i]};
+      std::byte* const end = i + 1 == count ? to : nullptr;
+      if (i < first_part) return {args_.bias[i - own] + offset, 1, end};
+      return {parts_ == 0 ? nullptr : row(i - first_part), 1, end};
+    };
+    mover_.sum(args_.type, count, args_.split.bytes(piece), summand, own);
   }
   [[nodiscard]] SHUTTLE_HD float total_weight(int slot) const {
     float total = 0;
-    for (int i = 0; i < parts_; ++i) total += meta(i).weights[slot];
+    for (int i = 0; i < parts_; ++i) {
+      total += part(i).local_rank == context_.local_rank()
+                   ? this->own_weight(std::int64_t{own_token_} * args_.topk + slot)
+                   : meta(i).weights[slot];
+    }
     return total;
   }
 
@@ -153,21 +168,18 @@ class Collector : protected CombineRole<W, M, V> {
   /// that its rank does not have, or -1.
   SHUTTLE_HD int follow_meta(int piece) {
     return first_unready(warp_, parts_, [&](int i) {
-      const int number = meta(i).row;
-      const Tensors& tensors = peers_.tensors[part(i).local_rank];
+      const int number = part(i).index < 0 ? SlotMeta::kInSlot : meta(i).row;
       if (number == SlotMeta::kInSlot) return true;
-      if (tensors.x == nullptr || number < 0 || number >= peers_.rows[part(i).local_rank])
-        return false;
-      part(i).x = tensors.x + args_.split.offset(number, piece);
-      return true;
+      part(i).x = peers_.piece_at(part(i).local_rank, args_.split, number, piece);
+      return part(i).x != nullptr;
     });
   }
 
   int node_ = 0;
   int parts_ = 0;
+  int own_token_ = -1;  // Among those that this rank received, if it has a part.
   bool any_ring_ = false;
   int listed_bytes_ = 0;  // This thread's part of what comes from other ranks.
-  std::uint64_t traffic_ = 0;
 };
 
 }  // namespace shuttle::protocol::throughput

@@ -42,8 +42,7 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
     return call.header_message(context.local_peer(local_rank)).header.x_offset;
   };
   const auto uses_ring = [&](int target, int relay) {
-    if (kTerms || args.needs_meta()) return true;
-    return target == relay ? args.rank_weighs : offset_at(target) == kNotInHeap;
+    return kTerms || (target != relay && (args.needs_meta() || offset_at(target) == kNotInHeap));
   };
   const auto reach = [&](int local_rank) -> Tensors {
     if (local_rank == context.local_rank() && !args.rank_weighs)
@@ -61,7 +60,7 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
   const Role<W, M, V, CombineArgs, Scratch> role(warp, mover, call, args, peers, scratch);
   std::conditional_t<kTerms, TermReducer<W, M, V>, Reducer<W, M, V>> reducer(role);
   std::conditional_t<kTerms, TermPusher<W, M, V>, Pusher<W, M, V>> pusher(
-      role, window_rings(block, context, peers), start);
+      role, window_rings(block, context, peers), args.batch, start);
   if (context.spans_nodes()) {
     open_rdma_rings(warp, context, reducer);
     std::conditional_t<kTerms, TermRelay<W, M, V>, NodeReducer<W, M, V>> relay(role, start);

@@ -19,7 +19,7 @@ class Reducer : public Collector<W, M, V> {
   SHUTTLE_HD explicit Reducer(const CombineRole<W, M, V>& role) : Base(role) {}
 
   SHUTTLE_HD Step step() {
-    const bool fresh = !claim_.held();
+    const bool fresh = claim_.held() == 0;
     if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
     if (context_.spans_nodes()) {
       if (fresh) list_nodes();
@@ -36,12 +36,12 @@ class Reducer : public Collector<W, M, V> {
     if (context_.spans_nodes()) {
       add_nodes();
     } else {
-      add_rows(parts(), [&](int i) { return row(i); });
+      this->add_parts(claim_.piece(), args_.x_out + offset(), args_.biases, offset());
       add_weights([&](int slot) { return this->total_weight(slot); });
     }
     this->release_parts();
     if (context_.spans_nodes()) request_next_laps();
-    claim_.drop();
+    claim_.drop(args_);
     return Step::moved();
   }
 
@@ -100,16 +100,6 @@ class Reducer : public Collector<W, M, V> {
     return own;
   }
 
-  template <typename RowAt>
-  SHUTTLE_HD void add_rows(int count, RowAt row_at) {
-    const std::int64_t at = offset();
-    const int biases = args_.biases;
-    mover_.sum(
-        args_.type, biases + count, args_.split.bytes(claim_.piece()),
-        [&](int i) { return i < biases ? args_.bias[i] + at : row_at(i - biases); },
-        args_.x_out + at);
-  }
-
   template <typename Total>
   SHUTTLE_HD void add_weights(Total total) const {
     for (const int slot : strided(warp_, claim_.piece() == 0 ? args_.topk : 0)) {
@@ -121,7 +111,8 @@ class Reducer : public Collector<W, M, V> {
   /// the token lives. It is kept in the output meanwhile, which is safe because a mover reads all
   /// terms of an element before it writes that element.
   SHUTTLE_HD void add_nodes() {
-    if (parts() > 1) {
+    const bool added = parts() > 1 || (parts() == 1 && row(0) == nullptr);
+    if (added) {
       this->add_parts(claim_.piece(), args_.x_out + offset());
       mover_.flush();
       mover_.acquire();
@@ -133,10 +124,17 @@ class Reducer : public Collector<W, M, V> {
       const Hop& one = hop(term < own ? term : term - (terms - hops_));
       return rdma_ring_from(one.node).slot(one.index);
     };
-    add_rows(terms, [&](int term) -> const std::byte* {
+    const auto row_of = [&](int term) -> const std::byte* {
+      if (term < 0) return args_.bias[term + args_.biases] + offset();
+      if (terms == 0) return nullptr;
       if (!is_own(term)) return slot_of(term);
-      return parts() > 1 ? args_.x_out + offset() : row(0);
-    });
+      return added ? args_.x_out + offset() : row(0);
+    };
+    const int count = max(args_.biases + terms, 1);
+    const auto summand = [&](int i) -> Summand {
+      return {row_of(i - args_.biases), 1, i + 1 == count ? args_.x_out + offset() : nullptr};
+    };
+    mover_.sum(args_.type, count, args_.split.bytes(claim_.piece()), summand, 0);
     add_weights([&](int slot) {
       float total = 0;
       for (const int term : range(terms)) {

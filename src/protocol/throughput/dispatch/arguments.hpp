@@ -4,11 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/base/vector_access.hpp"
 #include "protocol/throughput/transfer.hpp"
 
 namespace shuttle::protocol::throughput {
 
-/// The most rows that a Receiver writes in one step.
+/// The most rows that a role writes on its own rank in one step.
 inline constexpr int kMaxBatchRows = 4 * kMaxTopK;
 
 /// A token's small data for a rank that receives in place, as 32-bit words: its slots' local
@@ -26,19 +27,32 @@ struct RecordShape {
   [[nodiscard]] SHUTTLE_HD constexpr int bytes() const { return words() * 4; }
 };
 
-/// Scales of any strides, read in units of the widest size that they allow.
-struct ScaleSource {
-  const std::byte* data;
+/// Scales of any strides. A row of them is a sequence of units, of the widest size that those
+/// allow.
+template <typename Byte>
+struct ScaleArray {
+  Byte* data;
   std::int64_t row_stride;   // In bytes.
   std::int64_t unit_stride;  // In bytes.
   int unit;
 
-  /// Those of a token, from the byte that is `offset` into a row of them once they are packed.
-  [[nodiscard]] SHUTTLE_HD ScaleSource from(int token, std::int64_t offset) const {
-    const int units = static_cast<int>(offset) >> lowest_bit(unit);
-    return {data + token * row_stride + units * unit_stride, row_stride, unit_stride, unit};
+  /// Row-major, with no gaps.
+  SHUTTLE_HD static ScaleArray packed(Byte* data, const RowSplit& split) {
+    const int unit = widest_unit(split.row_bytes | split.piece_bytes);
+    return {data, split.row_bytes, unit, unit};
+  }
+
+  /// The byte that is `offset` into a row once that is packed.
+  [[nodiscard]] SHUTTLE_HD Byte* at(std::int64_t row, std::int64_t offset) const {
+    return data + row * row_stride + (offset >> lowest_bit(unit)) * unit_stride +
+           (offset & (unit - 1));
+  }
+  /// The rest of that row, from a whole unit on.
+  [[nodiscard]] SHUTTLE_HD ScaleArray from(std::int64_t row, std::int64_t offset) const {
+    return {at(row, offset), row_stride, unit_stride, unit};
   }
 };
+using ScaleSource = ScaleArray<const std::byte>;
 
 /// One top-k slot of a token. Its target is a local expert or, in expert-major order, a row. A slot
 /// that repeats an earlier slot's row has it `flipped`.
@@ -85,12 +99,14 @@ struct DispatchArgs : CommonArgs {
   std::int64_t records_offset;  // In the window, after the send rings.
 
   const std::byte* x;
+  Quantization
+      quantization;  // With one, `split` is of the E4M3 rows, and `x` has twice their size.
   ScaleSource scales;
   IdArray<const void> ids;       // Rank-major only.
   const std::uint32_t* weights;  // FP32 bits, or null.
 
   std::byte* x_out;
-  std::byte* scales_out;
+  ScaleArray<std::byte> scales_out;
   IdArray<void> ids_out;
   std::uint32_t* weights_out;
   std::int32_t* sources_out;
@@ -116,6 +132,12 @@ struct DispatchArgs : CommonArgs {
   /// The most rows that a token has on one rank.
   [[nodiscard]] SHUTTLE_HD int fan_out() const { return routes.expert_major ? record.topk : 1; }
 
+  /// A row's factor has one gradient, to which its pieces must be added in order. So with factors
+  /// one warp claims all the pieces of a token, and takes them one by one.
+  [[nodiscard]] SHUTTLE_HD int batches_per_claim() const {
+    return factors == nullptr ? 1 : split.pieces;
+  }
+
   // A slot holds a piece of the row, the same piece of the scales, and the TokenMeta.
   [[nodiscard]] SHUTTLE_HD int scales_in_slot() const { return split.piece_bytes; }
   [[nodiscard]] SHUTTLE_HD int meta_in_slot() const {
@@ -126,7 +148,8 @@ struct DispatchArgs : CommonArgs {
   }
 
   /// Whether peers write this rank's rows in place. Its window then also holds one record
-  /// per received token and, after those, the scales if their tensor is not in the heap.
+  /// per received token and, after those, the scales if their tensor is column-major or not in the
+  /// heap.
   template <Variant V>
   [[nodiscard]] SHUTTLE_HD bool receives_in_place(const Context<V>& context) const {
     const Summary& summary = *routes.summary;

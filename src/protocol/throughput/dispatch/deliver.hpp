@@ -6,7 +6,7 @@
 
 #include "protocol/base/vector_access.hpp"
 #include "protocol/throughput/dispatch/arguments.hpp"
-#include "protocol/throughput/plan.hpp"
+#include "protocol/throughput/plan/plan.hpp"
 
 namespace shuttle::protocol::throughput {
 
@@ -18,6 +18,16 @@ SHUTTLE_HD void mark_unused(const C& threads, const DispatchArgs& args, std::int
   fill(threads, args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4), first, last, kPoison);
   fill(threads, args.weights_out, args.routes.expert_major ? 4 : topk * 4, first, last, weight);
   fill(threads, args.sources_out, 4, first, last, kPoison);
+}
+
+/// Sets the scales of rows `first` to `last` to bytes of `value`.
+template <ThreadSet C>
+SHUTTLE_HD void fill_scales(const C& threads, const DispatchArgs& args, std::int64_t first,
+                            std::int64_t last, std::uint8_t value) {
+  const ScaleArray<std::byte>& scales = args.scales_out;
+  // Row-major scales are as one column of whole rows.
+  for (std::int64_t at = 0; at < args.scale_split.row_bytes; at += scales.row_stride)
+    fill(threads, scales.at(0, at), scales.row_stride, first, last, value);
 }
 
 /// Clears rows `first` to `last` in the outputs that experts compute with. If they lie past a
@@ -33,14 +43,14 @@ SHUTTLE_HD void clear_rows(const C& threads, const DispatchArgs& args, std::int6
   const std::int64_t topk = args.record.topk;
   const Output slots = expert_major ? Output{args.token_rows.rows, topk * 4}
                                     : Output{args.ids_out.data, topk * (args.ids_out.wide ? 8 : 4)};
-  const std::array<Output, 6> outputs{{{args.x_out, args.split.row_bytes},
-                                       {args.scales_out, args.scale_split.row_bytes},
+  const std::array<Output, 5> outputs{{{args.x_out, args.split.row_bytes},
                                        {args.factor_gradients, 4},
                                        {args.weights_out, expert_major ? 4 : topk * 4},
                                        {args.sources_out, 4},
                                        slots}};
+  fill_scales(threads, args, first, last, kZeros);
   SHUTTLE_NO_UNROLL
-  for (int i = 0; i < (past_result ? 6 : 3); ++i)
+  for (int i = 0; i < (past_result ? 5 : 2); ++i)
     fill(threads, outputs[i].data, outputs[i].row_bytes, first, last, kZeros);
 }
 
@@ -60,6 +70,28 @@ SHUTTLE_HD void clear_padding(const B& block, int rank, const DispatchArgs& args
   }
 }
 
+/// Consecutive threads write consecutive units, whichever way those run in the result.
+template <Variant V>
+SHUTTLE_HD void unpack_scales(const Grid& grid, const Context<V>& context,
+                              const DispatchArgs& args) {
+  const std::byte* staged = args.staged_scales(context, context.local_rank());
+  const ScaleArray<std::byte>& out = args.scales_out;
+  const auto row_bytes = static_cast<int>(args.scale_split.row_bytes);
+  const int rows = args.routes.summary->rows_in;
+  const bool row_major = out.row_stride == row_bytes;
+  with_unit(row_major ? widest_unit(rows * row_bytes) : out.unit, [&]<typename U>(U /*unit*/) {
+    pipeline(
+        grid, rows * row_bytes / U::kSize,
+        [&](int i) {
+          return U::load(staged +
+                         (row_major ? i * U::kSize : i % rows * row_bytes + i / rows * U::kSize));
+        },
+        [&](int i, const U& value) {
+          value.store(row_major ? out.data + i * U::kSize : out.at(i % rows, i / rows * U::kSize));
+        });
+  });
+}
+
 /// Moves what the senders left in the window to the results.
 template <Variant V>
 SHUTTLE_HD void unpack_window(const Grid& grid, const Call<V>& call, const DispatchArgs& args) {
@@ -76,14 +108,7 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call<V>& call, const Dispa
       },
       [&](int token, int k, const ReceivedSlot& slot) { args.unpack(token, k, slot); });
   if (bad >= 0) call.reject(args.routes.source_of(bad, context.rank));
-  if (!DispatchArgs::stages_scales(args.header)) return;
-  const std::byte* scales = args.staged_scales(context, context.local_rank());
-  const auto bytes = static_cast<int>(summary.rows_in * args.scale_split.row_bytes);
-  with_unit(widest_unit(bytes), [&]<typename U>(U /*unit*/) {
-    pipeline(
-        grid, bytes / U::kSize, [&](int i) { return U::load(scales + i * U::kSize); },
-        [&](int i, const U& value) { value.store(args.scales_out + i * U::kSize); });
-  });
+  if (DispatchArgs::stages_scales(args.header)) unpack_scales(grid, context, args);
 }
 
 /// The caller gets copies of the counts, since later calls trust the handle's own.
@@ -129,7 +154,7 @@ SHUTTLE_HD void run_deliver(const B& block, const Context<V>& context, const Dis
     return;
   }
   fill(block, args.x_out, args.split.row_bytes, 0, rows_held, kPoison);
-  fill(block, args.scales_out, args.scale_split.row_bytes, 0, rows_held, kPoison);
+  fill_scales(block, args, 0, rows_held, kPoison);
   fill(block, args.factor_gradients, 4, 0, rows_held, kPoison);
   mark_unused(block, args, 0, rows_held, kPoison);
   copy_counts(block, context.rank, args, /*healthy=*/false);

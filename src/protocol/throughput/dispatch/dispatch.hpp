@@ -33,8 +33,8 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   const auto header_at = [&](int local_rank) -> const CallHeader& {
     return call.header_message(context.local_peer(local_rank)).header;
   };
-  const auto uses_ring = [&](int target, int /*relay*/) {
-    return header_at(target).x_offset == kNotInHeap;
+  const auto uses_ring = [&](int target, int relay) {
+    return target != relay && header_at(target).x_offset == kNotInHeap;
   };
   const auto reach = [&](int local_rank) -> Tensors {
     const CallHeader& theirs = header_at(local_rank);

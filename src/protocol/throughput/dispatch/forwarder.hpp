@@ -10,11 +10,11 @@ namespace shuttle::protocol::throughput {
 template <Warp W, Mover M, Variant V>
 class Forwarder : public Scatterer<W, M, V> {
   using Base = Scatterer<W, M, V>;
-  using Base::args_, Base::call_, Base::context_, Base::scratch_, Base::warp_;
+  using Base::args_, Base::call_, Base::context_, Base::mover_, Base::warp_;
 
  public:
   SHUTTLE_HD Forwarder(const DispatchRole<W, M, V>& role, int start)
-      : Base(role), scheduler_(this->relay_scheduler(start)) {}
+      : Base(role), scheduler_(this->relay_scheduler(start, args_.batches_per_claim())) {}
 
   SHUTTLE_HD Step step() {
     const auto [node, index, any, ready] = this->template next_relayed<Side::kIn>(scheduler_);
@@ -22,23 +22,24 @@ class Forwarder : public Scatterer<W, M, V> {
     if (!ready) return Step::needs_rows_from(context_.rail_peer(node));
 
     const int send_index = this->has_pullers(node) ? index : -1;
-    const int peer = this->awaited_puller(node, send_index);
+    const int peer = this->awaited_puller(node, send_index, 1);
     if (peer >= 0) return Step::needs_credit_from(peer);
 
+    warp_.sync();  // What the leader acquired now holds for the whole warp.
+    mover_.acquire();
     const auto rdma_ring = this->template relayed_rdma_ring<Side::kIn>(node);
     std::byte* slot = rdma_ring.slot(index);
     const TokenMeta meta = args_.meta(slot);
-    for (const int k : strided(warp_, args_.record.topk))
-      scratch_.topk_entries[k] = meta.topk_entry(k);
     const auto position_at = [&](int local_rank) { return meta.position(local_rank); };
     if (!this->positions_in_range(node, position_at))
       return Step::rejects(context_.rail_peer(node));
 
-    const int unit = widest_unit(args_.scale_split.row_bytes);
-    const PieceRef piece_ref{
-        node,       meta.token(), index % args_.split.pieces,
-        send_index, slot,         {slot + args_.scales_in_slot(), 0, unit, unit}};
-    this->scatter(piece_ref, position_at, 0, [&](int /*none*/) { return slot; }, [] {});
+    const auto scales = ScaleSource::packed(slot + args_.scales_in_slot(), args_.scale_split);
+    if (!this->scatter(
+            {node, meta.token(), index % args_.split.pieces, send_index, slot, scales}, position_at,
+            [&](int k) { return meta.topk_entry(k); }, 0, [&](int /*none*/) { return slot; }))
+      return Step::rejects(context_.rail_peer(node));
+    if (send_index >= 0) this->publish(node, send_index, 1);
     return_credit(rdma_ring, index);
     scheduler_.drop();
     return Step::moved();

@@ -2,9 +2,9 @@
 // its sources: itself, and its rail peer in every other node. It writes each token that comes into
 // its node there once, whichever local peers receive it.
 //
-// The ring's *pullers* are the local peers that get any of the source's tokens and do not receive
-// in place. Each is signalled for every slot, looks there whether the token is one of its own, and
-// returns a credit. A slot is free again when all of them have.
+// The ring's *pullers* are the other local ranks that get any of the source's tokens and do not
+// receive in place. Each is signalled for every slot, looks there whether the token is one of its
+// own, and returns a credit. A slot is free again when all of them have.
 #pragma once
 
 #include <cstddef>

@@ -13,7 +13,7 @@ namespace shuttle::protocol::throughput {
 template <Warp W, Mover M, Variant V>
 class Sender : public Scatterer<W, M, V> {
   using Base = Scatterer<W, M, V>;
-  using Base::args_, Base::call_, Base::context_, Base::hop, Base::scratch_, Base::warp_;
+  using Base::args_, Base::call_, Base::context_, Base::hop, Base::mover_, Base::warp_;
 
  public:
   SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch)
@@ -21,40 +21,53 @@ class Sender : public Scatterer<W, M, V> {
         has_pullers_(this->has_pullers(context_.node())),
         batch_(has_pullers_ && !context_.spans_nodes() ? batch : 1) {}
 
-  /// On one node it keeps ahead of the pullers. They would otherwise hold batches that are not
-  /// ready in many rings at once, and the work would end unevenly.
+  /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {
-    SHUTTLE_NO_UNROLL
-    for (int sent = 0; sent < batch_; ++sent) {
-      const Step step = send_piece();
-      if (step.kind != Step::Kind::kMoved) return sent == 0 ? step : Step::moved();
+    const bool fresh = claim_.held() == 0;
+    if (fresh && !claim_.take(warp_, context_.state(), args_, batch_ * args_.batches_per_claim()))
+      return Step::finished();
+    if (context_.spans_nodes()) {
+      if (!hops_listed_) hops_ = this->list_hops(claim_);
+      hops_listed_ = true;
+      const int peer = this->template awaited_rail_peer<Side::kOut>(hops_);
+      if (peer >= 0) return Step::needs_credit_from(peer);
     }
+    const int count = min(claim_.held(), batch_);
+    const int first = send_index();
+    const int peer = this->awaited_puller(context_.node(), first, count);
+    if (peer >= 0) return Step::needs_credit_from(peer);
+
+    const bool fills_slots = first >= 0 || hops() > 0;
+    if (fills_slots) mover_.acquire();
+    for (const int i : range(count)) {
+      if (!send_piece(first < 0 ? -1 : first + i)) return Step::rejects(context_.rank);
+      claim_.drop(args_);
+    }
+    if (fills_slots) this->publish(context_.node(), first, count);
+    if (hops() > 0) put_full_chunks();
+    hops_listed_ = false;
     return Step::moved();
   }
 
  private:
-  SHUTTLE_HD Step send_piece() {
-    const bool fresh = !claim_.held();
-    if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
-    if (context_.spans_nodes()) {
-      if (fresh) hops_ = this->list_hops(claim_);
-      const int peer = this->template awaited_rail_peer<Side::kOut>(hops_);
-      if (peer >= 0) return Step::needs_credit_from(peer);
-    }
-    const PieceRef piece = piece_ref();
-    const int peer = this->awaited_puller(context_.node(), piece.index);
-    if (peer >= 0) return Step::needs_credit_from(peer);
-
-    read_topk_entries();
-    this->scatter(
-        piece, positions_in(context_.node()), hops(), [&](int i) { return slot(i); },
-        [&] {
-          for (const int i : range(hops()))
-            this->write_meta(slot(i), claim_.token(), positions_in(hop(i).node));
-        });
-    if (hops() > 0) put_full_chunks();
-    claim_.drop();
-    return Step::moved();
+  SHUTTLE_HD bool send_piece(int index) {
+    const int token = claim_.token();
+    const int piece = claim_.piece();
+    const bool quantises = args_.quantization != Quantization::kNone;
+    const PieceRef piece_ref{
+        context_.node(),
+        token,
+        piece,
+        index,
+        args_.x + args_.split.offset(token, piece) * (quantises ? 2 : 1),
+        quantises ? ScaleSource{} : args_.scales.from(token, args_.scale_split.offset(0, piece)),
+        args_.quantization};
+    const bool valid = this->scatter(
+        piece_ref, positions_in(context_.node()),
+        [&](int k) { return args_.routes.expert_major ? choose_row(k) : choose_expert(k); }, hops(),
+        [&](int i) { return slot(i); });
+    for (const int i : range(hops())) this->write_meta(slot(i), token, positions_in(hop(i).node));
+    return valid;
   }
 
   [[nodiscard]] SHUTTLE_HD int hops() const { return context_.spans_nodes() ? hops_ : 0; }
@@ -77,23 +90,6 @@ class Sender : public Scatterer<W, M, V> {
             ? routes.by_rank.position(claim_.token(), routes.node_target(context_.node()))
             : claim_.token();
     return position < 0 ? -1 : position * args_.split.pieces + claim_.piece();
-  }
-
-  [[nodiscard]] SHUTTLE_HD PieceRef piece_ref() const {
-    return {context_.node(),
-            claim_.token(),
-            claim_.piece(),
-            send_index(),
-            args_.x + args_.split.offset(claim_.token(), claim_.piece()),
-            args_.scales.from(claim_.token(), args_.scale_split.offset(0, claim_.piece()))};
-  }
-
-  SHUTTLE_HD void read_topk_entries() {
-    warp_.sync();  // Nobody still reads the last token's.
-    for (const int slot : strided(warp_, args_.record.topk)) {
-      scratch_.topk_entries[slot] =
-          args_.routes.expert_major ? choose_row(slot) : choose_expert(slot);
-    }
   }
 
   [[nodiscard]] SHUTTLE_HD TopkEntry choose_expert(int slot) const {
@@ -136,6 +132,7 @@ class Sender : public Scatterer<W, M, V> {
   int batch_;
   TokenClaim claim_;
   int hops_ = 0;
+  bool hops_listed_ = false;
 };
 
 }  // namespace shuttle::protocol::throughput

@@ -30,9 +30,7 @@ struct TermScratch {
   std::array<Term, kMaxTopK> terms;
   WarpClaims<V> claims;
   // The pusher's.
-  std::array<std::int32_t, kMaxTopK> rows;
-  std::array<std::int32_t, kMaxTopK> tokens;  // Of those rows.
-  std::array<float, kMaxTopK> factors;
+  RowList listed;
   std::array<std::int32_t, kSchedulerRings<V>> ends;  // Of each held batch in its ring; else 0.
 };
 
@@ -69,15 +67,12 @@ class TermList {
 
 /// Collects the listed terms that come from this node's ranks. Their source is in `node`.
 template <Warp W, Mover M, Variant V>
-class TermCollector : protected TermRole<W, M, V> {
+class TermCollector : public TermRole<W, M, V> {
   using Base = TermRole<W, M, V>;
-
- public:
-  [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
 
  protected:
   using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_from, Base::scratch_,
-      Base::there, Base::warp_;
+      Base::there, Base::traffic_, Base::warp_;
 
   SHUTTLE_HD explicit TermCollector(const Base& role) : Base(role) {}
 
@@ -130,14 +125,9 @@ class TermCollector : protected TermRole<W, M, V> {
     one.factor = args_.factor(one.slot);
     one.x = one.slot;
     if (number == SlotMeta::kInSlot) return true;
-    const int local_rank = context_.local_rank_of(one.rank);
-    const std::byte* x = peers_.tensors[local_rank].x;
-    if (x == nullptr || number < 0 || number >= peers_.rows[local_rank]) return false;
-    one.x = x + args_.split.offset(number, piece);
-    return true;
+    one.x = peers_.piece_at(context_.local_rank_of(one.rank), args_.split, number, piece);
+    return one.x != nullptr;
   }
-
-  std::uint64_t traffic_ = 0;  // This thread's part.
 };
 
 }  // namespace shuttle::protocol::throughput

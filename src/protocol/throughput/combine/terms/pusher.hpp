@@ -12,13 +12,13 @@ namespace shuttle::protocol::throughput {
 template <Warp W, Mover M, Variant V>
 class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
   using Base = SlotWriter<W, M, V, TermScratch<V>>;
-  using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_of, Base::scratch_,
-      Base::warp_;
+  using Base::args_, Base::context_, Base::listed, Base::mover_, Base::peers_, Base::ring_of,
+      Base::scratch_, Base::warp_;
 
  public:
-  SHUTTLE_HD TermPusher(const TermRole<W, M, V>& role, const Rings& rings, int start)
+  SHUTTLE_HD TermPusher(const TermRole<W, M, V>& role, const Rings& rings, int batch, int start)
       : Base(role),
-        scheduler_(warp_, rings, args_.batch, start, scratch_.claims.in_rings.data()),
+        scheduler_(warp_, rings, batch, start, scratch_.claims.in_rings.data()),
         first_ring_(rings.first) {
     for (const int i : strided(warp_, rings.count)) scratch_.ends[i] = 0;
     warp_.sync();
@@ -31,29 +31,26 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
     if (batch.count == 0) return Step::finished();
     const int token = peers_.here[batch.ring].first + batch.first / args_.split.pieces;
     const int piece = batch.first % args_.split.pieces;
-    const int count = list_rows(token, batch.count);
+    const int count = this->list_rows(token, batch.count, args_.terms.by_expert,
+                                      [&](int one, int k) { return gives_term(one, k); });
     if (end(batch.ring) == 0) set_end(batch.ring, first_slot(batch, count) + count);
     const int first = end(batch.ring) - count;
 
     const Ring<V> ring = ring_of(batch.ring);
-    const int relay = context_.local_rank_of(batch.ring);
-    if (first_unready(warp_, count, [&](int i) { return ring.writable(first + i); }) >= 0)
-      return Step::needs_credit_from(context_.local_peer(relay));
-    mover_.acquire();
+    if (!this->acquire_slots(ring, first, count)) return this->needs_credit_for(batch.ring);
 
     const auto slot = [&](int i) { return ring.slot(first + i); };
-    const bool reachable = this->reachable_from(relay);
+    const bool reachable = this->reachable_for(batch.ring);
     if (args_.rank_weighs || (args_.routes.expert_major && !args_.terms.by_expert)) {
-      for (int i = 0; i < count; ++i) this->fold(token + i, piece, reachable, slot(i));
+      if (!this->fold(token, count, piece, reachable, slot)) return Step::rejects(context_.rank);
       for (const int i : strided(warp_, count)) args_.factor(slot(i)) = 1;
     } else {
       push_rows(count, piece, reachable, slot);
     }
-    if (piece == 0 && args_.terms.by_expert) push_row_weights(count, slot);
+    if (piece == 0 && args_.terms.by_expert) push_row_weights(token, count, slot);
     if (piece == 0 && !args_.terms.by_expert) this->push_weights(token, count, slot);
 
-    mover_.flush();  // The signals say that the slots are complete.
-    for (const int i : strided(warp_, count)) ring.publish(first + i);
+    this->publish_slots(ring, first, count);
     set_end(batch.ring, 0);
     scheduler_.drop();
     return Step::moved();
@@ -67,27 +64,11 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
     warp_.sync();
   }
 
-  /// Whether the `entry`-th top-k slot from `first_token` on gives a term.
-  [[nodiscard]] SHUTTLE_HD bool gives_term(int first_token, int entry) const {
+  [[nodiscard]] SHUTTLE_HD bool gives_term(int token, int k) const {
     const TokenRows& table = args_.token_rows;
-    const std::int32_t* rows = table.of(first_token + entry / table.topk);
-    const int k = entry % table.topk;
+    const std::int32_t* rows = table.of(token);
     return rows[k] >= 0 && rows[k] < args_.header.rows_held &&
            is_last_of_its_kind(rows, k, table.topk);
-  }
-
-  /// Lists the rows of the tokens' terms, and returns how many terms they have.
-  SHUTTLE_HD int list_rows(int first_token, int tokens) {
-    const TokenRows& table = args_.token_rows;
-    const bool by_expert = args_.terms.by_expert;
-    const int topk = by_expert ? table.topk : 1;
-    return compact(
-        warp_, tokens * topk,
-        [&](int entry) { return !by_expert || gives_term(first_token, entry); },
-        [&](int i, int entry) {
-          scratch_.tokens[i] = first_token + entry / topk;
-          scratch_.rows[i] = by_expert ? table.of(first_token)[entry] : first_token + entry;
-        });
   }
 
   /// The index in its ring of the first of a batch's `count` terms. The warps leave each other the
@@ -111,11 +92,13 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
   }
 
   [[nodiscard]] SHUTTLE_HD int count_terms(int first_token, int tokens) const {
-    const int entries = tokens * args_.token_rows.topk;
+    const int topk = args_.token_rows.topk;
+    const int entries = tokens * topk;
     int terms = 0;
     for (int first = 0; first < entries; first += warp_.size()) {
       const int entry = first + warp_.thread_rank();
-      terms += popcount(warp_.ballot(entry < entries && gives_term(first_token, entry)));
+      terms += popcount(
+          warp_.ballot(entry < entries && gives_term(first_token + entry / topk, entry % topk)));
     }
     return terms;
   }
@@ -123,23 +106,22 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
   template <typename SlotAt>
   SHUTTLE_HD void push_rows(int count, int piece, bool reachable, SlotAt slot) {
     for (const int i : strided(warp_, count)) {
-      const int number = scratch_.rows[i];
-      args_.meta(slot(i)).row = reachable ? number : SlotMeta::kInSlot;
-      args_.factor(slot(i)) = args_.factors == nullptr ? 1 : args_.factors[number];
+      args_.meta(slot(i)).row = reachable ? listed().rows[i] : SlotMeta::kInSlot;
+      args_.factor(slot(i)) = listed().factors[i];
     }
     if (reachable) return;
     mover_.copy(
-        count, args_.split.bytes(piece), [&](int i) { return this->row(scratch_.rows[i], piece); },
-        slot);
+        count, args_.split.bytes(piece), [&](int i) { return this->listed_piece(i, piece); }, slot);
   }
 
   /// A row's weight goes to the top-k slots that name the row, and 0 to the others.
   template <typename SlotAt>
-  SHUTTLE_HD void push_row_weights(int count, SlotAt slot) {
+  SHUTTLE_HD void push_row_weights(int first_token, int count, SlotAt slot) {
     const int topk = args_.topk;
     for (const int job : strided(warp_, count * topk)) {
-      const int number = scratch_.rows[job / topk];
-      const bool named = args_.token_rows.of(scratch_.tokens[job / topk])[job % topk] == number;
+      const int number = listed().rows[job / topk];
+      const bool named =
+          args_.token_rows.of(first_token + listed().tokens[job / topk])[job % topk] == number;
       args_.meta(slot(job / topk)).weights[job % topk] = named ? args_.weights[number] : 0.0F;
     }
   }

@@ -18,7 +18,7 @@ class TermReducer : public TermCollector<W, M, V> {
   SHUTTLE_HD explicit TermReducer(const TermRole<W, M, V>& role) : Base(role) {}
 
   SHUTTLE_HD Step step() {
-    const bool fresh = !claim_.held();
+    const bool fresh = claim_.held() == 0;
     if (fresh && !claim_.take(warp_, context_.state(), args_)) return Step::finished();
     if (context_.spans_nodes()) {
       if (fresh) hops_ = this->list_hops(claim_);
@@ -40,7 +40,7 @@ class TermReducer : public TermCollector<W, M, V> {
         request_chunk(hop(i).node, rdma_ring_from(hop(i).node).next_lap(hop(i).index));
       }
     }
-    claim_.drop();
+    claim_.drop(args_);
     return Step::moved();
   }
 
@@ -166,10 +166,14 @@ class TermReducer : public TermCollector<W, M, V> {
   SHUTTLE_HD void add_terms() {
     const std::int64_t at = args_.split.offset(claim_.token(), claim_.piece());
     const int biases = args_.biases;
-    mover_.weighted_sum(
-        args_.type, biases + count_, args_.split.bytes(claim_.piece()),
-        [&](int i) { return i < biases ? args_.bias[i] + at : term(i - biases).x; },
-        [&](int i) { return i < biases ? 1.0F : term(i - biases).factor; }, args_.x_out + at);
+    const int count = max(biases + count_, 1);
+    const auto summand = [&](int i) -> Summand {
+      std::byte* const to = i + 1 == count ? args_.x_out + at : nullptr;
+      if (i < biases) return {args_.bias[i] + at, 1, to};
+      if (count_ == 0) return {nullptr, 1, to};
+      return {term(i - biases).x, term(i - biases).factor, to};
+    };
+    mover_.sum(args_.type, count, args_.split.bytes(claim_.piece()), summand, 0);
     for (const int slot : strided(warp_, claim_.piece() == 0 ? args_.topk : 0)) {
       float total = 0;
       for (const int i : range(count_)) total += args_.meta(term(i).slot).weights[slot];

@@ -1,0 +1,124 @@
+// How a dispatch's roles write this rank's own results, unless it receives them in place.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/base/vector_access.hpp"
+#include "protocol/format/fp8.hpp"
+#include "protocol/throughput/dispatch/arguments.hpp"
+#include "protocol/throughput/worker.hpp"
+
+namespace shuttle::protocol::throughput {
+
+/// One warp's lists. All but its claims last for one step.
+template <Variant V>
+struct DispatchScratch {
+  /// The current piece's row on a local peer that receives in place.
+  struct Destination {
+    std::byte* x;
+    std::int32_t local_rank;
+    std::int32_t row;
+  };
+  /// A piece of the Receiver's batch that is for this rank.
+  struct Pulled {
+    std::byte* slot;
+    std::int32_t token;  // Among those that this rank receives.
+  };
+
+  PerLocalRank<Destination> destinations;
+  std::array<TopkEntry, kMaxTopK> topk_entries;
+  WarpClaims<V> claims;
+  std::array<std::int32_t, kMaxBatchRows> rows;  // [piece][DispatchArgs::fan_out]; negative: none.
+  union {
+    std::array<Pulled, kMaxBatch> pulled;
+    /// Of the piece that the Sender has just quantised.
+    alignas(16) std::array<std::byte, scale_bytes_of(Quantization::kPlain, kPieceBytes)> scales;
+  };
+};
+
+template <Warp W, Mover M, Variant V>
+using DispatchRole = Role<W, M, V, DispatchArgs, DispatchScratch<V>>;
+
+/// It works on the same piece of some tokens, which `i` counts.
+template <Warp W, Mover M, Variant V>
+class RowWriter : public DispatchRole<W, M, V> {
+  using Base = DispatchRole<W, M, V>;
+
+ protected:
+  using Base::args_, Base::context_, Base::mover_, Base::scratch_, Base::warp_;
+
+  SHUTTLE_HD explicit RowWriter(const Base& role) : Base(role) {}
+
+  /// Null if the token has no `k`-th row.
+  [[nodiscard]] SHUTTLE_HD std::byte* output(int i, int k, int piece) const {
+    return row(i, k) < 0 ? nullptr : args_.x_out + args_.split.offset(row(i, k), piece);
+  }
+
+  /// Lists the rows of `count` tokens. The first piece also brings their ids and weights. False if
+  /// a row or an id is out of range. `token_at(i)` counts among the tokens that this rank receives,
+  /// and `index_at(i)` on their source.
+  template <typename TokenAt, typename IndexAt, typename EntryAt>
+  SHUTTLE_HD bool list_rows(int count, int piece, TokenAt token_at, IndexAt index_at,
+                            EntryAt entry_at) {
+    const bool expert_major = args_.routes.expert_major;
+    const int bad = for_each_topk_slot(
+        warp_, context_, args_, count,
+        [&](int i, int k) -> ReceivedSlot {
+          const TopkEntry entry = k < args_.record.topk ? entry_at(i, k) : TopkEntry{-1, -1, 0};
+          const bool here = entry.owner == context_.rank;
+          return {here ? entry.target : kNoExpert, here ? entry.weight : 0, index_at(i)};
+        },
+        [&](int i, int k, const ReceivedSlot& received) {
+          if (expert_major || k == 0) row(i, k) = expert_major ? received.target : token_at(i);
+          if (piece == 0) args_.unpack(token_at(i), k, received);
+        });
+    warp_.sync();
+    return warp_.all(bad < 0);
+  }
+
+  /// `scales_at(i)` starts with the piece's first scale.
+  template <typename ScalesAt>
+  SHUTTLE_HD void copy_scales(int count, int piece, ScalesAt scales_at) {
+    const RowSplit& split = args_.scale_split;
+    if (count == 0 || split.bytes(piece) == 0) return;
+    with_unit(min(scales_at(0).unit, args_.scales_out.unit), [&]<typename U>(U /*unit*/) {
+      const int units = split.bytes(piece) / U::kSize;
+      pipeline(
+          warp_, count * units,
+          [&](int job) { return U::load(scales_at(job / units).at(0, job % units * U::kSize)); },
+          [&](int job, const U& value) {
+            const std::int64_t offset = split.offset(0, piece) + job % units * U::kSize;
+            for (int k = 0; k < args_.fan_out(); ++k) {
+              const int to = row(job / units, k);
+              if (to >= 0) value.store(args_.scales_out.at(to, offset));
+            }
+          });
+    });
+  }
+
+  /// The backward pass of a combine with factors, for one piece of a token's gradient.
+  SHUTTLE_HD void weigh(int i, int piece, const std::byte* from) {
+    mover_.weigh(
+        args_.type, from, args_.split.bytes(piece), args_.fan_out(),
+        [&](int k) -> WeightedRow {
+          const int to = row(i, k);
+          if (to < 0) return {};
+          const std::byte* combined = args_.combined_rows;
+          return {output(i, k, piece), args_.factors[to],
+                  combined == nullptr ? nullptr : combined + args_.split.offset(to, piece)};
+        },
+        [&](int k, float dot) {
+          float& total = args_.factor_gradients[row(i, k)];
+          total = piece == 0 ? dot : total + dot;
+        });
+  }
+
+ private:
+  [[nodiscard]] SHUTTLE_HD std::int32_t& row(int i, int k) const {
+    return scratch_.rows[i * args_.fan_out() + k];
+  }
+};
+
+}  // namespace shuttle::protocol::throughput
