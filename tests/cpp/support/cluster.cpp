@@ -52,6 +52,20 @@ std::vector<Cluster> wired_clusters(int seeds, bool eager) {
   return clusters;
 }
 
+std::vector<Cluster> large_and_tcp_clusters() {
+  using enum Topology;
+  std::vector<Cluster> all{
+      {.node_size = 33, .seed = 33},
+      {.nodes = 2, .node_size = 1, .link = Link::kTcp, .seed = 39},
+      {.nodes = 2, .node_size = 2, .link = Link::kTcp, .seed = 40},
+      {.nodes = 3, .node_size = 2, .topology = kRails, .link = Link::kTcp, .seed = 41}};
+  if (!kThreadSanitizer) all.push_back({.node_size = kMaxRanksPerNode, .seed = 72});
+  if (kSanitized) return all;
+  all.insert(all.end(), {{.nodes = 8, .node_size = 8, .seed = 64},
+                         {.nodes = 8, .node_size = 8, .topology = kRails, .seed = 65}});
+  return all;
+}
+
 ScopedCluster::ScopedCluster(const Cluster& cluster) {
   using std::to_string;
   if (cluster.nodes == 1) return;

@@ -45,6 +45,9 @@ std::ostream& operator<<(std::ostream& stream, const Cluster& cluster);
 std::vector<Cluster> single_nodes(int seeds);
 /// Seeds from 0, with 2 to 8 nodes of 1 to 8 ranks, both topologies and wires of any speed.
 std::vector<Cluster> wired_clusters(int seeds, bool eager = false);
+/// Nodes that talk over tcp, and groups of 33 ranks or more: as many as a sanitizer leaves time
+/// for.
+std::vector<Cluster> large_and_tcp_clusters();
 
 /// Describes a cluster in the environment. Make it while no ranks run.
 class ScopedCluster {

@@ -222,19 +222,10 @@ TEST_P(LowLatencyProperty, CallsMatchTheReference) {
 }
 
 std::vector<Cluster> clusters() {
-  using enum Topology;
   std::vector<Cluster> all = single_nodes(kSanitized ? 8 : 16);
   std::ranges::copy(wired_clusters(kSanitized ? 6 : 22), std::back_inserter(all));
   std::ranges::copy(wired_clusters(kSanitized ? 2 : 8, /*eager=*/true), std::back_inserter(all));
-  all.insert(all.end(),
-             {{.node_size = 33, .seed = 33},
-              {.nodes = 2, .node_size = 1, .link = Link::kTcp, .seed = 39},
-              {.nodes = 2, .node_size = 2, .link = Link::kTcp, .seed = 40},
-              {.nodes = 3, .node_size = 2, .topology = kRails, .link = Link::kTcp, .seed = 41}});
-  if (!kThreadSanitizer) all.push_back({.node_size = kMaxRanksPerNode, .seed = 72});
-  if (kSanitized) return all;
-  all.insert(all.end(), {{.nodes = 8, .node_size = 8, .seed = 64},
-                         {.nodes = 8, .node_size = 8, .topology = kRails, .seed = 65}});
+  std::ranges::copy(large_and_tcp_clusters(), std::back_inserter(all));
   return all;
 }
 
