@@ -6,6 +6,7 @@ shuttle_warnings(round_trip)
 
 add_library(references OBJECT)
 shuttle_compile_together(references references
+  support/dispatch_reference.cpp
   support/low_latency_reference.cpp
   support/reference.cpp
   support/values.cpp

@@ -47,15 +47,16 @@ Routing store_routing(Rank& rank, const RoutingCase& reference) {
                   .ids = store_ids(rank, reference),
                   .order = spec.order,
                   .alignment = spec.alignment};
-  if (spec.spare_rows) routing.max_rows = mine.rows_held;
+  if (spec.spare_rows || spec.drops(rank.index())) routing.max_rows = mine.rows_held;
+  if (spec.drops(rank.index())) routing.overflow = Overflow::kDrop;
   if (spec.route_by == RouteBy::kOwnMask) {
     routing.token_in_rank = reinterpret_cast<const bool*>(rank.store(to_bytes(mine.token_in_rank)));
   }
   return routing;
 }
 
-std::size_t scale_row_bytes(const DispatchSpec& spec) {
-  return spec.scales ? spec.scales->columns * size_of(spec.scales->type) : 0;
+std::int64_t column_stride(const OutputSpec& output, std::int64_t rows) {
+  return output.column_padding ? rows + *output.column_padding : 0;
 }
 
 }  // namespace
@@ -93,7 +94,10 @@ PlanCall::PlanCall(Rank& rank, const RoutingCase& reference)
       tokens_per_node_(rank, "tokens_per_node",
                        reference.spec.ranks_per_node ? reference.spec.nodes() * kWord : 0),
       token_rows_(rank, "token_rows", rows_held(rank, reference) * reference.spec.topk * kWord),
-      memory_(rank, "the handle", rank.communicator().handle_bytes(routing)) {}
+      overflowed_(rank, "overflowed", reference.spec.room_percent.empty() ? 0 : 1),
+      memory_(rank, "the handle", rank.communicator().handle_bytes(routing)) {
+  routing.overflowed = overflowed_.data<bool>();
+}
 
 void PlanCall::run() {
   Communicator& communicator = rank_->communicator();
@@ -104,7 +108,7 @@ void PlanCall::run() {
     communicator.layout(routing.ids.value_or(ExpertIds{}), routing.tokens, routing.experts, layout,
                         rank_->launch());
     routing.token_in_rank = layout.token_in_rank;
-    routing.tokens_per_expert = layout.tokens_per_expert;
+    if (reference_->spec.room_percent.empty()) routing.tokens_per_expert = layout.tokens_per_expert;
   }
   handle = communicator.plan(routing, memory_.data(), rank_->launch());
   if (reference_->spec.expert_major()) handle.token_rows = token_rows_.data<std::int32_t>();
@@ -124,6 +128,8 @@ void PlanCall::verify() const {
   EXPECT_EQ(handle.host_counts, routing.max_rows ? std::vector<std::int32_t>() : expected.counts);
   expect_words(rank_->device(), "counts", handle.counts, expected.counts);
   expect_words(rank_->device(), "source_ends", handle.source_ends, reference_->source_ends);
+  if (routing.overflowed != nullptr)
+    overflowed_.expect_starts_with({static_cast<std::byte>(reference_->overflowed)});
   // The contents of these are the library's own affair, but not their bounds.
   memory_.expect_starts_with({});
   token_rows_.expect_starts_with({});
@@ -137,15 +143,20 @@ void PlanCall::expect_zero_counts() const {
 DispatchCall::DispatchCall(Rank& rank, const RoutingCase& routing, const DispatchCase& reference,
                            Place x_place, Place scales_place)
     : rank_(&rank),
+      spec_(&reference.spec),
       expected_(&reference.ranks[rank.index()]),
+      rows_(routing.ranks[rank.index()].rows_held),
+      column_stride_(column_stride(spec_->output(rank.index()), rows_)),
       expected_ids_(pack_ids(expected_->ids_out, routing.spec.id_type)),
-      x_(rank, "dispatched x",
-         rows_held(rank, routing) * reference.spec.hidden * size_of(reference.spec.type), x_place),
-      scales_(rank, "dispatched scales", rows_held(rank, routing) * scale_row_bytes(reference.spec),
+      x_(rank, "dispatched x", rows_ * spec_->row_bytes(), x_place),
+      scales_(rank, "dispatched scales",
+              std::max(rows_, column_stride_) * spec_->scale_columns() * spec_->scale_bytes(),
               scales_place),
       ids_(rank, "dispatched ids", expected_ids_.size()),
       weights_(rank, "dispatched weights", expected_->weights_out.size() * kWord),
-      sources_(rank, "source tokens", expected_->sources_out.size() * kWord) {
+      sources_(rank, "source tokens", expected_->sources_out.size() * kWord),
+      gradients_(rank, "the factors' gradients",
+                 expected_->combined_rows.empty() ? 0 : rows_ * kWord) {
   const DispatchSpec& spec = reference.spec;
   input = {.x = rank.store(expected_->x), .hidden = spec.hidden, .type = spec.type};
   if (spec.scales) {
@@ -155,26 +166,54 @@ DispatchCall::DispatchCall(Rank& rank, const RoutingCase& routing, const Dispatc
   }
   if (spec.ids && !routing.spec.expert_major()) input.ids = store_ids(rank, routing);
   if (spec.weights) input.weights = store_weights(rank, expected_->weights);
+  input.quantization = spec.quantization;
+
+  output = {x_.data(), scales_.data(), ids_.data(), weights_.data<float>(),
+            sources_.data<std::int32_t>()};
+  output.clear_spare_rows = spec.output(rank.index()).clear_spare_rows;
+  if (spec.scale_columns() > 0) output.scale_column_stride = column_stride_;
+  if (spec.output(rank.index()).factors) {
+    output.factors = {store_weights(rank, expected_->factors), rank.store(expected_->combined_rows),
+                      gradients_.data<float>()};
+  }
+}
+
+Bytes DispatchCall::read_scales() const {
+  Bytes stored = scales_.read();
+  if (column_stride_ == 0) return stored;
+  const int columns = spec_->scale_columns();
+  const int size = spec_->scale_bytes();
+  Bytes by_row(rows_ * columns * size);
+  bool gaps_are_blank = true;
+  for (int column = 0; column < columns; ++column) {
+    const auto scales = row_of(stored, column, column_stride_ * size);
+    for (std::int64_t row = 0; row < rows_; ++row)
+      std::memcpy(&by_row[(row * columns + column) * size], &scales[row * size], size);
+    for (const std::byte byte : scales.subspan(rows_ * size)) gaps_are_blank &= byte == kBlank;
+  }
+  EXPECT_TRUE(gaps_are_blank) << "dispatched scales: written between columns";
+  return by_row;
 }
 
 void DispatchCall::run(const Handle& handle) const {
-  const DispatchOutput output{x_.data(), scales_.data(), ids_.data(), weights_.data<float>(),
-                              sources_.data<std::int32_t>()};
   rank_->communicator().dispatch(handle, input, output, rank_->launch());
 }
 
 void DispatchCall::verify() const {
   x_.expect_starts_with(expected_->x_out);
-  scales_.expect_starts_with(expected_->scales_out);
+  expect_prefix("dispatched scales", read_scales(), expected_->scales_out);
+  gradients_.expect_starts_with(to_bytes(expected_->gradients_out));
   ids_.expect_starts_with(expected_ids_);
   weights_.expect_starts_with(to_bytes(expected_->weights_out));
   sources_.expect_starts_with(to_bytes(expected_->sources_out));
 }
 
 void DispatchCall::expect_poisoned() const {
-  for (const Output* output : {&x_, &scales_, &ids_, &weights_, &sources_}) {
-    output->expect_poisoned();
+  for (const Output* array : {&x_, &ids_, &weights_, &sources_, &gradients_}) {
+    array->expect_poisoned();
   }
+  const Bytes scales = read_scales();
+  expect_prefix("dispatched scales", scales, Bytes(scales.size(), std::byte{0xff}));
 }
 
 CombineCall::CombineCall(Rank& rank, const RoutingCase& routing, const CombineCase& reference,

@@ -56,6 +56,7 @@ class PlanCall {
   Output token_in_rank_;
   Output tokens_per_node_;
   Output token_rows_;
+  Output overflowed_;
   Output memory_;
 };
 
@@ -69,16 +70,24 @@ class DispatchCall {
   void expect_poisoned() const;
 
   DispatchInput input;
+  DispatchOutput output;
 
  private:
+  /// Row-major. It checks that nothing was written between columns.
+  [[nodiscard]] Bytes read_scales() const;
+
   Rank* rank_;
+  const DispatchSpec* spec_;
   const RankDispatch* expected_;
+  std::int64_t rows_;
+  std::int64_t column_stride_;
   Bytes expected_ids_;
   Output x_;
   Output scales_;
   Output ids_;
   Output weights_;
   Output sources_;
+  Output gradients_;
 };
 
 class CombineCall {

@@ -24,17 +24,6 @@ RoutingSpec by_expert(RoutingSpec spec) {
 
 // Dispatch.
 
-/// Each group has a magnitude of its own, so that a scale in the wrong place shows.
-Bytes random_groups(Random& random, int64_t count) {
-  const FloatFormat format = FloatFormat::of(Type::kBFloat16);
-  std::vector<float> values = decode_all(format, random_values(random, format, count));
-  for (int64_t start = 0; start < count; start += kGroup) {
-    const float factor = random.percent(3) ? 0 : std::ldexp(1.0F, random.between(-26, 20));
-    for (float& value : std::span(values).subspan(start, kGroup)) value *= factor;
-  }
-  return encode_all(format, values);
-}
-
 QuantizedRow as_sent(const LowLatencyDispatchSpec& spec, const Bytes& x, int token) {
   const auto row = row_of(x, token, int64_t{spec.hidden} * size_of(spec.type));
   if (spec.quantization == Quantization::kNone) return {{row.begin(), row.end()}, {}};

@@ -1,4 +1,4 @@
-// Draws the inputs of throughput cases, and computes their results.
+// Draws the inputs of plans and combines, and computes their results.
 #include "support/reference.hpp"
 
 #include <algorithm>
@@ -16,22 +16,6 @@ namespace {
 
 using std::int64_t;
 
-int owner(const RoutingSpec& spec, int64_t expert) {
-  return expert < 0 ? -1 : static_cast<int>(expert * spec.ranks() / spec.experts);
-}
-
-std::vector<int> experts_of(const RoutingSpec& spec, int rank) {
-  std::vector<int> experts;
-  for (int expert = 0; expert < spec.experts; ++expert) {
-    if (owner(spec, expert) == rank) experts.push_back(expert);
-  }
-  return experts;
-}
-
-std::span<const int64_t> ids_of(const RoutingCase& routing, int rank, int token) {
-  return row_of(routing.ranks[rank].ids, token, routing.spec.topk);
-}
-
 // Routing.
 
 RankRouting draw_routes(const RoutingSpec& spec, int tokens, Random& random) {
@@ -39,7 +23,7 @@ RankRouting draw_routes(const RoutingSpec& spec, int tokens, Random& random) {
   mine.tokens_per_rank.resize(spec.ranks());
   mine.tokens_per_expert.resize(spec.experts);
   mine.tokens_per_node.resize(spec.nodes());
-  const std::vector<int> only = spec.only_to ? experts_of(spec, *spec.only_to) : std::vector<int>();
+  const std::vector<int> only = spec.only_to ? spec.experts_of(*spec.only_to) : std::vector<int>();
   for (int token = 0; token < tokens; ++token) {
     std::vector<bool> named(spec.ranks());
     for (int slot = 0; slot < spec.topk; ++slot) {
@@ -52,7 +36,7 @@ RankRouting draw_routes(const RoutingSpec& spec, int tokens, Random& random) {
       const int expert = only.empty() ? drawn : only[(token + slot) % only.size()];
       mine.ids.push_back(expert);
       ++mine.tokens_per_expert[expert];
-      named[owner(spec, expert)] = true;
+      named[spec.owner(expert)] = true;
     }
     for (int rank = 0; rank < spec.ranks(); ++rank) {
       const bool goes = spec.route_by == RouteBy::kOwnMask ? random.percent(50) : named[rank];
@@ -64,20 +48,24 @@ RankRouting draw_routes(const RoutingSpec& spec, int tokens, Random& random) {
       mine.tokens_per_node[node] += std::ranges::max(hosts);
     }
   }
+  mine.kept_ids = mine.ids;
+  mine.kept_in_rank = mine.token_in_rank;
   return mine;
 }
 
 void receive(RoutingCase& routing, int rank) {
   const RoutingSpec& spec = routing.spec;
   RankRouting& mine = routing.ranks[rank];
+  mine.rows.clear();
+  mine.counts.clear();
   std::map<int64_t, std::vector<Row>> rows_by_expert;
   std::map<int64_t, int> slots_by_expert;
   for (int source = 0; source < spec.ranks(); ++source) {
     for (int token = 0; token < spec.tokens[source]; ++token) {
-      if (row_of(routing.ranks[source].token_in_rank, token, spec.ranks())[rank] == 0) continue;
+      if (!routing.reaches(source, token, rank)) continue;
       if (!spec.expert_major()) mine.rows.push_back({source, token});
-      for (const int64_t id : ids_of(routing, source, token)) {
-        if (owner(spec, id) != rank) continue;
+      for (const int64_t id : routing.kept_ids(source, token)) {
+        if (spec.owner(id) != rank) continue;
         ++slots_by_expert[id];
         std::vector<Row>& rows = rows_by_expert[id];
         if (!rows.empty() && rows.back().source == source && rows.back().token == token) continue;
@@ -85,7 +73,7 @@ void receive(RoutingCase& routing, int rank) {
       }
     }
   }
-  for (const int expert : experts_of(spec, rank)) {
+  for (const int expert : spec.experts_of(rank)) {
     const std::vector<Row>& rows = rows_by_expert[expert];
     mine.counts.push_back(spec.expert_major() ? static_cast<int>(rows.size())
                                               : slots_by_expert[expert]);
@@ -96,71 +84,28 @@ void receive(RoutingCase& routing, int rank) {
   mine.rows_held = std::ssize(mine.rows) + spec.spare_rows.value_or(0);
 }
 
-// Dispatch.
-
-/// The bytes from the start of an array of scales to one of them.
-int64_t scale_offset(const ScaleSpec& scales, int tokens, int token, int column) {
-  return (token * scales.row_stride() + column * scales.column_stride(tokens)) *
-         size_of(scales.type);
-}
-
-RankDispatch draw_dispatch(const DispatchSpec& spec, int tokens, int topk, Random& random) {
-  RankDispatch mine;
-  mine.x = random_bytes(random, int64_t{tokens} * spec.hidden * size_of(spec.type));
-  mine.weights = random_weights(random, int64_t{tokens} * topk);
-  if (spec.scales && tokens > 0) {
-    const int64_t last = scale_offset(*spec.scales, tokens, tokens - 1, spec.scales->columns - 1);
-    mine.scales = random_bytes(random, last + size_of(spec.scales->type));
-  }
-  return mine;
-}
-
-void deliver_payload(const RoutingCase& routing, DispatchCase& dispatch, int rank) {
-  const DispatchSpec& spec = dispatch.spec;
-  const std::vector<Row>& rows = routing.ranks[rank].rows;
-  const ScaleSpec scales = spec.scales.value_or(ScaleSpec{.columns = 0});
-  const int64_t row_bytes = int64_t{spec.hidden} * size_of(spec.type);
-  const int64_t scale_bytes = size_of(scales.type);
-  RankDispatch& mine = dispatch.ranks[rank];
-  mine.x_out.resize(rows.size() * row_bytes);
-  mine.scales_out.resize(rows.size() * scales.columns * scale_bytes);
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    const Row& row = rows[i];
-    if (row.source < 0) continue;
-    const RankDispatch& theirs = dispatch.ranks[row.source];
-    std::memcpy(&mine.x_out[i * row_bytes], &theirs.x[row.token * row_bytes], row_bytes);
-    for (int column = 0; column < scales.columns; ++column) {
-      const int64_t from = scale_offset(scales, routing.spec.tokens[row.source], row.token, column);
-      std::memcpy(&mine.scales_out[(i * scales.columns + column) * scale_bytes],
-                  &theirs.scales[from], scale_bytes);
-    }
-  }
-}
-
-void deliver_slots(const RoutingCase& routing, DispatchCase& dispatch, int rank) {
+/// Takes from a row's token the choice that gave it that row on `rank`.
+void drop(RoutingCase& routing, int rank, const Row& row) {
   const RoutingSpec& spec = routing.spec;
-  const std::vector<int> experts = experts_of(spec, rank);
-  RankDispatch& mine = dispatch.ranks[rank];
-  std::vector<Row> rows = routing.ranks[rank].rows;
-  rows.resize(routing.ranks[rank].rows_held);
-  for (const Row& row : rows) {
-    float total = 0;
-    for (int slot = 0; slot < spec.topk; ++slot) {
-      const int64_t id = row.source < 0 ? -1 : ids_of(routing, row.source, row.token)[slot];
-      const bool here = owner(spec, id) == rank;
-      const float weight =
-          here ? row_of(dispatch.ranks[row.source].weights, row.token, spec.topk)[slot] : 0;
-      if (id == row.expert) total += weight;
-      if (spec.expert_major()) continue;
-      mine.ids_out.push_back(here ? id - experts.front() : -1);
-      mine.weights_out.push_back(weight);
-    }
-    if (spec.expert_major()) mine.weights_out.push_back(total);
-    mine.sources_out.push_back(row.token);
+  RankRouting& theirs = routing.ranks[row.source];
+  bool stays = false;
+  for (int64_t& id : std::span(theirs.kept_ids).subspan(row.token * spec.topk, spec.topk)) {
+    if (spec.owner(id) != rank) continue;
+    if (!spec.expert_major() || id == row.expert) id = -1;
+    stays |= id >= 0;
   }
-  if (!dispatch.spec.ids) mine.ids_out.clear();
-  if (!dispatch.spec.weights) mine.weights_out.clear();
-  if (!dispatch.spec.sources) mine.sources_out.clear();
+  theirs.kept_in_rank[row.token * spec.ranks() + rank] = stays ? 1 : 0;
+  routing.overflowed = true;
+}
+
+void receive_within(RoutingCase& routing, int rank, int room_percent) {
+  RankRouting& mine = routing.ranks[rank];
+  const int64_t max_rows = std::ssize(mine.rows) * room_percent / 100;
+  for (int64_t i = max_rows - max_rows % routing.spec.alignment; i < std::ssize(mine.rows); ++i) {
+    if (mine.rows[i].source >= 0) drop(routing, rank, mine.rows[i]);
+  }
+  receive(routing, rank);
+  mine.rows_held = max_rows;
 }
 
 // Combine.
@@ -231,8 +176,9 @@ class Reducer {
   [[nodiscard]] std::vector<int> in_order(int rank, int token, int first, int count,
                                           int size) const {
     std::map<int, int> last_slots;
+    const auto ids = row_of(routing_.ranks[rank].ids, token, routing_.spec.topk);
     for (int slot = 0; slot < routing_.spec.topk && combine_.spec.by_slot; ++slot) {
-      const int target = owner(routing_.spec, ids_of(routing_, rank, token)[slot]);
+      const int target = routing_.spec.owner(ids[slot]);
       if (target >= 0) last_slots[target / size] = slot;
     }
     std::vector<int> groups(count);
@@ -243,10 +189,10 @@ class Reducer {
 
   /// Adds each of a token's distinct expert-major rows, at the last slot that names it.
   void add_experts(int rank, int token, Sum& sum, std::span<float> weights) const {
-    const auto ids = ids_of(routing_, rank, token);
+    const auto ids = routing_.kept_ids(rank, token);
     for (int slot = 0; slot < routing_.spec.topk; ++slot) {
       if (ids[slot] < 0) continue;
-      const int target = owner(routing_.spec, ids[slot]);
+      const int target = routing_.spec.owner(ids[slot]);
       const RankCombine& theirs = combine_.ranks[target];
       const int row = row_numbers_[target].at({rank, token, static_cast<int>(ids[slot])});
       weights[slot] = theirs.weights[row];
@@ -261,7 +207,7 @@ class Reducer {
     const RoutingSpec& spec = routing_.spec;
     bool any = false;
     for (const int target : in_order(rank, token, first, count, 1)) {
-      if (row_of(routing_.ranks[rank].token_in_rank, token, spec.ranks())[target] == 0) continue;
+      if (!routing_.reaches(rank, token, target)) continue;
       any = true;
       if (spec.expert_major()) {
         sum.add(fold(target, rank, token, weights), 0);
@@ -286,9 +232,9 @@ class Reducer {
   /// slots.
   [[nodiscard]] Bytes fold(int target, int rank, int token, std::span<float> weights) const {
     Sum sum(combine_.spec.type, combine_.spec.hidden);
-    const auto ids = ids_of(routing_, rank, token);
+    const auto ids = routing_.kept_ids(rank, token);
     for (int slot = 0; slot < routing_.spec.topk; ++slot) {
-      if (owner(routing_.spec, ids[slot]) != target) continue;
+      if (routing_.spec.owner(ids[slot]) != target) continue;
       const int row = row_numbers_[target].at({rank, token, static_cast<int>(ids[slot])});
       weights[slot] = combine_.ranks[target].weights[row];
       if (std::ranges::count(ids.first(slot), ids[slot]) == 0)
@@ -309,26 +255,26 @@ Bytes pack_ids(const std::vector<int64_t>& ids, Type type) {
   return to_bytes(std::vector<std::int32_t>(ids.begin(), ids.end()));
 }
 
-RoutingCase::RoutingCase(RoutingSpec routing) : spec(std::move(routing)) {
-  Random random(spec.seed);
-  std::vector<std::int32_t> sent(spec.ranks());
-  for (const int tokens : spec.tokens) {
-    ranks.push_back(draw_routes(spec, tokens, random));
-    for (int to = 0; to < spec.ranks(); ++to) sent[to] += ranks.back().tokens_per_rank[to];
-    source_ends.insert(source_ends.end(), sent.begin(), sent.end());
+std::vector<int> RoutingSpec::experts_of(int rank) const {
+  std::vector<int> own;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (owner(expert) == rank) own.push_back(expert);
   }
-  for (int rank = 0; rank < spec.ranks(); ++rank) receive(*this, rank);
+  return own;
 }
 
-DispatchCase::DispatchCase(const RoutingCase& routing, const DispatchSpec& dispatch)
-    : spec(dispatch) {
+RoutingCase::RoutingCase(RoutingSpec routing) : spec(std::move(routing)) {
   Random random(spec.seed);
-  for (const int tokens : routing.spec.tokens) {
-    ranks.push_back(draw_dispatch(spec, tokens, routing.spec.topk, random));
+  for (const int tokens : spec.tokens) ranks.push_back(draw_routes(spec, tokens, random));
+  for (int rank = 0; rank < spec.ranks(); ++rank) {
+    receive(*this, rank);
+    if (spec.drops(rank)) receive_within(*this, rank, spec.room_percent[rank].value_or(0));
   }
-  for (int rank = 0; rank < routing.spec.ranks(); ++rank) {
-    deliver_payload(routing, *this, rank);
-    deliver_slots(routing, *this, rank);
+  std::vector<std::int32_t> sent(spec.ranks());
+  for (const RankRouting& source : ranks) {
+    for (std::size_t i = 0; i < source.kept_in_rank.size(); ++i)
+      sent[i % spec.ranks()] += source.kept_in_rank[i];
+    source_ends.insert(source_ends.end(), sent.begin(), sent.end());
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "shuttle/communicator.hpp"
@@ -32,11 +33,19 @@ struct RoutingSpec {
   std::optional<int> only_to{};     // If given, each token names this rank's experts in turn.
   std::uint64_t seed = 1;
   std::optional<int> ranks_per_node{};  // If given, `layout` also counts the tokens of each node.
+  /// Empty, or for each rank. A rank that has one drops rows, and its max_rows is this share of
+  /// those that it would otherwise hold.
+  std::vector<std::optional<int>> room_percent{};
 
   [[nodiscard]] int ranks() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int node_size() const { return ranks_per_node.value_or(ranks()); }
   [[nodiscard]] int nodes() const { return ranks() / node_size(); }
   [[nodiscard]] bool expert_major() const { return order == Order::kExpertMajor; }
+  [[nodiscard]] bool drops(int rank) const { return !room_percent.empty() && room_percent[rank]; }
+  [[nodiscard]] int owner(std::int64_t expert) const {
+    return expert < 0 ? -1 : static_cast<int>(expert * ranks() / experts);
+  }
+  [[nodiscard]] std::vector<int> experts_of(int rank) const;
 };
 
 /// A received row. Padding has source -1, and only expert-major rows have an expert.
@@ -53,6 +62,10 @@ struct RankRouting {
   std::vector<std::int32_t> tokens_per_expert;
   std::vector<std::int32_t> tokens_per_node;
 
+  // The first two, without what was dropped.
+  std::vector<std::int64_t> kept_ids;
+  std::vector<std::uint8_t> kept_in_rank;
+
   std::vector<Row> rows;
   std::int64_t rows_held = 0;  // With the spare ones.
   std::vector<std::int32_t> counts;
@@ -61,9 +74,17 @@ struct RankRouting {
 struct RoutingCase {
   explicit RoutingCase(RoutingSpec routing);
 
+  [[nodiscard]] std::span<const std::int64_t> kept_ids(int rank, int token) const {
+    return row_of(ranks[rank].kept_ids, token, spec.topk);
+  }
+  [[nodiscard]] bool reaches(int rank, int token, int target) const {
+    return row_of(ranks[rank].kept_in_rank, token, spec.ranks())[target] != 0;
+  }
+
   RoutingSpec spec;
   std::vector<RankRouting> ranks;
   std::vector<std::int32_t> source_ends;
+  bool overflowed = false;
 };
 
 /// Ids as an array of int32 or int64.
@@ -84,6 +105,14 @@ struct ScaleSpec {
   }
 };
 
+/// What each rank chooses for its own output.
+struct OutputSpec {
+  bool factors = false;
+  bool gradients = false;               // Of the factors.
+  std::optional<int> column_padding{};  // If given, scales are column-major, with this gap.
+  bool clear_spare_rows = false;
+};
+
 struct DispatchSpec {
   int hidden = 64;
   Type type = Type::kBFloat16;
@@ -92,24 +121,36 @@ struct DispatchSpec {
   bool weights = true;  // Rank-major weights need ids.
   bool sources = true;
   std::uint64_t seed = 2;
+  Quantization quantization = Quantization::kNone;
+  std::vector<OutputSpec> outputs{OutputSpec{}};  // The ranks take these in turn.
+
+  [[nodiscard]] const OutputSpec& output(int rank) const { return outputs[rank % outputs.size()]; }
+  // Of the output.
+  [[nodiscard]] std::int64_t row_bytes() const;
+  [[nodiscard]] int scale_columns() const;
+  [[nodiscard]] int scale_bytes() const { return scales ? size_of(scales->type) : 4; }
 };
 
-/// Results that were not asked for are empty. `x_out` and `scales_out` end before the spare rows,
-/// whose contents are not specified.
+/// Results that were not asked for are empty. `x_out`, `scales_out` and `gradients_out` end before
+/// spare rows that are not cleared, whose contents are not specified.
 struct RankDispatch {
   Bytes x;
   Bytes scales;
   std::vector<float> weights;
+  // NaN in padding and spare rows.
+  std::vector<float> factors;
+  Bytes combined_rows;
 
   Bytes x_out;
-  Bytes scales_out;
+  Bytes scales_out;  // Row-major.
+  std::vector<float> gradients_out;
   std::vector<std::int64_t> ids_out;
   std::vector<float> weights_out;
   std::vector<std::int32_t> sources_out;
 };
 
 struct DispatchCase {
-  DispatchCase(const RoutingCase& routing, const DispatchSpec& dispatch);
+  DispatchCase(const RoutingCase& routing, DispatchSpec dispatch);
 
   DispatchSpec spec;
   std::vector<RankDispatch> ranks;

@@ -1,7 +1,10 @@
 // Draws rows and weights, and sums them in FP32.
 #include "support/values.hpp"
 
+#include <cmath>
 #include <cstring>
+
+#include "support/wire_formats.hpp"
 
 namespace shuttle::test {
 
@@ -30,6 +33,25 @@ Bytes random_values(Random& random, const FloatFormat& format, int64_t count) {
     std::memcpy(&values[i * format.bytes()], &code, format.bytes());
   }
   return values;
+}
+
+Bytes random_groups(Random& random, int64_t count) {
+  const FloatFormat format = FloatFormat::of(Type::kBFloat16);
+  std::vector<float> values = decode_all(format, random_values(random, format, count));
+  for (int64_t start = 0; start < count; start += kGroup) {
+    const float factor = random.percent(3) ? 0 : std::ldexp(1.0F, random.between(-26, 20));
+    for (float& value : std::span(values).subspan(start, kGroup)) value *= factor;
+  }
+  return encode_all(format, values);
+}
+
+Bytes random_integers(Random& random, const FloatFormat& format, int64_t count, int largest) {
+  std::vector<float> values(count);
+  for (float& value : values) {
+    const int drawn = random.between(-largest, largest - 1);
+    value = static_cast<float>(drawn < 0 ? drawn : drawn + 1);
+  }
+  return encode_all(format, values);
 }
 
 std::vector<float> decode_all(const FloatFormat& format, std::span<const std::byte> array) {

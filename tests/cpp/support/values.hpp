@@ -16,6 +16,10 @@ Bytes random_bytes(Random& random, std::int64_t count);
 std::vector<float> random_weights(Random& random, std::int64_t count);
 /// Values of either sign from 1/256 to 256, whose sums need rounding but never overflow.
 Bytes random_values(Random& random, const FloatFormat& format, std::int64_t count);
+/// Bfloat16. Each group has a magnitude of its own, so that a scale in the wrong place shows.
+Bytes random_groups(Random& random, std::int64_t count);
+/// Of either sign, and never zero.
+Bytes random_integers(Random& random, const FloatFormat& format, std::int64_t count, int largest);
 
 std::vector<float> decode_all(const FloatFormat& format, std::span<const std::byte> array);
 Bytes encode_all(const FloatFormat& format, const std::vector<float>& values);

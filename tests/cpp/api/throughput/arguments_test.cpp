@@ -1,6 +1,9 @@
 // Arguments that a rank refuses by itself.
 #include <gtest/gtest.h>
 
+#include <bit>
+#include <cstdint>
+
 #include "support/calls.hpp"
 
 namespace shuttle::test {
@@ -13,8 +16,9 @@ struct Mistake {
 
 /// Rank 0 makes each mistake in a `call` that rank 1 never enters, so an error that waited for a
 /// peer would be a timeout instead.
-void expect_refused(Order order, void (*call)(Round&), const std::vector<Mistake>& mistakes) {
-  const RoundCase reference({.tokens = {5, 5}, .order = order}, {.scales = ScaleSpec{}});
+void expect_refused(Order order, void (*call)(Round&), const std::vector<Mistake>& mistakes,
+                    const DispatchSpec& payload = {.scales = ScaleSpec{}}) {
+  const RoundCase reference({.tokens = {5, 5}, .order = order}, payload);
   run_ranks(2, [&](Rank& rank) {
     Round sound = Round::prepare(rank, reference);
     sound.run_and_verify();
@@ -57,6 +61,21 @@ TEST(Arguments, OfAPlan) {
                   {"ids alone", [](auto& round) { round.plan.routing.token_in_rank = nullptr; }}});
 }
 
+TEST(Arguments, OfAPlanThatDrops) {
+  expect_refused(
+      Order::kRankMajor, plan,
+      {{"pass max_rows", [](auto& round) { round.plan.routing.overflow = Overflow::kDrop; }},
+       {"not one of Overflow",
+        [](auto& round) {
+          round.plan.routing.overflow = std::bit_cast<Overflow>(std::uint8_t{2});
+        }},
+       {"tokens_per_expert cannot tell of dropped rows", [](auto& round) {
+          round.plan.routing.overflow = Overflow::kDrop;
+          round.plan.routing.max_rows = 4;
+          round.plan.routing.tokens_per_expert = round.plan.handle.counts;
+        }}});
+}
+
 TEST(Arguments, OfADispatch) {
   expect_refused(
       Order::kRankMajor, dispatch,
@@ -73,6 +92,52 @@ TEST(Arguments, OfADispatch) {
        {"handle's memory is null", [](auto& round) { round.plan.handle = {}; }}});
   expect_refused(Order::kExpertMajor, dispatch,
                  {{"token_rows is null", [](auto& round) { round.plan.handle.token_rows = {}; }}});
+}
+
+TEST(Arguments, OfADispatchThatQuantizes) {
+  const DispatchSpec payload{.hidden = 256, .quantization = Quantization::kPlain};
+  expect_refused(
+      Order::kRankMajor, dispatch,
+      {{"pass bfloat16 for FP8", [](auto& round) { round.dispatch.input.type = Type::kFloat16; }},
+       {"multiple of 128", [](auto& round) { round.dispatch.input.hidden = 192; }},
+       {"is unknown",
+        [](auto& round) {
+          round.dispatch.input.quantization = std::bit_cast<Quantization>(std::uint8_t{4});
+        }},
+       {"has scales already",
+        [](auto& round) {
+          round.dispatch.input.scales = Scales{round.dispatch.input.x, Type::kFloat32, 1, 1};
+        }},
+       {"output for scales is null", [](auto& round) { round.dispatch.output.scales = nullptr; }},
+       {"column stride is -1", [](auto& round) { round.dispatch.output.scale_column_stride = -1; }},
+       {"column stride is",
+        [](auto& round) {
+          round.dispatch.output.scale_column_stride = round.plan.handle.rows - 1;
+        }},
+       {"cannot be multiplied by factors",
+        [](auto& round) {
+          round.dispatch.output.factors = RowFactors{round.dispatch.output.weights};
+        }}},
+      payload);
+  expect_refused(Order::kRankMajor, plan,
+                 {{"multiple of 128",
+                   [](auto& round) {
+                     round.plan.routing.payload.emplace(round.dispatch.input).hidden = 192;
+                   }}},
+                 payload);
+}
+
+TEST(Arguments, OfADispatchWithFactors) {
+  expect_refused(
+      Order::kExpertMajor, dispatch,
+      {{"cannot be multiplied by factors",
+        [](auto& round) { round.dispatch.input.type = Type::kByte; }},
+       {"factors is null", [](auto& round) { round.dispatch.output.factors->factors = nullptr; }},
+       {"combine's input is null",
+        [](auto& round) { round.dispatch.output.factors->combined_rows = nullptr; }},
+       {"gradients is null",
+        [](auto& round) { round.dispatch.output.factors->gradients = nullptr; }}},
+      {.outputs = {{.factors = true, .gradients = true}}});
 }
 
 TEST(Arguments, OfACombine) {

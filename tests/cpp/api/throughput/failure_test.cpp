@@ -118,6 +118,25 @@ TEST_P(Failure, MismatchOfADispatchNamesTheFieldAndPoisonsTheResults) {
   }
 }
 
+TEST_P(Failure, MismatchOfTheQuantizationPoisonsScalesOfEitherLayoutAndGradients) {
+  const RoutingSpec routing = four_ranks().routing.spec;
+  const RoundCase usual(routing, {.hidden = 256,
+                                  .quantization = Quantization::kPlain,
+                                  .outputs = {{.column_padding = 3}, {}}});
+  DispatchSpec other = usual.dispatch.spec;
+  other.quantization = Quantization::kPowerOfTwo;
+  const DispatchSpec backward{.hidden = 256, .outputs = {{.factors = true, .gradients = true}}};
+  for (const RoundCase& odd : {RoundCase(routing, other), RoundCase(routing, backward)}) {
+    run_ranks(4, [&](Rank& rank) {
+      Round round = Round::prepare(rank, rank.index() == 2 ? odd : usual);
+      round.plan.run();
+      expect_failure(rank, {ErrorCode::kMismatch, 2, {"on rank 2"}},
+                     [&] { round.dispatch.run(round.plan.handle); });
+      round.dispatch.expect_poisoned();
+    });
+  }
+}
+
 TEST_P(Failure, MismatchOfACombineGivesBothHiddenSizes) {
   const RoundCase usual = four_ranks();
   const RoundCase narrow(usual.routing.spec, {}, {.hidden = 32});
@@ -208,6 +227,19 @@ TEST_P(Failure, CapacityOneRowTooFewFailsEveryRankWithinBounds) {
       round.dispatch.expect_poisoned();
     });
   }
+}
+
+TEST_P(Failure, CapacityStillFailsARankThatDoesNotDropBesideOneThatDoes) {
+  RoundCase reference({.tokens = {6, 9, 7, 5}, .spare_rows = 0, .room_percent = {50, {}, {}, {}}});
+  const std::int64_t room = --reference.routing.ranks[2].rows_held;
+  reference.dispatch = DispatchCase(reference.routing, {});
+  run_ranks(4, [&](Rank& rank) {
+    Round round = Round::prepare(rank, reference);
+    round.plan.run();
+    expect_failure(rank, {ErrorCode::kCapacity, 2, {"room for " + to_string(room)}},
+                   [&] { round.dispatch.run(round.plan.handle); });
+    round.dispatch.expect_poisoned();
+  });
 }
 
 TEST_P(Failure, IsFinalAndRetiresTheHeap) {

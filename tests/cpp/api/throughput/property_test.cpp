@@ -11,6 +11,7 @@
 #include "support/calls.hpp"
 #include "support/cluster.hpp"
 #include "support/random.hpp"
+#include "support/wire_formats.hpp"
 
 namespace shuttle::test {
 namespace {
@@ -39,6 +40,13 @@ RoutingSpec random_routing(Random& random, const Cluster& cluster) {
   spec.none_percent = random.pick({0, 0, 10, 10, 60, 95});
   spec.hot_percent = random.pick({0, 20, 90});
   spec.seed = random.bits();
+  if (random.percent(35)) {
+    spec.room_percent.resize(ranks);
+    const int dropping = random.pick({30, 100});
+    for (std::optional<int>& room : spec.room_percent) {
+      if (random.percent(dropping)) room = random.pick({0, random.between(1, 99), 90, 100, 130});
+    }
+  }
   return spec;
 }
 
@@ -49,13 +57,21 @@ int random_units(Random& random, const RoutingCase& routing, int unit_bytes) {
   for (const int tokens : routing.spec.tokens) rows += tokens;
   const int affordable = std::max(static_cast<int>(kMaxBytesPerCall / rows), unit_bytes);
   const int most = std::min(random.pick({16, 256, 4096, 48'000, 48'000}), affordable);
-  return random.between(1, most / unit_bytes);
+  return random.between(1, std::max(most / unit_bytes, 1));
 }
 
-DispatchSpec random_dispatch(Random& random, const RoutingCase& routing) {
+DispatchSpec random_quantized(Random& random, const RoutingCase& routing) {
+  using enum Quantization;
+  return {.hidden = random_units(random, routing, kGroup * size_of(Type::kBFloat16)) * kGroup,
+          .quantization = random.pick({kPlain, kPowerOfTwo, kUe8m0})};
+}
+
+DispatchSpec random_unquantized(Random& random, const RoutingCase& routing, bool for_factors) {
   DispatchSpec spec;
-  spec.type = random.pick({Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kFloat8E4M3,
-                           Type::kFloat8E5M2, Type::kInt32, Type::kInt64, Type::kByte});
+  spec.type = for_factors
+                  ? random.pick({Type::kBFloat16, Type::kFloat16, Type::kFloat32})
+                  : random.pick({Type::kBFloat16, Type::kFloat16, Type::kFloat32, Type::kFloat8E4M3,
+                                 Type::kFloat8E5M2, Type::kInt32, Type::kInt64, Type::kByte});
   spec.hidden = random_units(random, routing, kRowAlignment) * kRowAlignment / size_of(spec.type);
   if (random.percent(50)) {
     const Type type = random.pick({Type::kFloat32, Type::kInt32, Type::kBFloat16, Type::kByte});
@@ -64,6 +80,21 @@ DispatchSpec random_dispatch(Random& random, const RoutingCase& routing) {
                    .column_major = random.percent(40),
                    .step = random.pick({1, 1, 1, 3}),
                    .padding = random.pick({0, 0, 1, 4})};
+  }
+  return spec;
+}
+
+DispatchSpec random_dispatch(Random& random, const RoutingCase& routing) {
+  const bool quantized = random.percent(25);
+  const bool factors = !quantized && random.percent(30);
+  DispatchSpec spec =
+      quantized ? random_quantized(random, routing) : random_unquantized(random, routing, factors);
+  spec.outputs.resize(routing.spec.ranks());
+  for (OutputSpec& output : spec.outputs) {
+    output.factors = factors && random.percent(75);
+    output.gradients = random.percent(75);
+    if (random.percent(35)) output.column_padding = random.pick({0, 1, 4});
+    output.clear_spare_rows = random.percent(50);
   }
   spec.ids = random.percent(70);
   spec.weights = (spec.ids || routing.spec.expert_major()) && random.percent(70);

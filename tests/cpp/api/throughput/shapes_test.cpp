@@ -1,6 +1,10 @@
 // Chosen shapes that random ones would seldom or never reach.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <functional>
+#include <iterator>
+
 #include "support/calls.hpp"
 #include "support/cluster.hpp"
 
@@ -97,6 +101,65 @@ TEST(Shapes, ScalesLongerThanTheRowAndThanAPiece) {
     }
   }
   check_both_ways(cases);
+}
+
+/// Runs the cases that `make(routing)` gives for both orders, on one node and on two.
+void check_on_clusters(const std::function<std::vector<RoundCase>(const RoutingSpec&)>& make) {
+  for (const Cluster& cluster : {Cluster{}, Cluster{2, 2, Topology::kRails}}) {
+    const ScopedCluster scope(cluster);
+    std::vector<RoundCase> cases;
+    for (const Order order : kOrders) {
+      std::ranges::move(make({.tokens = {5, 0, 7, 2},
+                              .topk = 3,
+                              .order = order,
+                              .alignment = order == Order::kExpertMajor ? 4 : 1,
+                              .spare_rows = 3,
+                              .ranks_per_node = cluster.node_size}),
+                        std::back_inserter(cases));
+    }
+    check_both_ways(cases);
+  }
+}
+
+TEST(Shapes, QuantizedRowsOfSeveralPieces) {
+  check_on_clusters([](const RoutingSpec& routing) {
+    using enum Quantization;
+    const std::vector<OutputSpec> outputs{
+        {}, {.column_padding = 1, .clear_spare_rows = true}, {.clear_spare_rows = true}};
+    std::vector<RoundCase> cases;
+    for (const auto& [quantization, hidden] : {std::pair{kPlain, kPieceBytes + 128},
+                                               {kPowerOfTwo, kPieceBytes},
+                                               {kUe8m0, 2 * kPieceBytes + 640}}) {
+      cases.emplace_back(
+          routing,
+          DispatchSpec{.hidden = hidden, .quantization = quantization, .outputs = outputs});
+    }
+    return cases;
+  });
+}
+
+TEST(Shapes, FactorsOnRowsOfSeveralPieces) {
+  check_on_clusters([](const RoutingSpec& routing) {
+    const std::vector<OutputSpec> outputs{
+        {.factors = true, .gradients = true},
+        {.factors = true, .gradients = true, .clear_spare_rows = true},
+        {.factors = true},
+        {}};
+    return std::vector{RoundCase(routing, {.hidden = kPieceBytes + 8, .outputs = outputs})};
+  });
+}
+
+TEST(Shapes, RanksDropAllSomeOrNoneOfTheirRows) {
+  check_on_clusters([](RoutingSpec routing) {
+    using Rooms = std::vector<std::optional<int>>;
+    std::vector<RoundCase> cases;
+    for (const Rooms& rooms : {Rooms{0, 60, std::nullopt, 99}, Rooms(4, 0), Rooms(4, 100)}) {
+      routing.room_percent = rooms;
+      for (const PartialSums partial_sums : {PartialSums::kAll, PartialSums::kNone})
+        cases.emplace_back(routing, DispatchSpec{}, CombineSpec{.partial_sums = partial_sums});
+    }
+    return cases;
+  });
 }
 
 TEST(Window, ShortRowsWrapTheRings) {
@@ -233,7 +296,14 @@ void check_every_kernel(const std::vector<int>& tokens) {
       .tokens = tokens, .id_type = Type::kInt32, .route_by = RouteBy::kOwnMask, .spare_rows = 3};
   const RoutingSpec by_expert{
       .tokens = tokens, .topk = 3, .order = Order::kExpertMajor, .alignment = 4, .spare_rows = 2};
+  RoutingSpec dropping = by_expert;
+  dropping.room_percent.assign(tokens.size(), 70);
   const std::vector<RoundCase> cases{
+      RoundCase(dropping, {.hidden = 512,
+                           .quantization = Quantization::kUe8m0,
+                           .outputs = {{.column_padding = 1, .clear_spare_rows = true}}}),
+      RoundCase(by_layout, {.hidden = 384, .quantization = Quantization::kPlain}),
+      RoundCase(by_expert, {.outputs = {{.factors = true, .gradients = true}}}),
       RoundCase(by_layout, {.scales = ScaleSpec{.columns = 4}}, {.first_bias = true}),
       RoundCase(by_mask, {.hidden = 8, .scales = ScaleSpec{.columns = 3, .column_major = true}},
                 {.hidden = 8, .type = Type::kFloat16, .weights = false}),
