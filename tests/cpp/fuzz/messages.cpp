@@ -25,6 +25,9 @@ Scenario read_scenario(Input& input) {
   scenario.in_heap = input.byte();
   scenario.extras = input.flag();
   scenario.partial_sums = static_cast<PartialSums>(input.below(3));
+  scenario.quantizes = input.flag();
+  scenario.column_major = input.flag();
+  if (input.below(4) == 1) scenario.max_rows = input.below(2 * Scenario::kMaxCallTokens);
   return scenario;
 }
 

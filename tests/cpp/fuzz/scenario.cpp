@@ -102,13 +102,15 @@ class Caller {
                           .experts = scenario_.experts(),
                           .ids = ids_,
                           .order = scenario_.expert_major ? Order::kExpertMajor : Order::kRankMajor,
-                          .alignment = scenario_.expert_major && scenario_.extras ? 4 : 1};
+                          .alignment = scenario_.expert_major && scenario_.extras ? 4 : 1,
+                          .max_rows = scenario_.max_rows,
+                          .overflow = scenario_.max_rows ? Overflow::kDrop : Overflow::kError};
     auto* memory = array<std::byte>(
         protocol::throughput::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes);
     const protocol::throughput::PlanArgs args = runtime::plan_task(context_, routing, memory);
     launch(Stage::kPlan, Operation::kPlan, args);
     constexpr int kMaxRows = 256;  // As `max_rows` would be.
-    const int rows = std::min(args.routes.summary->rows_in, kMaxRows);
+    const int rows = std::min(args.routes.summary->rows_in, scenario_.max_rows.value_or(kMaxRows));
     require(rows >= 0, "a plan gave fewer rows than none");
     return {.memory = memory,
             .tokens = tokens_,
@@ -129,12 +131,18 @@ class Caller {
                         .hidden = kHidden,
                         .weights = array<float>(tokens_ * topk_)};
     if (!scenario_.expert_major) input.ids = ids_;
-    if (scenario_.extras) input.scales = Scales{array<float>(tokens_), Type::kFloat32, 1, 1};
+    if (scenario_.quantizes) {
+      input.quantization = Quantization::kPlain;
+    } else if (scenario_.extras) {
+      input.scales = Scales{array<float>(tokens_), Type::kFloat32, 1, 1};
+    }
+    const bool has_scales = scenario_.quantizes || scenario_.extras;
     const Words ids(array<std::int32_t>(handle.rows * topk_), handle.rows * topk_);
-    const DispatchOutput output{
-        array<Element>(handle.rows * kHidden, true),
-        scenario_.extras ? array<float>(handle.rows, tokens_ % 2 == 0) : nullptr, ids.data(),
+    DispatchOutput output{
+        array<std::byte>(handle.rows * kHidden * (scenario_.quantizes ? 1 : 2), true),
+        has_scales ? array<float>(handle.rows, tokens_ % 2 == 0) : nullptr, ids.data(),
         weights_for(handle), array<std::int32_t>(handle.rows)};
+    if (has_scales && scenario_.column_major) output.scale_column_stride = handle.rows;
     launch(Stage::kDispatch, Operation::kDispatch,
            runtime::dispatch_task(context_, group_.heaps[context_.rank], handle, input, output));
     for (const int id : ids) require(id >= -1 && id < kLocal, "an id is no local expert");

@@ -57,6 +57,9 @@ struct Scenario {
   unsigned in_heap = ~0U;  // A bit for each rank.
   bool extras = false;     // Scales, a combine's weights, FP8 and LogFMT.
   PartialSums partial_sums = PartialSums::kAll;
+  bool quantizes = false;         // In the throughput dispatch.
+  bool column_major = false;      // Its scales.
+  std::optional<int> max_rows{};  // Beyond which rows are dropped.
 
   std::vector<Damage> damages{};
 
