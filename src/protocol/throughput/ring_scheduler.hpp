@@ -107,7 +107,8 @@ class RingScheduler {
       });
       if (!found) advance_to([&](int i) { return held_[i] != kClosed; });
       int first = held_[cursor_];
-      if (first == kNothing && !found) return {rings_.first + cursor_, 0, 1, /*blocked=*/true};
+      const bool blocked = !SHUTTLE_FAULT(unclaimed_batch_taken);
+      if (first == kNothing && !found) return {rings_.first + cursor_, 0, 1, blocked};
       if (first == kNothing) first = claim(warp_, unclaimed(cursor_), claimed_);
       const int left = pieces(cursor_) - first;
       if (left > 0) {

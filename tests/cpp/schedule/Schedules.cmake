@@ -5,6 +5,8 @@
 set(faults
   # A signal before its data.
   slot_published_before_its_row
+  slot_published_before_its_fp8_row
+  batch_published_before_its_rows
   chunk_sent_before_its_sums
   signal_without_release
   signal_counts_only_the_header
@@ -12,6 +14,7 @@ set(faults
   slot_freed_before_it_is_read
   slot_taken_a_lap_early
   slot_freed_by_one_puller
+  batch_awaits_only_its_first_credit
   term_freed_before_it_is_relayed
   chunk_credited_by_its_first_reader
   command_posted_without_room
@@ -20,6 +23,12 @@ set(faults
   stale_done_accepted
   stale_slot_accepted
   last_calls_terms_counted
+  # Two warps at one piece of work.
+  unclaimed_batch_taken
+  gradient_added_by_several_warps
+  # A plan that drops rows exchanges its counts twice.
+  second_exchange_in_the_same_epoch
+  only_the_full_rank_plans_again
   # A buffer reused too soon. The first two take three staging buffers in turn, and not four.
   staging_reused_too_soon
   rdma_staging_reused_too_soon
@@ -65,7 +74,8 @@ target_link_libraries(scheduled_library PUBLIC Threads::Threads)
 # More optimisation would take longer than it saves. A fortified longjmp cannot change stacks.
 target_compile_options(scheduled_library PUBLIC -O1 -U_FORTIFY_SOURCE -ffp-contract=off)
 
-add_executable(schedules schedule/blocks.cpp schedule/main.cpp schedule/scheduler.cpp)
+add_executable(schedules
+  schedule/blocks.cpp schedule/main.cpp schedule/scheduler.cpp support/wire_formats.cpp)
 target_link_libraries(schedules PRIVATE scheduled_library)
 set_source_files_properties(schedule/blocks.cpp schedule/scheduler.cpp PROPERTIES
   COMPILE_OPTIONS -O2)

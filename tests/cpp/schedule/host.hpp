@@ -120,11 +120,18 @@ class Host {
     Routed& routed = routed_[call.batch];
     routed.ids = store_ids(batch);
     routed.rows = reference.rows(mask_);
-    const Routing routing{.tokens = batch.tokens(rank_),
-                          .experts = batch.experts,
-                          .ids = routed.ids,
-                          .order = batch.expert_major ? Order::kExpertMajor : Order::kRankMajor,
-                          .alignment = batch.alignment};
+    Routing routing{.tokens = batch.tokens(rank_),
+                    .experts = batch.experts,
+                    .ids = routed.ids,
+                    .order = batch.expert_major ? Order::kExpertMajor : Order::kRankMajor,
+                    .alignment = batch.alignment};
+    if (batch.max_rows.contains(rank_)) {
+      routing.max_rows = batch.max_rows.at(rank_);
+      routing.overflow = Overflow::kDrop;
+      routed.rows.resize(batch.max_rows.at(rank_));  // The spare ones are cleared, like padding.
+    }
+    const Array overflowed = input({0});
+    routing.overflowed = reinterpret_cast<bool*>(overflowed.data());
     const auto bytes =
         protocol::throughput::Routes::at(nullptr, runtime::route_shape(context_, routing)).bytes;
     routed.handle = {.memory = blank(bytes / 4).data(),
@@ -140,7 +147,9 @@ class Host {
     launch(args);
     const Words counts = reference.counts(mask_);
     const Array found = input({args.routes.counts, args.routes.counts + counts.size()});
-    check(call, {{"the counts", found, counts, IfFailed::kZeros}});
+    check(call,
+          {{"the counts", found, counts, IfFailed::kZeros},
+           {"overflowed", overflowed, {batch.kept_ids == batch.ids ? 0 : 1}, IfFailed::kAnything}});
   }
 
   void dispatch(const Call& call, const Reference& reference) {
@@ -153,28 +162,34 @@ class Host {
     };
     const int columns = call.extras ? Reference::kScaleColumns : 0;
     const bool with_ids = routed.handle.order == Order::kRankMajor;
+    const bool quantizes = call.quantization != Quantization::kNone;
+    const bool by_column = (call.extras || quantizes) && random_.percent(30);
+    const Reference::Payload arrives = reference.received_payload(routed.rows);
     const Results results{
-        result("x",
-               call.factors ? reference.weighted_payload(routed.rows)
-                            : reference.payload(routed.rows, call.hidden, 0),
-               true),
-        result("the scales", reference.payload(routed.rows, columns, 0), true),
+        result("x", arrives.x, true),
+        result("the scales",
+               by_column ? transposed(arrives.scales, routed.rows.size()) : arrives.scales, true),
         result("the ids", with_ids ? reference.received_ids(routed.rows) : Words()),
         result("the weights", reference.received_weights(routed.rows)),
         result("the sources", Reference::sources(routed.rows, -1)),
         result("the factors' gradients",
                call.factors ? reference.factor_gradients(routed.rows) : Words())};
 
-    const Array x = input(reference.payload(reference.tokens(), call.hidden, 0));
+    const Array x = input(quantizes ? reference.unquantized()
+                                    : reference.payload(reference.tokens(), call.hidden, 0));
     const Array scales = input(reference.payload(reference.tokens(), columns, 0));
     DispatchInput in{.x = x.data(),
                      .hidden = call.hidden,
-                     .type = Type::kFloat32,
-                     .weights = floats(input(reference.token_weights()))};
+                     .type = quantizes ? Type::kBFloat16 : Type::kFloat32,
+                     .weights = floats(input(reference.token_weights())),
+                     .quantization = call.quantization};
     if (call.extras) in.scales = Scales{scales.data(), Type::kFloat32, columns, columns};
     if (with_ids) in.ids = routed.ids;
-    DispatchOutput out{results[0].array.data(), call.extras ? results[1].array.data() : nullptr,
+    DispatchOutput out{results[0].array.data(),
+                       call.extras || quantizes ? results[1].array.data() : nullptr,
                        results[2].array.data(), floats(results[3].array), results[4].array.data()};
+    out.clear_spare_rows = true;
+    if (by_column) out.scale_column_stride = routed.handle.rows;
     if (call.factors) {
       out.factors = {floats(input(reference.factors(routed.rows))),
                      input(reference.combined_rows(routed.rows)).data(), floats(results[5].array)};

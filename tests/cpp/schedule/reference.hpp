@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "schedule/scenario.hpp"
+#include "support/wire_formats.hpp"
 
 namespace shuttle::test::schedule {
 
@@ -26,6 +27,15 @@ inline std::int32_t as_float(int value) {
 inline Words as_floats(Words values) {
   std::ranges::transform(values, values.begin(), as_float);
   return values;
+}
+
+inline Words transposed(const Words& words, std::size_t rows) {
+  Words by_column(words.size());
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const std::size_t columns = words.size() / rows;
+    by_column[i % columns * rows + i / columns] = words[i];
+  }
+  return by_column;
 }
 
 /// A token, or the row that it has on a `target` rank or with an `expert`. Padding has no source.
@@ -95,6 +105,15 @@ class Reference {
       return row.source < 0 ? padding : as_float(value({row.source, row.token}, column + columns));
     });
   }
+  struct Payload {
+    Words x;
+    Words scales;
+  };
+  [[nodiscard]] Payload received_payload(const std::vector<Row>& rows) const {
+    if (call_.quantization != Quantization::kNone) return quantized(rows);
+    return {call_.factors ? weighted_payload(rows) : payload(rows, call_.hidden, 0),
+            payload(rows, call_.extras ? kScaleColumns : 0, 0)};
+  }
   [[nodiscard]] static Words sources(const std::vector<Row>& rows, int padding) {
     return table(rows, 1, [&](const Row& row, int /*column*/) {
       return row.source < 0 ? padding : row.token;
@@ -107,7 +126,7 @@ class Reference {
   [[nodiscard]] Words received_ids(const std::vector<Row>& rows) const {
     const std::vector<int> local = local_experts();
     return table(rows, batch_.topk, [&](const Row& row, int k) {
-      return takes(row, k) ? id(row, k) - local.front() : -1;
+      return row.source >= 0 && takes(row, k) ? id(row, k) - local.front() : -1;
     });
   }
   [[nodiscard]] Words received_weights(const std::vector<Row>& rows) const {
@@ -119,6 +138,32 @@ class Reference {
       }
       return total;
     }));
+  }
+
+  // A dispatch that quantises.
+
+  /// Two bfloat16 values to a word.
+  [[nodiscard]] Words unquantized() const {
+    return table(tokens(), call_.hidden / 2, [&](const Row& token, int word) {
+      return bfloat16(token, 2 * word) >> 16U | bfloat16(token, 2 * word + 1);
+    });
+  }
+  [[nodiscard]] Payload quantized(const std::vector<Row>& rows) const {
+    Bytes values;
+    Words scales;
+    for (const Row& row : rows) {
+      if (row.source < 0) {
+        values.resize(values.size() + call_.hidden);
+        scales.resize(scales.size() + call_.hidden / kGroup);
+        continue;
+      }
+      std::vector<float> channels(call_.hidden);
+      for (int i = 0; i < call_.hidden; ++i) channels[i] = std::bit_cast<float>(bfloat16(row, i));
+      const QuantizedRow its = quantize(channels, call_.quantization);
+      values.insert(values.end(), its.values.begin(), its.values.end());
+      scales.insert(scales.end(), its.scales.begin(), its.scales.end());
+    }
+    return {from_bytes<std::int32_t>(values), scales};
   }
 
   // A dispatch with factors. Each row of the combine's input is -1, 0, 1, -1 and so on.
@@ -247,6 +292,10 @@ class Reference {
   }
   [[nodiscard]] int sent(const Row& row, int column) const {
     return value({row.source, row.token}, column + call_.hidden);
+  }
+  /// As the bits of a float. Each group has a magnitude of its own.
+  [[nodiscard]] std::int32_t bfloat16(const Row& row, int column) const {
+    return as_float(sent(row, column) << sent(row, column / kGroup) % 14) & ~0xffff;
   }
   [[nodiscard]] int weight(const Row& row, int k) const { return 1 + value(row, k) % 31; }
   [[nodiscard]] int factor_of(const Row& row) const { return call_.factors ? weight(row, 7) : 1; }

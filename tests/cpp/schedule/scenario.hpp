@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,12 +23,36 @@ struct Batch {
   int max_tokens;
   bool expert_major;
   int alignment;
-  std::vector<std::vector<std::int32_t>> ids;  // By rank, [tokens, topk].
+  std::vector<std::vector<std::int32_t>> ids;         // By rank, [tokens, topk].
+  std::vector<std::vector<std::int32_t>> kept_ids{};  // The same, with -1 for what is dropped.
+  std::map<int, int> max_rows{};                      // Of the ranks that drop rows.
 
   [[nodiscard]] int ranks() const { return static_cast<int>(ids.size()); }
   [[nodiscard]] int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / topk; }
-  [[nodiscard]] int id(int rank, int token, int k) const { return ids[rank][token * topk + k]; }
+  [[nodiscard]] int id(int rank, int token, int k) const {
+    return kept_ids[rank][token * topk + k];
+  }
   [[nodiscard]] int owner(int expert) const { return expert < 0 ? -1 : expert * ranks() / experts; }
+
+  /// Gives `rank` room for so many rows, and drops the others.
+  void limit(int rank, int room) {
+    max_rows[rank] = room;
+    int row = 0;
+    // Adds a row for each token with an id that is `chosen`.
+    const auto lay_out = [&](auto chosen) {
+      for (std::vector<std::int32_t>& source : kept_ids) {
+        for (auto token = source.begin(); token != source.end(); token += topk) {
+          if (std::none_of(token, token + topk, chosen)) continue;
+          if (row++ >= room - room % alignment) std::replace_if(token, token + topk, chosen, -1);
+        }
+      }
+    };
+    if (!expert_major) lay_out([&](int id) { return owner(id) == rank; });
+    for (int expert = 0; expert < experts && expert_major; ++expert) {
+      if (owner(expert) == rank) lay_out([&](int id) { return id == expert; });
+      row = (row + alignment - 1) / alignment * alignment;
+    }
+  }
 };
 
 struct Call {
@@ -46,8 +71,9 @@ struct Call {
   int hidden;
   bool extras;  // Throughput: scales in a dispatch, and weights in a combine.
   int number;
-  bool factors = false;                          // Of a throughput dispatch or combine.
-  PartialSums partial_sums = PartialSums::kAll;  // Of the latter.
+  bool factors = false;                             // Of a throughput dispatch or combine.
+  PartialSums partial_sums = PartialSums::kAll;     // Of the latter.
+  Quantization quantization = Quantization::kNone;  // Of the former.
 
   [[nodiscard]] bool low_latency() const {
     return kind == kLowLatencyDispatch || kind == kLowLatencyCombine;
@@ -68,7 +94,8 @@ class Scenario {
     masks = random_.percent(30);
     rails = nodes > 1 && !masks && random_.percent(50);
     eager = nodes > 1 && !masks && random_.percent(12);
-    window_bytes = ranks * random_.pick({512, 512, 1024, 2048});
+    // The last gives rings whose slots are no multiple of a batch.
+    window_bytes = ranks * random_.pick({512, 512, 1024, 2304});
     heap_percent = random_.pick({0, 50, 100});
     low_latency_tokens = random_.between(1, 4);
 
@@ -118,6 +145,7 @@ class Scenario {
         id = random_.percent(hot_percent) ? hot : random_.between(-1, batch.experts - 1);
       }
     }
+    batch.kept_ids = batch.ids;
     batches.push_back(batch);
     return static_cast<int>(batches.size()) - 1;
   }
@@ -125,7 +153,13 @@ class Scenario {
   void add_call(Call::Kind kind, int batch) {
     calls.push_back({kind, batch, random_.pick({4, 16, 48, kWidestRow}), random_.percent(50),
                      static_cast<int>(calls.size())});
-    if (kind == Call::kDispatch) calls.back().factors = random_.percent(25);
+    if (kind == Call::kDispatch && random_.percent(20)) {
+      calls.back().quantization = random_.pick({Quantization::kPlain, Quantization::kPowerOfTwo});
+      calls.back().hidden = random_.pick({128, 256, 384});
+      calls.back().extras = false;
+    } else if (kind == Call::kDispatch) {
+      calls.back().factors = random_.percent(30);
+    }
     if (kind != Call::kCombine) return;
     using enum PartialSums;
     calls.back().factors = random_.percent(40);
@@ -134,8 +168,14 @@ class Scenario {
 
   void add_round() {
     const bool expert_major = random_.percent(50);
-    const int batch =
-        add_batch(random_.pick({3, 8, 14}), expert_major, expert_major ? random_.between(1, 2) : 1);
+    // The most are two tiles, and wrap a ring that is long enough for batches of several rows.
+    const int tokens = random_.percent(8) ? 40 : random_.pick({3, 8, 14});
+    const int batch = add_batch(tokens, expert_major, expert_major ? random_.between(1, 2) : 1);
+    const int dropping_percent = random_.pick({0, 0, 0, 60});
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (random_.percent(dropping_percent))
+        batches[batch].limit(rank, random_.between(0, 2 * batches[batch].max_tokens));
+    }
     for (const auto kind : {Call::kPlan, Call::kDispatch, Call::kCombine}) add_call(kind, batch);
     if (random_.percent(25)) add_call(random_.pick({Call::kDispatch, Call::kCombine}), batch);
   }

@@ -135,7 +135,7 @@ struct DispatchArgs : CommonArgs {
   /// A row's factor has one gradient, to which its pieces must be added in order. So with factors
   /// one warp claims all the pieces of a token, and takes them one by one.
   [[nodiscard]] SHUTTLE_HD int batches_per_claim() const {
-    return factors == nullptr ? 1 : split.pieces;
+    return factors == nullptr || SHUTTLE_FAULT(gradient_added_by_several_warps) ? 1 : split.pieces;
   }
 
   // A slot holds a piece of the row, the same piece of the scales, and the TokenMeta.

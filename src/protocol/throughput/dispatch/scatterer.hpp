@@ -43,6 +43,7 @@ class Scatterer : public RowWriter<W, M, V> {
     const int late = first_unready(warp_, count * context_.local_ranks(), [&](int job) {
       const int local_rank = job / count;
       if (SHUTTLE_FAULT(slot_freed_by_one_puller) && local_rank > 1) return true;
+      if (SHUTTLE_FAULT(batch_awaits_only_its_first_credit) && job % count > 0) return true;
       return !pulls(node, local_rank) || ring_to(node, local_rank).writable(first + job % count);
     });
     return late < 0 ? -1 : context_.local_peer(late / count);
@@ -51,7 +52,10 @@ class Scatterer : public RowWriter<W, M, V> {
   /// Completes what has been scattered, and signals `count` slots of the send ring, unless `first`
   /// is -1. Rows that are written in place need neither: the call's `done` signal covers them.
   SHUTTLE_HD void publish(int node, int first, int count) const {
-    if (!SHUTTLE_FAULT(slot_published_before_its_row)) mover_.flush();
+    const bool early = SHUTTLE_FAULT(slot_published_before_its_row) ||
+                       (SHUTTLE_FAULT(slot_published_before_its_fp8_row) &&
+                        args_.quantization != Quantization::kNone);
+    if (!early) mover_.flush();
     for (const int job : strided(warp_, first < 0 ? 0 : count * context_.local_ranks())) {
       if (pulls(node, job / count)) ring_to(node, job / count).publish(first + job % count);
     }

@@ -42,6 +42,8 @@ class Sender : public Scatterer<W, M, V> {
     for (const int i : range(count)) {
       if (!send_piece(first < 0 ? -1 : first + i)) return Step::rejects(context_.rank);
       claim_.drop(args_);
+      if (SHUTTLE_FAULT(batch_published_before_its_rows))
+        this->publish(context_.node(), first, count);
     }
     if (fills_slots) this->publish(context_.node(), first, count);
     if (hops() > 0) put_full_chunks();

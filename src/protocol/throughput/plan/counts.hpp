@@ -46,6 +46,8 @@ SHUTTLE_HD std::int64_t tokens_of(const Call<V>& call, int source) {
 template <Variant V>
 SHUTTLE_HD std::int64_t rows_kept_by(const Call<V>& call, int rank) {
   const std::int64_t rows = call.header_message(rank).header.*PlanHeader::kRowsKept;
+  if (SHUTTLE_FAULT(only_the_full_rank_plans_again) && rank != call.context().rank)
+    return INT64_MAX;
   return rows < 0 ? INT64_MAX : rows;
 }
 

@@ -85,7 +85,8 @@ SHUTTLE_HD void run_plan(const B& block, const Context<V>& context, const PlanAr
       return;
     }
     detail::find_dropped(block, call, routes, scratch);
-    if (is_leader(block)) state.epoch = call.epoch();
+    if (is_leader(block) && !SHUTTLE_FAULT(second_exchange_in_the_same_epoch))
+      state.epoch = call.epoch();
     block.sync();
   }
 }
