@@ -25,8 +25,8 @@ from shuttle_ep._interop import (
 
 NARROW = 8  # Columns that make a legal row in every type.
 
-# A dispatch's data, scales and weights.
-Inputs = tuple[Tensor, Tensor | None, Tensor | None]
+# A dispatch's data, scales and weights, and whether the scales are to arrive column-major.
+Inputs = tuple[Tensor, Tensor | None, Tensor | None, bool]
 
 
 def dispatch(
@@ -57,7 +57,7 @@ def dispatch(
     if rows is None and not host_waits:
         rows = worst_case_rows(ranks.size, max_tokens, experts, topk, expand, alignment)
 
-    x, scales, weights = inputs
+    x, scales, weights, column_major = inputs
     got = engine.dispatch(
         x,
         scales,
@@ -68,6 +68,7 @@ def dispatch(
         expert_major=expand,
         alignment=alignment if expand else 1,
         max_rows=rows,
+        column_major_scales=column_major,
         total_counts=statistics,
         source_ends=True,
     )
@@ -91,8 +92,11 @@ def dispatch_again(
         )
     ids = plan.ids if ids is None else ids
     if expand == plan.expanded:
-        x, scales, weights = inputs
-        return engine.dispatch_again(x, scales, plan.routes, call, ids=ids, weights=weights), plan
+        x, scales, weights, column_major = inputs
+        got = engine.dispatch_again(
+            x, scales, plan.routes, call, ids=ids, weights=weights, column_major_scales=column_major
+        )
+        return got, plan
     # Routes are for one order of rows, so the other needs a plan of its own.
     handle._wait()
     rows = plan.expanded_rows() if expand else plan.received_tokens()
@@ -102,7 +106,7 @@ def dispatch_again(
 def plan_of_constructed(engine: Engine, call: OpenCall, ranks: Ranks, handle: EPHandle) -> Plan:
     """A handle that the caller constructed has none, so a dispatch of stand-ins makes it."""
     tokens = len(call.take("the handle's topk_idx", handle.topk_idx, (ANY, ANY), ID_TYPES))
-    inputs = call.empty((tokens, NARROW), torch.bfloat16), None, None
+    inputs = call.empty((tokens, NARROW), torch.bfloat16), None, None, False
     return dispatch_again(engine, call, ranks, inputs, handle, bool(handle.do_expand))[1]
 
 

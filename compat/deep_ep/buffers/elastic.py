@@ -177,7 +177,8 @@ class ElasticBuffer(BufferBase):
         statistics = cumulative_local_expert_recv_stats
         # Anything but a pair goes on as data, to be checked as such.
         data, scales = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
-        inputs = data, scales, topk_weights
+        column_major = scales is not None and bool(use_tma_aligned_col_major_sf)
+        inputs = data, scales, topk_weights, column_major
         if handle is not None:
             given = num_experts, expert_alignment, num_max_tokens_per_rank
             rerouted = topk_idx is not None or statistics is not None or bool(do_cpu_sync)
@@ -212,15 +213,10 @@ class ElasticBuffer(BufferBase):
                     statistics=statistics,
                     copy_ids=do_handle_copy,
                 )
-            scales = got.scales
-            if scales is not None and use_tma_aligned_col_major_sf:
-                rows, columns = scales.shape  # Each column starts on 16 bytes, as TMA needs.
-                strides = 1, rows + -rows % 4
-                scales = call.empty((rows, columns), scales.dtype, strides).copy_(scales)
             done = call.done()
             if handle is None:
                 handle = EPHandle._of(plan, sms, done, None if do_handle_copy else topk_idx)
-        payload = got.x if scales is None else (got.x, scales)
+        payload = got.x if got.scales is None else (got.x, got.scales)
         event = event_of(done, async_with_compute_stream)
         return payload, got.expert_ids, got.weights, handle, event
 
