@@ -2,6 +2,7 @@
 
 from shuttle_ep._communicator import Communicator, staging_bytes
 from shuttle_ep._error import Error
+from shuttle_ep._fp8 import Fp8Rows
 from shuttle_ep._results import (
     Combined,
     Dispatched,
@@ -22,6 +23,7 @@ __all__ = [
     "Dispatched",
     "Error",
     "ExpertParallel",
+    "Fp8Rows",
     "Handle",
     "Layout",
     "LowLatencyCombined",

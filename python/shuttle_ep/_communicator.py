@@ -20,6 +20,7 @@ from shuttle_ep._results import (
 )
 from shuttle_ep._startup import Engine
 from shuttle_ep._training import functions
+from shuttle_ep._training.op_meta import Fp8, Overflow
 
 Topology = Literal["mesh", "rails"]
 
@@ -196,6 +197,9 @@ class Communicator:
         expert_major: bool = False,
         alignment: int = 1,
         max_rows: int | None = None,
+        overflow: Overflow = "error",
+        fp8: Fp8 | None = None,
+        column_major_scales: bool = False,
         handle: Handle | None = None,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
@@ -204,43 +208,56 @@ class Communicator:
         """Carries each token to the ranks of its experts.
 
         While autograd is recording, `x` and `weights` get gradients. If either requires them,
-        `scales`, `after` and `wait=False` are refused, and spare rows are zeros.
+        `scales` and `after` are refused, and spare rows are zeros.
 
         Args:
             x: [tokens, hidden] of any dtype. A row must be a multiple of 16 bytes.
             expert_ids: int32 or int64 [tokens, topk]; -1 means none, and an id may repeat.
             weights: float32 [tokens, topk]. They travel along and are not applied.
             num_experts: Over all ranks. Needed with `expert_ids`.
-            scales: [tokens, any] with any strides; they arrive row-major.
+            scales: [tokens, any] with any strides.
             expert_major: Give one row per token and local expert, grouped by expert, instead of
                 one row per token. Within either, rows ascend by source rank and token.
             alignment: Start each expert's rows at a multiple of this; gaps are zeros.
             max_rows: Give the output this many rows instead of waiting on the host for the count,
-                which a CUDA graph cannot do. More rows than that is an error.
+                which a CUDA graph cannot do.
+            overflow: More rows than `max_rows` are an error, or are dropped: the last ones, as if
+                their ids had been -1. `handle.overflowed` then tells whether any rank dropped one.
+            fp8: Turn bfloat16 into E4M3 on the way, as `low_latency_dispatch` does. The rows'
+                gradient then goes through the result's `placeholder` or `dequantize()`.
+            column_major_scales: The scales arrive with each column on 16 bytes, as TMA needs.
             handle: Send `x` the way that an earlier dispatch went, with no host wait. It takes
                 the place of all arguments about routing.
         """
         engine = self._engine
         if handle is not None:
             routed = (expert_ids, weights, num_experts, max_rows)
-            if any(value is not None for value in routed) or expert_major or alignment != 1:
+            shaped = expert_major or alignment != 1 or overflow != "error"
+            if shaped or any(value is not None for value in routed):
                 problem = "a handle fixes the routing; pass only x and scales with it"
                 raise engine.refusal(DISPATCH, problem)
-        routing: dict[str, Any] = {
+        options: dict[str, Any] = {
             "expert_major": expert_major,
             "alignment": alignment,
             "max_rows": max_rows,
+            "overflow": overflow,
+            "fp8": fp8,
+            "column_major_scales": column_major_scales,
         }
         if functions.is_recording(x, weights, scales):
-            self._expect_a_backward_pass(DISPATCH, after, wait, scales)
+            self._expect_a_backward_pass(DISPATCH, after, scales)
             if handle is not None:
-                return functions.dispatch_again(self, x, handle, sms)
-            routing.update(expert_ids=expert_ids, num_experts=num_experts)
-            return functions.dispatch(self, x, weights=weights, sms=sms, **routing)
+                return functions.dispatch_again(
+                    self, x, handle, fp8, column_major_scales, wait, sms
+                )
+            options.update(expert_ids=expert_ids, num_experts=num_experts)
+            return functions.dispatch(self, x, weights=weights, wait=wait, sms=sms, **options)
         launch = Launch(after=after, wait=wait, sms=sms)
         if handle is not None:
-            return engine.dispatch_again(x, scales, handle, launch)
-        return engine.dispatch(x, scales, expert_ids, weights, num_experts, launch, **routing)
+            return engine.dispatch_again(
+                x, scales, handle, launch, fp8=fp8, column_major_scales=column_major_scales
+            )
+        return engine.dispatch(x, scales, expert_ids, weights, num_experts, launch, **options)
 
     def combine(
         self,
@@ -262,7 +279,7 @@ class Communicator:
         Across nodes each node's rows are first added and rounded, and then the nodes in order.
 
         While autograd is recording, `x`, `weights`, `factors` and `bias` get gradients. If any
-        requires them, `after` and `wait=False` are refused.
+        requires them, `after` is refused.
 
         Args:
             x: bfloat16, float16 or float32 [rows, hidden], in dispatch's order. Combine takes one
@@ -280,9 +297,9 @@ class Communicator:
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
         if functions.is_recording(x, weights, factors, *biases):
-            self._expect_a_backward_pass(COMBINE, after, wait)
+            self._expect_a_backward_pass(COMBINE, after)
             return functions.combine_all(
-                self, x, handle, factors, weights, biases, sms, partial_sums
+                self, x, handle, factors, weights, biases, partial_sums, wait, sms
             )
         launch = Launch(after=after, wait=wait, sms=sms)
         return self._engine.combine(
@@ -296,7 +313,7 @@ class Communicator:
         *,
         num_experts: int,
         max_tokens: int,
-        fp8: Literal["plain", "power_of_two", "ue8m0"] | None = None,
+        fp8: Fp8 | None = None,
         hook: bool = False,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
@@ -399,11 +416,11 @@ class Communicator:
         self._engine.close()
 
     def _expect_a_backward_pass(
-        self, activity: _native.Activity, after: Any, wait: bool, scales: Tensor | None = None
+        self, activity: _native.Activity, after: Any, scales: Tensor | None = None
     ) -> None:
-        if scales is None and after is None and wait:
+        if scales is None and after is None:
             return
-        option = "scales" if scales is not None else "after" if wait else "wait=False"
+        option = "after" if scales is None else "scales"
         raise self._engine.refusal(
             activity,
             f"an input requires gradients, and a call with {option} has no backward pass; leave"

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shuttle_ep._error import Error
+from shuttle_ep._fp8 import Fp8Rows
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Routes:
@@ -69,7 +72,7 @@ class Layout(_Result):
     tokens_per_node: Tensor | None = None  # int32 [nodes]; None on one node.
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)  # Without slots, so that the field that C++ leaves out has its default.
 class Dispatched(_Result):
     """The rows that this rank's experts must process."""
 
@@ -79,6 +82,14 @@ class Dispatched(_Result):
     weights: Tensor | None  # Rank-major: [rows, topk], 0 beside -1. Expert-major: [rows].
     handle: Handle
     done: torch.cuda.Event | None
+    placeholder: Tensor | None = None  # With `fp8` and autograd: takes x's gradient; see `Fp8Rows`.
+
+    def dequantize(self) -> Tensor:
+        """The rows of a dispatch with `fp8` as bfloat16, whose gradient goes back to the tokens."""
+        if self.scales is None or self.x.dtype != torch.float8_e4m3fn:
+            message = "shuttle: dequantize: the rows are not E4M3 with scales; dispatch with fp8"
+            raise Error(message, "invalid_argument")
+        return Fp8Rows(self.x, self.scales, self.placeholder).dequantize()
 
 
 @dataclass(slots=True, eq=False)

@@ -45,6 +45,21 @@ end_pool = _cuda("endAllocateToPool")
 release_pool = _cuda("releasePool")
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether the compiler, a mode, a transform or a subclass would see an operator on `x`."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+    )
+
+
+def mark_static(tensor: Tensor) -> None:
+    """The compiler makes no CUDA graph that writes to an input, unless that stays in its place."""
+    importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
+
+
 def is_warming_up_a_graph(device: int) -> bool:
     """For a thread in which `torch.compile` has made CUDA graphs."""
     container = _C._get_obj_in_tls("tree_manager_containers").get(device)

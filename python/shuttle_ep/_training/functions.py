@@ -18,9 +18,10 @@ from torch.utils.checkpoint import (
 
 from shuttle_ep._native import DISPATCH, Launch
 from shuttle_ep._results import Combined, Dispatched, Handle
-from shuttle_ep._torch import SUM_TYPES
+from shuttle_ep._torch import SUM_TYPES, is_traced
 from shuttle_ep._training import operators
-from shuttle_ep._training.operators import NONE, OpMeta
+from shuttle_ep._training.gradients import EagerDispatch
+from shuttle_ep._training.op_meta import FP8_CHOICES, NONE, OVERFLOW_CHOICES, Fp8, OpMeta, Overflow
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
@@ -49,6 +50,10 @@ def dispatch(
     expert_major: bool = False,
     alignment: int = 1,
     max_rows: int | None = None,
+    overflow: Overflow = "error",
+    fp8: Fp8 | None = None,
+    column_major_scales: bool = False,
+    wait: bool = True,
     sms: int | None = None,
 ) -> Dispatched:
     """`Communicator.dispatch` as an operator, also if no input requires gradients.
@@ -59,10 +64,11 @@ def dispatch(
     backward = is_recording(x, weights)
     experts, step = _number(num_experts, 1), _number(alignment, 1)
     most_rows, most_sms = _number(max_rows, 0), _number(sms, 1)
+    on_overflow, quantization = _choice(overflow, OVERFLOW_CHOICES), _choice(fp8, FP8_CHOICES)
     if (
         not _are_matrices(comm, x, expert_ids, x if weights is None else weights)
         or min(experts, step) < 1
-        or _BAD in (most_rows, most_sms)
+        or _BAD in (most_rows, most_sms, on_overflow, quantization)
         or (step > 1 and not expert_major)
     ):
         comm._engine.dispatch(
@@ -75,6 +81,8 @@ def dispatch(
             expert_major=expert_major,
             alignment=alignment,
             max_rows=max_rows,
+            overflow=overflow,
+            fp8=fp8,
         )
         raise AssertionError("the native call has raised")
     if backward:
@@ -91,36 +99,88 @@ def dispatch(
         most_rows,
         most_sms,
         int(backward),
+        wait=_waits(wait),
+        fp8=quantization,
+        column_major_scales=1 if column_major_scales else 0,
+        overflow=on_overflow,
     )
-    run = _outside_graphs if max_rows is None else _once
-    results = run(operators.dispatch, x, expert_ids, weights, list(meta))
-    rows, row_weights, counts, host_counts, memory, targets, sources = results
+    if max_rows is None and torch.compiler.is_compiling():
+        got: Dispatched = torch.compiler.disable(_dispatch)(comm, x, expert_ids, weights, meta)
+        return got
+    return _dispatch(comm, x, expert_ids, weights, meta)
+
+
+def _dispatch(
+    comm: "Communicator", x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta
+) -> Dispatched:
+    if is_traced(x):
+        return _dispatch_by_operator(comm, x, ids, weights, meta)
+    if not meta.backward:
+        return operators.native_dispatch(x, ids, weights, meta)
+    got: Dispatched
+    *outputs, got = EagerDispatch.apply(x, ids, weights, meta)  # type: ignore[no-untyped-call]
+    got.x, got.placeholder, _, got.weights = outputs
+    return got
+
+
+def _dispatch_by_operator(
+    comm: "Communicator", x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta
+) -> Dispatched:
+    results = _once(operators.dispatch, x, ids, weights, list(meta))
+    row_weights, counts, host_counts, overflowed, memory, targets, sources = results[3:]
     handle = Handle(
         memory,
         meta.tokens,
         sources.shape[0],
-        experts,
+        meta.experts,
         meta.topk,
         meta.alignment,
-        targets if expert_major else None,
-        max_rows is not None,
-        step - 1,
+        targets if meta.alignment else None,
+        meta.max_rows != NONE,
+        max(meta.alignment - 1, 0),
         source_tokens=sources,
         counts=counts,
-        host_counts=host_counts.tolist() if max_rows is None else None,
+        host_counts=host_counts.tolist() if meta.max_rows == NONE else None,
+        overflowed=overflowed if meta.overflow else None,
     )
-    ids = None if expert_major else targets
-    return Dispatched(rows, None, ids, None if weights is None else row_weights, handle, None)
+    local_ids = None if meta.alignment else targets
+    row_weights = None if weights is None else row_weights
+    return _dispatched(comm, meta, results, local_ids, row_weights, handle)
 
 
-def dispatch_again(comm: "Communicator", x: Tensor, handle: Handle, sms: int | None) -> Dispatched:
+def dispatch_again(
+    comm: "Communicator",
+    x: Tensor,
+    handle: Handle,
+    fp8: Fp8 | None,
+    column_major_scales: bool,
+    wait: bool,
+    sms: int | None,
+) -> Dispatched:
     """`Communicator.dispatch` by a handle, with a gradient for `x`."""
-    if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms)):
-        comm._engine.dispatch_again(x, None, handle, Launch(sms=sms))
+    quantization = _choice(fp8, FP8_CHOICES)
+    if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms) and quantization != _BAD):
+        comm._engine.dispatch_again(x, None, handle, Launch(sms=sms), fp8=fp8)
         raise AssertionError("the native call has raised")
     _expect_gradients(comm, x)
-    rows, _ = _once(operators.dispatch_again, x, None, *_flatten(comm, handle, sms, backward=True))
-    return Dispatched(rows, None, None, None, handle, None)
+    options = {"fp8": quantization, "column_major_scales": 1 if column_major_scales else 0}
+    routes, meta = _flatten(comm, handle, sms, True, wait=_waits(wait), **options)
+    results = _once(operators.dispatch_again, x, None, routes, list(meta))
+    return _dispatched(comm, meta, results, None, None, handle)
+
+
+def _dispatched(
+    comm: "Communicator",
+    meta: OpMeta,
+    results: Sequence[Tensor],
+    ids: Tensor | None,
+    weights: Tensor | None,
+    handle: Handle,
+) -> Dispatched:
+    """From the results of either dispatch operator."""
+    scales = results[2] if meta.fp8 else None
+    placeholder = results[1] if meta.fp8 and meta.backward else None
+    return Dispatched(results[0], scales, ids, weights, handle, _done(comm, meta), placeholder)
 
 
 def combine(
@@ -130,10 +190,11 @@ def combine(
     *,
     factors: Tensor | None = None,
     partial_sums: bool = True,
+    wait: bool = True,
     sms: int | None = None,
 ) -> Combined:
     """`Communicator.combine` as an operator, with gradients for `x` and `factors`."""
-    return combine_all(comm, x, handle, factors, None, (), sms, partial_sums)
+    return combine_all(comm, x, handle, factors, None, (), partial_sums, wait, sms)
 
 
 def combine_all(
@@ -143,8 +204,9 @@ def combine_all(
     factors: Tensor | None,
     weights: Tensor | None,
     biases: Sequence[Tensor | None],
-    sms: int | None,
     partial_sums: bool,
+    wait: bool,
+    sms: int | None,
 ) -> Combined:
     """A combine with gradients for all of its inputs."""
     given = [bias for bias in biases if bias is not None]
@@ -157,9 +219,23 @@ def combine_all(
         comm._engine.combine(x, handle, weights, given, Launch(sms=sms), factors=factors)
         raise AssertionError("the native call has raised")
     backward = is_recording(x, factors, weights, *given)
-    routes, numbers = _flatten(comm, handle, sms, backward, partial_sums)
-    sums, slots = _once(operators.combine, x, factors, weights, given, routes, numbers)
-    return Combined(sums, None if weights is None else slots, None)
+    options = {"partial_sums": 1 if partial_sums else 0, "wait": _waits(wait)}
+    routes, meta = _flatten(comm, handle, sms, backward, **options)
+    sums, slots = _once(operators.combine, x, factors, weights, given, routes, list(meta))
+    return Combined(sums, None if weights is None else slots, _done(comm, meta))
+
+
+def _waits(wait: bool) -> int:
+    """The compiler could move a use of the results above the wait, or reuse an input's memory."""
+    return 1 if wait or torch.compiler.is_compiling() else 0
+
+
+def _done(comm: "Communicator", meta: OpMeta) -> torch.cuda.Event | None:
+    """An operator cannot return the call's event, but the call is still its stream's last work."""
+    if meta.wait or comm._engine.stream is None:
+        return None
+    done: torch.cuda.Event = comm._engine.stream.record_event()
+    return done
 
 
 def _has_dims(comm: "Communicator", tensor: Any, dims: int) -> bool:
@@ -185,8 +261,8 @@ def _can_flatten(comm: "Communicator", handle: Any, sms: Any) -> bool:
 
 
 def _flatten(
-    comm: "Communicator", handle: Handle, sms: int | None, backward: bool, partial_sums: bool = True
-) -> tuple[list[Tensor], list[int]]:
+    comm: "Communicator", handle: Handle, sms: int | None, backward: bool, **options: int
+) -> tuple[list[Tensor], OpMeta]:
     """A handle as the operators take it."""
     meta = OpMeta(
         comm._engine.key,
@@ -200,15 +276,10 @@ def _flatten(
         handle.rows if handle._has_spare_rows else NONE,
         _number(sms, 1),
         int(backward),
-        1 if partial_sums else 0,
+        **options,
     )
     token_rows = handle.source_tokens if handle._token_rows is None else handle._token_rows
-    return [handle._memory, token_rows, handle.source_tokens], list(meta)
-
-
-def _outside_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
-    compiling = torch.compiler.is_compiling()
-    return (torch.compiler.disable(function) if compiling else function)(*arguments)
+    return [handle._memory, token_rows, handle.source_tokens], meta
 
 
 def _once(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -223,6 +294,13 @@ def _once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _saving_everything() -> Any:
     return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+
+def _choice(value: Any, choices: Sequence[str | None]) -> int:
+    if value is None:  # As in the native call, it stands for the default.
+        return 0
+    known = isinstance(value, str) and value in choices
+    return choices.index(value) if known else _BAD
 
 
 def _number(value: Any, least: int) -> int:

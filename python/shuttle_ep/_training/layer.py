@@ -1,7 +1,7 @@
 """A whole layer of experts, as a module."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,19 @@ from torch import Tensor, nn
 from shuttle_ep import _native
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._fp8 import Fp8Rows
 from shuttle_ep._native import DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
-from shuttle_ep._torch import ID_TYPES, SUM_TYPES
+from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
 from shuttle_ep._training.functions import combine, dispatch
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
 from shuttle_ep._training.module_state import name_experts
+from shuttle_ep._training.op_meta import FP8_CHOICES, OVERFLOW_CHOICES, Fp8, Overflow
 from shuttle_ep._training.optimizer_state import watch_optimizers
 from shuttle_ep._training.placement import Placement
+from shuttle_ep._training.plain_tensors import plain_tensors
 from shuttle_ep._training.registry import add_layer
 from shuttle_ep._training.wrapper_checks import (
     check_full_state_dict,
@@ -45,14 +48,22 @@ class ExpertParallel(nn.Module):
             collective.
         alignment: Pad each expert's rows with zeros to a multiple of this.
         max_rows: Always give the experts this many rows, of which the last are zeros, so that the
-            host never waits. It needs one module for all. More rows than that is an error.
+            host never waits. It needs one module for all.
+        overflow: More rows than `max_rows` are an error, or are dropped and set `overflowed`.
+        fp8: As in `Communicator.dispatch`. The experts then get `Fp8Rows` in place of a tensor.
+        column_major_scales: As in `Communicator.dispatch`.
         partial_sums: As in `Communicator.combine`. Without them the output has the same bits for
             any ranks and placement, if the experts' outputs have.
         sms: As in `Communicator`.
+
+    Attributes:
+        overflowed: With `overflow="drop"`, a bool on the device, and otherwise None. A forward pass
+            in which any rank drops a row sets it in place on all ranks. Clear it with `zero_()`.
     """
 
     _version = 2  # Version 1 of the `state_dict` has local indices and whole local tensors.
     experts: nn.Module
+    overflowed: Tensor | None
 
     def __init__(
         self,
@@ -63,18 +74,24 @@ class ExpertParallel(nn.Module):
         placement: Sequence[int] | None = None,
         alignment: int = 1,
         max_rows: int | None = None,
+        overflow: Overflow = "error",
+        fp8: Fp8 | None = None,
+        column_major_scales: bool = False,
         partial_sums: bool = True,
         sms: int | None = None,
     ) -> None:
         super().__init__()
         experts = experts if isinstance(experts, nn.Module) else nn.ModuleList(experts)
         self._comm, self._max_rows, self._sms = comm, max_rows, sms
+        self._overflow, self._fp8 = overflow, fp8
+        self._column_major_scales = bool(column_major_scales)
         self._partial_sums = bool(partial_sums)
         self._average: GradientAverage | None = None
         self._checked_meshes: frozenset[Any] = frozenset()
         try:
             total = checked_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
             self._alignment = checked_number("the alignment", alignment, 1, _native.MAX_ALIGNMENT)
+            _check_choices(overflow, max_rows, fp8)
             self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
             collective = None if placement is None else DISPATCH  # In which ranks compare theirs.
@@ -85,34 +102,53 @@ class ExpertParallel(nn.Module):
             ids = tuple(self._placement.local)
         self._local = LocalExperts(comm.rank, comm.device, ids, total)
         self.experts = experts
+        self.overflowed = _new_flag(comm.device) if overflow == "drop" else None
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
         add_layer(self)
         watch_optimizers()
         watch_wrappers()
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """`x` is [..., hidden], and the others are [..., topk]. Id -1 means no expert."""
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        *,
+        shared: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """`x` is [..., hidden], and the others are [..., topk]. Id -1 means no expert.
+
+        `shared(x)` runs while the tokens travel, and is added to the result. It must not write to
+        any of the inputs.
+        """
         try:
-            _check_inputs(x, expert_ids, weights)
+            _check_inputs(x, expert_ids, weights, shared)
         except BadArgumentError as error:
             raise self._comm._engine.refusal(DISPATCH, error) from None
         if not torch.compiler.is_compiling():
             check_sharding(self)  # `fully_shard` of the experts alone does not touch the layer.
         if self._placement is not None and expert_ids.device == self._comm.device:
             expert_ids = self._placement.physical_ids(expert_ids)
+        tokens = x.flatten(0, -2)
         if x.dtype in SUM_TYPES and torch.is_autocast_enabled(kind := self._comm.device.type):
-            x = x.to(torch.get_autocast_dtype(kind))  # The experts would, after it had travelled.
+            tokens = tokens.to(torch.get_autocast_dtype(kind))  # The experts would, on arrival.
         got = dispatch(
             self._comm,
-            x.flatten(0, -2),
+            tokens,
             expert_ids.flatten(0, -2),
             weights.flatten(0, -2).float(),
             num_experts=self._physical_experts,
             expert_major=True,
             alignment=self._alignment,
             max_rows=self._max_rows,
+            overflow=self._overflow,
+            fp8=self._fp8,
+            column_major_scales=self._column_major_scales,
+            wait=shared is None,
             sms=self._sms,
         )
+        of_shared = None if shared is None else shared(x)
+        got.wait()
         rows = self._run_experts(got)
         sums = combine(
             self._comm,
@@ -122,7 +158,10 @@ class ExpertParallel(nn.Module):
             partial_sums=self._partial_sums,
             sms=self._sms,
         ).x
-        return sums.view(*x.shape[:-1], sums.shape[1])
+        if self.overflowed is not None and got.handle.overflowed is not None:
+            self.overflowed.logical_or_(got.handle.overflowed)
+        sums = sums.view(*x.shape[:-1], sums.shape[1])
+        return sums if of_shared is None else sums + of_shared
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "experts":
@@ -186,19 +225,20 @@ class ExpertParallel(nn.Module):
             self._average.attach(self.parameters())
 
     def _run_experts(self, got: Dispatched) -> Tensor:
-        local = len(self._local.ids)
-        if not isinstance(self.experts, nn.ModuleList):
-            counts = got.handle.counts[:local]
+        experts, local = self.experts, len(self._local.ids)
+        rows = got.x if got.scales is None else Fp8Rows(got.x, got.scales, got.placeholder)
+        if not isinstance(experts, nn.ModuleList):
+            counts = got.handle.counts if self._placement is None else got.handle.counts[:local]
             if self._alignment > 1:
                 counts = round_up(counts, self._alignment)
-            rows: Tensor = self.experts(got.x, counts)
-            return rows
+            output: Tensor = experts(rows, counts)
+            return output
         if local == 0:
-            return got.x
+            return got.x if got.scales is None else got.dequantize()
         assert got.handle.host_counts is not None
         sizes = [round_up(n, self._alignment) for n in got.handle.host_counts[:local]]
         # An expert with no rows runs too, so that its parameters get a gradient.
-        parts = zip(self.experts, got.x.split(sizes), strict=True)
+        parts = zip(experts, rows.split(sizes), strict=True)
         return torch.cat([expert(part) for expert, part in parts])
 
     def _check_experts(self, experts: nn.Module) -> None:
@@ -220,7 +260,26 @@ def _after_loading(layer: ExpertParallel, _: Any) -> None:
     layer._hook_parameters()
 
 
-def _check_inputs(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+def _new_flag(device: torch.device) -> Tensor:
+    """It is no buffer, which DDP would broadcast and `to_empty` would replace."""
+    with plain_tensors():
+        flag = torch.zeros((), dtype=torch.bool, device=device)
+    mark_static(flag)
+    return flag
+
+
+def _check_choices(overflow: Any, max_rows: int | None, fp8: Any) -> None:
+    for name, value, known in (("overflow", overflow, OVERFLOW_CHOICES), ("fp8", fp8, FP8_CHOICES)):
+        if value not in known:
+            choices = ", ".join(map(repr, known))
+            raise BadArgumentError(f"{name} is {value!r}; pass one of {choices}")
+    if overflow == "drop" and max_rows is None:
+        raise BadArgumentError("overflow is 'drop', but every row fits; pass max_rows too")
+
+
+def _check_inputs(x: Tensor, ids: Tensor, weights: Tensor, shared: Any) -> None:
+    if shared is not None and not callable(shared):
+        raise BadArgumentError(f"shared is a {type(shared).__name__}; pass a module or a function")
     for name, tensor in (("x", x), ("expert_ids", ids), ("weights", weights)):
         if not isinstance(tensor, Tensor) or tensor.dim() < 2:
             raise BadArgumentError(f"{name} must be a tensor of at least two dimensions")

@@ -1,50 +1,60 @@
 """Dispatch and combine as PyTorch operators, which autograd and the compiler can see.
 
 An operator takes only tensors and numbers. So a handle travels as its three tensors and an
-`OpMeta`, which also names the communicator. The two calls are each other's transposes: the gradient
-of a dispatch is a combine, and that of a combine is a dispatch on the same handle.
+`OpMeta`, which also names the communicator. gradients.py has the backward passes.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shuttle_ep import _native, _torch
-from shuttle_ep._native import ROUTE_STEP, Launch
-from shuttle_ep._results import Routes
+from shuttle_ep._fp8 import EXPONENTS_PER_WORD, GROUP
+from shuttle_ep._native import ROUTE_STEP
+from shuttle_ep._numbers import round_up
+from shuttle_ep._results import Dispatched
 from shuttle_ep._startup import find_engine
-
-NONE = -1  # For a number of `OpMeta`.
+from shuttle_ep._training.op_meta import FP8_CHOICES, NONE, OVERFLOW_CHOICES, OpMeta
 
 _OUTPUTS = _native.output_specs()
+_SCALES_IN_16_BYTES = 4
 
 
-class OpMeta(NamedTuple):
-    communicator: int
-    ranks: int  # With the next, it keeps a compiler's cache from mixing up handles' sizes.
-    ranks_per_node: int
-    tokens: int
-    experts: int
-    local_experts: int
-    topk: int
-    alignment: int  # 0 stands for rank-major order.
-    max_rows: int
-    sms: int
-    backward: int  # Whether autograd is recording the forward call.
-    partial_sums: int = 1
+def native_dispatch(x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta) -> Dispatched:
+    """What the operator runs. A call that nothing traces comes here directly."""
+    got = find_engine(meta.communicator).dispatch(
+        x,
+        None,
+        ids,
+        weights,
+        meta.experts,
+        meta.launch(),
+        expert_major=meta.alignment > 0,
+        alignment=meta.alignment or 1,
+        max_rows=None if meta.max_rows == NONE else meta.max_rows,
+        overflow=OVERFLOW_CHOICES[meta.overflow],
+        fp8=FP8_CHOICES[meta.fp8],
+        column_major_scales=bool(meta.column_major_scales),
+        backward=bool(meta.backward),
+        clear_spare_rows=True,  # They would reach any gradient that is a sum over rows.
+    )
+    got.placeholder = _placeholder(x, got.handle.rows, meta)
+    return got
 
 
-def _launch(meta: OpMeta) -> Launch:
-    return Launch(sms=None if meta.sms == NONE else meta.sms)
+def route_tensors(got: Dispatched) -> tuple[Tensor, Tensor, Tensor]:
+    handle = got.handle
+    targets = handle._token_rows if handle._alignment else got.expert_ids
+    assert targets is not None
+    return handle._memory, targets, handle.source_tokens
 
 
-def _routes_of(tensors: Sequence[Tensor], meta: OpMeta) -> Routes:
-    memory, targets, sources = tensors
-    token_rows = targets if meta.alignment else None
-    shape = (meta.tokens, len(sources), meta.experts, meta.topk, meta.alignment)
-    return Routes(memory, *shape, token_rows, meta.max_rows != NONE, max(meta.alignment - 1, 0))
+def _placeholder(x: Tensor, rows: int, meta: OpMeta) -> Tensor | None:
+    """It is NaN so that using its values by mistake shows."""
+    if not (meta.fp8 and meta.backward):
+        return None
+    return x.new_full((1, 1), torch.nan).as_strided((rows, x.shape[1]), (0, 0))
 
 
 def _route_words(meta: OpMeta) -> int:
@@ -64,43 +74,47 @@ def _fake(output: str, like: Tensor | None, x: Tensor, **sizes: int) -> Tensor:
     return like.new_empty([sizes[dim] for dim in dims], dtype=dtype)
 
 
+def _fake_rows(x: Tensor, rows: int, meta: OpMeta) -> tuple[Tensor, Tensor, Tensor]:
+    """A dispatch's rows, their placeholder and their scales."""
+    if not meta.fp8:
+        return _fake("x", x, x, rows=rows), _nothing(x), _nothing(x)
+    packed = FP8_CHOICES[int(meta.fp8)] == "ue8m0"
+    channels = GROUP * EXPONENTS_PER_WORD if packed else GROUP
+    columns = round_up(x.shape[1], channels) // channels
+    strides = (1, round_up(rows, _SCALES_IN_16_BYTES)) if meta.column_major_scales else (columns, 1)
+    return (
+        x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn),
+        _or_nothing(_placeholder(x, rows, meta), x),
+        x.new_empty_strided((rows, columns), strides, dtype=torch.int32 if packed else torch.float),
+    )
+
+
 def _nothing(like: Tensor) -> Tensor:
     """An operator cannot return None."""
     return like.new_empty(0, dtype=torch.float32)
 
 
+def _or_nothing(result: Tensor | None, like: Tensor) -> Tensor:
+    return _nothing(like) if result is None else result
+
+
 @torch.library.custom_op("shuttle_ep::dispatch", mutates_args=())
 def dispatch(
     x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Gives the rows, their weights, the counts on the device and on the host, and the routes."""
-    meta = OpMeta(*numbers)
-    got = find_engine(meta.communicator).dispatch(
-        x,
-        None,
-        ids,
-        weights,
-        meta.experts,
-        _launch(meta),
-        expert_major=meta.alignment > 0,
-        alignment=meta.alignment or 1,
-        max_rows=None if meta.max_rows == NONE else meta.max_rows,
-        backward=bool(meta.backward),
-        clear_spare_rows=True,  # They would reach any gradient that is a sum over rows.
-    )
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Like `dispatch_again`, it gives the rows, placeholder, scales and weights first."""
+    got = native_dispatch(x, ids, weights, OpMeta(*numbers))
     handle = got.handle
-    targets = handle._token_rows if meta.alignment else got.expert_ids
-    assert targets is not None
-    # A result on the CPU, even an empty one, would split a compiled CUDA graph.
-    counted = torch.tensor(handle.host_counts, device="cpu") if handle.host_counts else _nothing(x)
     return (
         got.x,
-        _nothing(x) if got.weights is None else got.weights,
+        _or_nothing(got.placeholder, x),
+        _or_nothing(got.scales, x),
+        _or_nothing(got.weights, x),
         handle.counts,
-        counted,
-        handle._memory,
-        targets,
-        handle.source_tokens,
+        # A result on the CPU, even an empty one, would split a compiled CUDA graph.
+        torch.tensor(handle.host_counts, device="cpu") if handle.host_counts else _nothing(x),
+        _or_nothing(handle.overflowed, x),
+        *route_tensors(got),
     )
 
 
@@ -110,10 +124,11 @@ def _(x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]) ->
     # Without `max_rows`, the call stays outside the graph.
     sizes = {"rows": meta.max_rows, "topk": meta.topk}
     return (
-        _fake("x", x, x, **sizes),
+        *_fake_rows(x, meta.max_rows, meta),
         _fake("row_weights" if meta.alignment else "slot_weights", weights, x, **sizes),
         _fake("counts", x, x, local_experts=meta.local_experts),
         _nothing(x),
+        _fake("overflowed", x if meta.overflow else None, x),
         _fake("routes", x, x, route_words=_route_words(meta)),
         _fake("token_rows" if meta.alignment else "ids", ids, x, **sizes),
         _fake("source_tokens", x, x, **sizes),
@@ -123,34 +138,41 @@ def _(x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]) ->
 @torch.library.custom_op("shuttle_ep::dispatch_again", mutates_args=())
 def dispatch_again(
     x: Tensor, slots: Tensor | None, routes: Sequence[Tensor], numbers: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`slots` is the gradient of a combine's weights, which goes to the rows that those came from.
 
     In rank-major order each of a token's rows gets all of it, just as it would scales.
     """
     meta = OpMeta(*numbers)
-    handle = _routes_of(routes, meta)
     scales, weights = (None, slots) if meta.alignment else (slots, None)
     got = find_engine(meta.communicator).dispatch_again(
         x,
         scales,
-        handle,
-        _launch(meta),
+        meta.routes(routes),
+        meta.launch(),
         weights=weights,
+        fp8=FP8_CHOICES[meta.fp8],
+        column_major_scales=bool(meta.column_major_scales),
         backward=bool(meta.backward),
         clear_spare_rows=True,
     )
     of_rows = got.weights if meta.alignment else got.scales
-    return got.x, _nothing(x) if of_rows is None else of_rows
+    return (
+        got.x,
+        _or_nothing(_placeholder(x, len(got.x), meta), x),
+        _or_nothing(got.scales if meta.fp8 else None, x),
+        _or_nothing(None if slots is None else of_rows, x),
+    )
 
 
 @dispatch_again.register_fake
 def _(
     x: Tensor, slots: Tensor | None, routes: Sequence[Tensor], numbers: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    sizes = {"rows": routes[2].shape[0], "scale_columns": 0 if slots is None else slots.shape[1]}
-    of_rows = "row_weights" if OpMeta(*numbers).alignment else "scales"
-    return _fake("x", x, x, **sizes), _fake(of_rows, slots, x, **sizes)
+) -> tuple[Tensor, ...]:
+    meta, rows = OpMeta(*numbers), routes[2].shape[0]
+    sizes = {"rows": rows, "scale_columns": 0 if slots is None else slots.shape[1]}
+    of_rows = "row_weights" if meta.alignment else "scales"
+    return *_fake_rows(x, rows, meta), _fake(of_rows, slots, x, **sizes)
 
 
 @torch.library.custom_op("shuttle_ep::combine", mutates_args=())
@@ -163,18 +185,18 @@ def combine(
     numbers: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     meta = OpMeta(*numbers)
-    engine, handle = find_engine(meta.communicator), _routes_of(routes, meta)
+    engine, handle = find_engine(meta.communicator), meta.routes(routes)
     combined = engine.combine(
         x,
         handle,
         weights,
         list(biases),
-        _launch(meta),
+        meta.launch(),
         backward=bool(meta.backward),
         factors=factors,
         partial_sums=bool(meta.partial_sums),
     )
-    return combined.x, _nothing(x) if combined.weights is None else combined.weights
+    return combined.x, _or_nothing(combined.weights, x)
 
 
 @combine.register_fake
@@ -205,13 +227,9 @@ def combine_backward(
     meta = OpMeta(*numbers)
     scales, weights = (None, slots) if meta.alignment else (slots, None)
     rows, of_weights, of_factors = find_engine(meta.communicator).combine_backward(
-        sums, scales, weights, _routes_of(routes, meta), _launch(meta), factors, x
+        sums, scales, weights, meta.routes(routes), meta.launch(), factors, x
     )
-    return (
-        rows,
-        _nothing(sums) if of_weights is None else of_weights,
-        _nothing(sums) if of_factors is None else of_factors,
-    )
+    return rows, _or_nothing(of_weights, sums), _or_nothing(of_factors, sums)
 
 
 @combine_backward.register_fake
@@ -231,66 +249,5 @@ def _(
     )
 
 
-def _keep_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, _, weights, ctx.numbers = inputs
-    ctx.weighted = weights is not None
-    ctx.save_for_backward(*output[4:])
-
-
-def _dispatch_backward(ctx: Any, x: Tensor, weights: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    routes = list(ctx.saved_tensors)
-    if not ctx.weighted or weights is None:
-        weights = None
-    elif not OpMeta(*ctx.numbers).alignment:
-        weights = weights.masked_fill(routes[1] < 0, 0)  # Dispatch gave a constant there.
-    x, slots = combine(x, None, weights, [], routes, ctx.numbers)
-    return x, None, None if weights is None else slots, None
-
-
-def _keep_dispatch_again(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    _, _, routes, ctx.numbers = inputs
-    ctx.save_for_backward(*routes)
-
-
-def _dispatch_again_backward(ctx: Any, rows: Tensor, _: Any) -> tuple[Any, ...]:
-    routes = list(ctx.saved_tensors)
-    return combine(rows, None, None, [], routes, ctx.numbers)[0], None, [None] * len(routes), None
-
-
-def _keep_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    x, factors, weights, biases, routes, ctx.numbers = inputs
-    ctx.rows, ctx.weighted, ctx.biases = x.shape[0], weights is not None, len(biases)
-    learned = factors is not None and factors.requires_grad
-    ctx.save_for_backward(x if learned else None, factors, *routes)
-
-
-def _combine_backward(ctx: Any, sums: Tensor, slots: Tensor | None) -> tuple[Any, ...]:
-    x, factors, *routes = ctx.saved_tensors
-    slots = slots if ctx.weighted else None
-    if factors is not None and not torch.is_grad_enabled():
-        rows, of_weights, of_factors = combine_backward(
-            sums, slots, factors, x, routes, ctx.numbers
-        )
-    else:
-        rows, of_weights = dispatch_again(sums, slots, routes, ctx.numbers)
-        rows, of_weights, of_factors = rows[: ctx.rows], of_weights[: ctx.rows], None
-        # A backward pass that is itself differentiated needs steps that have gradients.
-        if x is not None:
-            of_factors = (rows.float() * x).sum(1)
-        if factors is not None:
-            rows = (rows * factors[:, None]).to(rows.dtype)
-    return (
-        rows,
-        None if x is None else of_factors,
-        None if slots is None else of_weights,
-        [sums] * ctx.biases,
-        [None] * len(routes),
-        None,
-    )
-
-
-dispatch.register_autograd(_dispatch_backward, setup_context=_keep_dispatch)
-dispatch_again.register_autograd(_dispatch_again_backward, setup_context=_keep_dispatch_again)
-combine.register_autograd(_combine_backward, setup_context=_keep_combine)
 for operator in (dispatch, dispatch_again, combine, combine_backward):
     _torch.keep_in_order(operator)

@@ -77,13 +77,14 @@ def test_an_option_with_no_backward_pass_is_refused_only_while_autograd_records(
     x, ids, weights = layer.x.clone().requires_grad_(), layer.ids, layer.weights
     learned = weights.clone().requires_grad_()
     fp8 = layer.x.to(torch.float8_e4m3fn)
+    event = torch.cuda.current_stream().record_event() if rank.on_gpu else object()
     with rank.communicator() as comm:
         got = comm.dispatch(layer.x, ids, num_experts=4)
         calls = {
             "with scales": lambda: comm.dispatch(x, ids, num_experts=4, scales=weights),
             "a call with scales": lambda: comm.dispatch(fp8, handle=got.handle, scales=learned),
-            "with wait=False": lambda: comm.dispatch(x, ids, num_experts=4, wait=False),
-            "a call with wait=False": lambda: comm.combine(got.x, got.handle, bias=x, wait=False),
+            "with after": lambda: comm.dispatch(x, ids, num_experts=4, after=event),
+            "a call with after": lambda: comm.combine(got.x, got.handle, bias=x, after=event),
             "of torch.float8_e4m3fn": lambda: comm.dispatch(fp8, ids, learned, num_experts=4),
         }
         for text, call in calls.items():
