@@ -132,6 +132,32 @@ def test_every_kind_of_combine_is_exact_and_no_other_kind_passes_for_it(rank, ra
                     assert faults_of(comm, shape) == ["combine"], shape
 
 
+@pytest.mark.parametrize("fp8", ["plain", "power_of_two", "ue8m0"])
+@on_ranks(2)
+def test_fp8_on_the_way_is_exact_with_either_order_of_scales(rank, fp8):
+    with rank.communicator() as comm:
+        for alignment, by_column in itertools.product((None, 4), (False, True)):
+            options = {"quantizes": True, "column_major_scales": by_column}
+            shape = Shape(False, 8, 1024, 5, 3, fp8, alignment, **options)
+            assert faults_of(comm, shape) == [], shape
+        with overriding("dispatch", fp8="power_of_two" if fp8 == "plain" else "plain"):
+            assert {"x", "scales"} <= set(faults_of(comm, shape))
+
+
+@pytest.mark.parametrize("alignment", [None, 4], ids=["rank-major", "expert-major"])
+@on_ranks(2)
+def test_dropped_rows_are_exact_and_a_wrong_flag_or_row_is_noticed(rank, alignment):
+    shape, flags = Shape(False, 8, 24, 5, 3, None, alignment, max_rows=9), []
+    with rank.communicator() as comm:
+        with after("dispatch", lambda _, got: flags.append(bool(got.handle.overflowed))):
+            assert faults_of(comm, shape) == []
+        assert any(flags)
+        with after("dispatch", lambda _, got: got.handle.overflowed.zero_()):
+            assert faults_of(comm, shape) == ["overflowed"]
+        with after("dispatch", lambda _, got: got.x[0].add_(1)):
+            assert "x" in faults_of(comm, shape)
+
+
 def overriding(method, **keywords):
     real = getattr(Communicator, method)
 

@@ -16,6 +16,7 @@ from shuttle_ep.cli.soak.verifier import Verifier
 
 # A sequence has a shape from each of these ranges of hidden sizes.
 _HIDDEN = ((8, 120), (128, 128), (128, 256), (256, 512), (512, 2048), (2048, 7168))
+_UE8M0_GROUP = 4 * SCALE_GROUP  # The channels of one word of scales.
 _MAX_TOPK = 8
 _MAX_LOCAL_EXPERTS = 4
 _LOW_LATENCY_TOKENS = 16
@@ -43,17 +44,22 @@ def draw_shapes(random: Random, comm: Communicator, low_latency: bool) -> list[S
             topk=random.randint(1, _MAX_TOPK),
             fp8=("plain" if random.random() < 0.5 else "power_of_two") if fp8 else None,
         )
-        return shape if low_latency else _with_throughput_options(random, shape)
+        return shape if low_latency else _with_throughput_options(random, shape, comm.ranks)
 
     return [draw(*hidden) for hidden in _HIDDEN]
 
 
-def _with_throughput_options(random: Random, shape: Shape) -> Shape:
+def _with_throughput_options(random: Random, shape: Shape, ranks: int) -> Shape:
+    if shape.fp8 and shape.hidden >= _UE8M0_GROUP and random.random() < 1 / 3:
+        shape = replace(shape, fp8="ue8m0", hidden=shape.hidden // _UE8M0_GROUP * _UE8M0_GROUP)
     return replace(
         shape,
         alignment=random.choice((1, 4, 16)) if random.random() < 0.5 else None,
         factors=random.random() < 0.5,
         partial_sums=random.random() < 2 / 3,
+        quantizes=shape.fp8 is not None and random.random() < 2 / 3,
+        column_major_scales=shape.fp8 is not None and random.random() < 0.5,
+        max_rows=random.randint(1, ranks * shape.max_tokens) if random.random() < 0.25 else None,
     )
 
 

@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from shuttle_ep import Communicator
-from shuttle_ep.cli.common.low_latency_reference import quantize
+from shuttle_ep.cli.common.low_latency_reference import Fp8, quantize
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.verifier import Verifier
 
 Results = dict[str, Tensor]  # By name, each over all the rounds in which it was returned.
+
+_MANTISSA_BITS = 23
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,22 @@ class Shape:
     hidden: int
     experts: int
     topk: int
-    fp8: Literal["plain", "power_of_two"] | None
+    fp8: Fp8
     alignment: int | None = None  # Of expert-major rows in the throughput mode, as is all below.
     factors: bool = False
     partial_sums: bool = True
+    quantizes: bool = False  # Whether dispatch makes the FP8, or is given it.
+    column_major_scales: bool = False
+    max_rows: int | None = None  # Rows beyond it are dropped.
 
     def describe(self) -> str:
         options = {
             f"expert-major aligned to {self.alignment}": self.alignment is not None,
             "factors": self.factors,
             "no partial sums": not self.partial_sums,
+            f"quantised on the way ({self.fp8})": self.quantizes,
+            "column-major scales": self.column_major_scales,
+            f"dropping rows beyond {self.max_rows}": self.max_rows is not None,
         }
         sizes = (
             f"up to {self.max_tokens} tokens, hidden {self.hidden}, top-{self.topk} of"
@@ -95,5 +102,7 @@ class Series(ABC):
         """The rows as they travel, and their scales. FP8 comes as int8, which experts can take."""
         if self.shape.fp8 is None:
             return self.x, None
-        rows, scales = quantize(self.x.flatten(0, 2), self.shape.fp8 == "power_of_two")
+        rows, scales = quantize(self.x.flatten(0, 2), self.shape.fp8 != "plain")
+        if self.shape.fp8 == "ue8m0":  # The exponents, four to a word.
+            scales = (bits(scales) >> _MANTISSA_BITS).to(torch.uint8).view(torch.int32)
         return bits(rows).view(self.x.shape), scales.unflatten(0, self.x.shape[:3])
