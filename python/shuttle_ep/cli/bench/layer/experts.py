@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+_FIRST_SEED = 1 << 31  # Far from the small seeds of the batches.
+
 
 @dataclass(frozen=True)
 class ExpertWeights:
@@ -14,7 +16,7 @@ class ExpertWeights:
 
     def of(self, expert: int) -> tuple[Tensor, Tensor]:
         """The gate and up projections as one matrix, and the down projection; each [out, in]."""
-        random = torch.Generator(self.device).manual_seed(1 << 31 | expert)  # No batch's seed.
+        random = torch.Generator(self.device).manual_seed(_FIRST_SEED + expert)
 
         def projection(outputs: int, inputs: int) -> Tensor:
             matrix = torch.empty(outputs, inputs, dtype=torch.bfloat16, device=self.device)
