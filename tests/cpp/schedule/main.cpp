@@ -52,14 +52,16 @@ void report_signals() {
   }
 }
 
-/// Whether some rank told its host that it awaited the stopped one, or a header that lands there.
-/// The watchdogs can name nobody else.
+/// Whether some rank told its host that it awaited the stopped one, or a header or a packet that
+/// lands there. The watchdogs can name nobody else.
 bool is_suspected(const Group& group, int stopped) {
   for (const auto& context : group.contexts) {
     for (int peer = 0; peer < context.ranks && context.rank != stopped; ++peer) {
       const auto wait_report =
           std::bit_cast<protocol::WaitReport>(context.host_status->wait_reports[peer].read());
-      const bool lands = wait_report.phase == protocol::Phase::kHeader &&
+      const bool packet = context.rails && protocol::is_low_latency(wait_report.operation) &&
+                          wait_report.phase == protocol::Phase::kRows;
+      const bool lands = (packet || wait_report.phase == protocol::Phase::kHeader) &&
                          context.local_peer(context.local_rank_of(peer)) == stopped;
       if (wait_report.centiseconds > 0 && (peer == stopped || lands)) return true;
     }
