@@ -38,6 +38,8 @@ class CallScope {
 
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Launch& launch() const { return launch_; }
+  /// The caller's stream. It is the same object in every call.
+  nb::handle caller();
 
   /// Keeps a tensor's memory from reuse until the call has ended.
   void keep(nb::handle tensor) const;
@@ -57,7 +59,6 @@ class CallScope {
     ~Undo();
   };
 
-  nb::handle caller();
   void start_after(nb::object event);
 
   const Device& device_;

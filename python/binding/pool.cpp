@@ -6,6 +6,8 @@
 #include <new>
 #include <utility>
 
+#include "backend/cuda/gpus.hpp"
+
 namespace shuttle::binding {
 namespace {
 
@@ -54,10 +56,11 @@ extern "C" [[gnu::visibility("default")]] void* shuttle_pool_allocate(std::size_
   return block.get();
 }
 
+/// PyTorch counts on this to wait as `cudaFree` does: a kernel may still be using a freed tensor.
 extern "C" [[gnu::visibility("default")]] void shuttle_pool_release(void* address,
                                                                     std::size_t /*bytes*/,
-                                                                    int /*device*/,
-                                                                    Stream /*stream*/) {
+                                                                    int device, Stream /*stream*/) {
+  cuda_backend::await_gpu(device);
   Segments& segments = Segments::get();
   const std::scoped_lock lock(segments.mutex);
   segments.blocks.erase(address);

@@ -65,9 +65,10 @@ nb::object TorchHeap::allocate(Communicator& communicator, CallScope& scope, con
     tensor = from_pool(device, spec);
   }
   if (!tensor.is_valid()) return {};
-  scope.keep_result(tensor, /*in_heap=*/true);
   const nb::object storage = tensor.attr("untyped_storage"_name)();
-  blocks_.push_back({nb::weakref(storage), storage.attr("data_ptr"_name)(), bytes});
+  const nb::object address = storage.attr("data_ptr"_name)();
+  if (!reuse_.admit(scope, tensor, nb::cast<std::uintptr_t>(address), bytes)) return {};
+  blocks_.push_back({nb::weakref(storage), address, bytes});
   given_bytes_ += bytes;
   return tensor;
 }

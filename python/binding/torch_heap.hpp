@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "call_scope.hpp"
+#include "block_reuse.hpp"
 
 namespace shuttle::binding {
 
@@ -47,6 +47,7 @@ class TorchHeap {
   std::int64_t bytes_ = 0;
   nb::object pool_;
   nb::object owner_;
+  BlockReuse reuse_;
   std::vector<Block> blocks_;     // Given out on a GPU, and perhaps freed since.
   std::int64_t given_bytes_ = 0;  // Of those.
 };

@@ -28,9 +28,7 @@ def _allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
 class HeapPool:
     """A memory pool of one segment, which spans the heap and which PyTorch splits.
 
-    The segment belongs to a stream that never runs anything, and every tensor is recorded on the
-    streams that use it. PyTorch therefore hands a block out again only when all work on it has
-    finished. Peers and any local stream may write to a new tensor at once, with no wait.
+    The segment belongs to a stream that never runs anything; see binding/block_reuse.hpp.
     """
 
     @staticmethod

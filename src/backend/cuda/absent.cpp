@@ -21,6 +21,8 @@ bool available() { return false; }
 
 std::vector<Gpu> find_gpus() { refuse(); }
 
+void await_gpu(int /*ordinal*/) noexcept {}
+
 CUstream_st* create_stream(int /*priority*/) { refuse(); }
 
 std::unique_ptr<backend::Executor> make_executor(CUstream_st* /*stream*/, bool /*force_vectors*/) {

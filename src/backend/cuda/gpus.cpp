@@ -47,4 +47,12 @@ std::vector<Gpu> find_gpus() {
   return gpus;
 }
 
+void await_gpu(int ordinal) noexcept {
+  int current = ordinal;
+  cudaGetDevice(&current);
+  cudaSetDevice(ordinal);
+  cudaDeviceSynchronize();
+  if (current != ordinal) cudaSetDevice(current);
+}
+
 }  // namespace shuttle::cuda_backend

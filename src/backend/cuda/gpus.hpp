@@ -22,4 +22,7 @@ struct Gpu {
 /// cannot ask.
 std::vector<Gpu> find_gpus();
 
+/// Waits for all of this process's work on that GPU. A failure of that work is left for its owner.
+void await_gpu(int ordinal) noexcept;
+
 }  // namespace shuttle::cuda_backend

@@ -7,7 +7,7 @@ import deep_ep
 from tests.python.harness.apis import DeepEnd, ShuttleEnd, both_apis, connect
 from tests.python.harness.layer import Layer
 from tests.python.harness.pool import on_ranks
-from tests.python.harness.rank import HEAP_BYTES
+from tests.python.harness.rank import HEAP_BYTES, MIB
 from tests.python.harness.reference import assert_same
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +40,30 @@ def test_a_call_after_an_event_spares_a_block_that_a_slow_kernel_still_reads(ran
                 assert_same(copy, value, "what the slow kernel read")
             assert_same(received, -layer.received, "received rows")
             assert_same(combined, layer.result, "the layer's result")
+
+
+@on_ranks(2)
+def test_a_host_that_runs_ahead_keeps_the_heap(rank):
+    layer = Layer(rank, 512)  # Its rows take about 3 MiB.
+    inputs = [layer.x, -layer.x]
+    with rank.communicator(16 * MIB) as comm:
+        handle = layer.round(ShuttleEnd(comm))[0].handle
+        copies = [torch.empty_like(layer.received) for _ in range(13)]
+        rank.synchronize()
+        rank.stall(0.05)
+        for i, copy in enumerate(copies[:-1]):
+            rows = comm.dispatch(inputs[i % 2], handle=handle).x
+            assert comm.in_heap(rows)
+            event = torch.cuda.current_stream().record_event()
+            rank.stall(0.002)
+            copy.copy_(rows)
+            del rows
+        # This one overtakes the last copy, and so must not get its block.
+        copies[-1].copy_(comm.dispatch(inputs[0], handle=handle, after=event).x)
+        for i, copy in enumerate(copies):
+            assert_same(copy, -layer.received if i % 2 else layer.received, f"the rows of call {i}")
+        rank.synchronize()
+        assert comm.in_heap(comm.dispatch(layer.x, handle=handle, after=event).x)
 
 
 @on_ranks(2)
