@@ -16,27 +16,6 @@ using Mover = hooks::LateMover;
 /// Moves rows with the thread's own vector loads and stores, which its signals already order.
 class Mover {
  public:
-  void fetch(const std::byte* from, int bytes) {
-    fetched_ = from;
-    bytes_ = bytes;
-  }
-
-  /// The first copy brings the piece into the cache, and the others read it there.
-  template <typename To>
-  void scatter(int count, To to) const {
-    for (int i = 0; i < count; ++i) {
-      if (std::byte* row = to(i)) std::memcpy(row, fetched_, bytes_);
-    }
-  }
-
-  template <typename To>
-  void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
-                   std::byte* scales) {
-    quantise_piece(kind, from, bytes, quantised_.data(), scales);
-    fetch(quantised_.data(), bytes);
-    scatter(count, to);
-  }
-
   template <typename From, typename To>
   static void copy(int count, int bytes, From from, To to) {
     for (int i = 0; i < count; ++i) std::memcpy(to(i), from(i), bytes);
@@ -47,6 +26,15 @@ class Mover {
     for (int i = 0; i < count * copies; ++i) {
       if (std::byte* row = to(i / copies, i % copies)) std::memcpy(row, from(i / copies), bytes);
     }
+  }
+
+  template <typename To>
+  void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
+                   std::byte* scales) {
+    quantise_piece(kind, from, bytes, quantised_.data(), scales);
+    fan_out(
+        1, bytes, [&](int /*only*/) { return quantised_.data(); }, count,
+        [&](int /*only*/, int k) { return to(k); });
   }
 
   template <typename RowAt, typename TakeDot>
@@ -65,8 +53,6 @@ class Mover {
   static void flush() {}
 
  private:
-  const std::byte* fetched_ = nullptr;
-  int bytes_ = 0;
   Summer summer_;
   std::array<std::byte, protocol::kPieceBytes> quantised_;
 };

@@ -84,6 +84,15 @@ SHUTTLE_HD int popcount_below(std::uint32_t bits, int position) {
 
 SHUTTLE_HD int lowest_bit(std::uint32_t bits) { return popcount((bits & (0 - bits)) - 1); }
 
+/// How many bits it takes to number `count` things.
+SHUTTLE_HD int bits_for(int count) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(max(count, 1) - 1);
+#else
+  return std::bit_width(static_cast<unsigned>(max(count, 1) - 1));
+#endif
+}
+
 SHUTTLE_HD std::uint64_t now_ns() {
 #ifdef __CUDA_ARCH__
   std::uint64_t time;

@@ -19,29 +19,26 @@ struct WeightedRow {
 
 /// One piece in a list of sums. Each sum starts from zero, and goes by the list's order, in FP32.
 struct Summand {
-  const std::byte* from;  // Null stands for the list's subtotal.
+  const std::byte* from;  // Null stands for the list's subtotal, which has no factor.
   float factor = 1;       // Applied as `add_product` does.
   /// Null unless the piece is the last of its sum, which is then rounded once and written here.
   std::byte* to = nullptr;
 };
 
 /// A warp's means to move bytes. All its threads call it together, with the same arguments.
-/// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address.
+/// Addresses and sizes are multiples of 16, and `from(i)` and `to(i)` give the i-th address. Any
+/// one thread may call those, and each thread for another `i`.
 template <typename T>
 concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes,
                          std::byte* (*table)(int, int), WeightedRow (*rows)(int),
                          void (*dot)(int, float), Summand (*summands)(int)) {
-  // Starts to read one piece, which the next `scatter` writes to those of `count` addresses that
-  // are not null. It has been read when that returns, as have the pieces of all that follow.
-  mover.fetch(address, bytes);
-  mover.scatter(count, list);
-  // The same in one step, for bfloat16 that becomes `bytes` of E4M3. The whole warp then sees its
-  // scales at the last address.
-  mover.scatter_fp8(Quantization::kPlain, address, bytes, count, list, address);
-  // Copies `count` pieces.
+  // Copies `count` pieces. They have been read when it returns, as have those of all that follow.
   mover.copy(count, bytes, list, list);
   // Writes each of `count` pieces to those of its `count` addresses that are not null.
   mover.fan_out(count, bytes, list, count, table);
+  // The same for one piece of bfloat16, which becomes `bytes` of E4M3. The whole warp then sees its
+  // scales at the last address.
+  mover.fan_out_fp8(Quantization::kPlain, address, bytes, count, list, address);
   // Writes one piece to up to 32 rows, each time multiplied by the row's factor. For a row with
   // an `other`, one thread then gets their dot product, in FP32 and in a fixed order.
   mover.weigh(Type::kBFloat16, address, bytes, count, rows, dot);

@@ -27,11 +27,11 @@ class TokenClaim {
     exhausted_ = held_ == 0;
     return !exhausted_;
   }
-  /// The first piece is done.
-  SHUTTLE_HD void drop(const CommonArgs& args) {
-    --held_;
+  /// The first `count` are done, which are whole rows or one piece.
+  SHUTTLE_HD void drop(const CommonArgs& args, int count = 1) {
+    held_ -= count;
     piece_ = wrap(piece_ + 1, args.split.pieces);
-    if (piece_ == 0) ++token_;
+    if (piece_ == 0) token_ += count;
   }
 
   [[nodiscard]] SHUTTLE_HD int held() const { return held_; }
@@ -49,8 +49,7 @@ class TokenClaim {
 struct Batch {
   int ring;
   int first;
-  int count;             // 0 when no ring has any left.
-  bool blocked = false;  // They are not ready, and the warp has not claimed them.
+  int count;  // 0 when no ring has any left.
 };
 
 /// Rings `first` to `first + count`, with the pieces and the next unclaimed one of each.
@@ -75,9 +74,18 @@ SHUTTLE_HD Rings window_rings(const B& block, const Context<V>& context, const P
           context.state().next_in_ring.data()};
 }
 
+/// Each warp holds a batch of every ring. If those reach far beyond what the rings hold, most warps
+/// wait for a few, so more warps take smaller batches. So does a small call, to give each warp
+/// some.
+SHUTTLE_HD int batch_for(int warps, int ranks, const CommonArgs& args) {
+  constexpr int kFewWarps = 48;
+  const int in_rings = max(args.batch * kFewWarps / max(warps, kFewWarps), 1);
+  const std::int64_t offered = std::int64_t{args.routes.summary->max_tokens} * ranks;
+  return static_cast<int>(min<std::int64_t>(offered / (3 * warps) + 1, in_rings));
+}
+
 /// Takes a warp through some rings, round-robin. A batch that was not ready stays claimed by the
-/// warp, and comes up again on the next round. Meanwhile the warp claims only what looks ready: it
-/// would otherwise hold a batch of every ring, and each would wait for all of its others.
+/// warp, and comes up again on the next round.
 template <Warp W>
 class RingScheduler {
  public:
@@ -100,15 +108,12 @@ class RingScheduler {
   SHUTTLE_HD Batch next(Ready ready) {
     while (open_) {
       const bool found = advance_to([&](int i) {
-        if (held_[i] == kClosed) return false;
-        if (held_[i] == kNothing && holding_ == 0) return true;
-        const int first = held_[i] == kNothing ? unclaimed(i).read() : held_[i];
-        return first >= pieces(i) || ready(rings_.first + i, min(first + batch_, pieces(i)) - 1);
+        const int first = held_[i];
+        if (first < 0) return first == kNothing;
+        return ready(rings_.first + i, min(first + batch_, pieces(i)) - 1);
       });
       if (!found) advance_to([&](int i) { return held_[i] != kClosed; });
       int first = held_[cursor_];
-      const bool blocked = !SHUTTLE_FAULT(unclaimed_batch_taken);
-      if (first == kNothing && !found) return {rings_.first + cursor_, 0, 1, blocked};
       if (first == kNothing) first = claim(warp_, unclaimed(cursor_), claimed_);
       const int left = pieces(cursor_) - first;
       if (left > 0) {
@@ -147,7 +152,6 @@ class RingScheduler {
   }
 
   SHUTTLE_HD void hold(int first) {
-    holding_ += (first >= 0 ? 1 : 0) - (held_[cursor_] >= 0 ? 1 : 0);
     warp_.sync();
     if (is_leader(warp_)) held_[cursor_] = first;
     warp_.sync();
@@ -174,7 +178,6 @@ class RingScheduler {
   int batch_;
   int claimed_;  // Pieces at once.
   int cursor_;
-  int holding_ = 0;  // The rings in which it has a batch.
   bool open_ = false;
 };
 

@@ -25,7 +25,7 @@ struct CommonArgs {
   RowSplit split;
   RingShape ring;
   RdmaRingShape rdma_ring;
-  int batch;  // Pieces that the ring role takes in one step.
+  int batch;  // The most pieces that a role takes in one step; see `batch_for`.
   Part part;
 
   /// The header, with what only the device knows.

@@ -11,8 +11,7 @@
 //   earlier still, and so are finished. A chunk also waits for later pieces, but their own credits
 //   depend only on chunks that ended before them.
 // - A send ring has several readers, and its slot waits for them all. The argument holds for each.
-// - A warp holds one claim per ring, and claims in any ring whose next batch is ready, so a full
-//   ring never holds up another.
+// - A warp holds one claim per ring, so a full ring never holds up another.
 #pragma once
 
 #include <array>
@@ -179,9 +178,8 @@ class Role {
     };
     const Batch batch = scheduler.next(ready);
     const bool any = batch.count > 0;
-    return {
-        batch.ring, batch.first, any,
-        any && !batch.blocked && warp_.all(!is_leader(warp_) || ready(batch.ring, batch.first))};
+    return {batch.ring, batch.first, any,
+            any && warp_.all(!is_leader(warp_) || ready(batch.ring, batch.first))};
   }
 
   /// Whether the one slot that the whole warp has worked on completes its chunk.

@@ -58,11 +58,9 @@ protocol::throughput::CommonArgs common_args(const Context& context, const Handl
   return common;
 }
 
-// Each batch costs a fence at system scope, which takes as long as a row, so a batch is several
-// rows; more would only make the ring's reader wait.
-constexpr int kCopiedPieces = 4;
-constexpr int kSummedPieces = 2;  // Expert-major slots are filled one by one, from several rows.
-constexpr int kNoPieces = 0;      // Only each slot's SlotMeta is written.
+// Each batch costs several trips to memory and a fence at system scope, so it is several rows.
+constexpr int kBatchPieces = 8;
+constexpr int kNoPieces = 0;  // Only each slot's SlotMeta is written.
 
 /// A batch is as many rows as fill `pieces` of the largest size.
 void shape_ring(const Context& context, protocol::throughput::CommonArgs& common, int slot_bytes,
@@ -71,9 +69,11 @@ void shape_ring(const Context& context, protocol::throughput::CommonArgs& common
       protocol::throughput::RingShape::fit(context.window_bytes, context.ranks, slot_bytes);
   const int rows = pieces == kNoPieces ? protocol::throughput::kMaxBatch
                                        : pieces * protocol::kPieceBytes / common.split.piece_bytes;
-  const int listed =
-      protocol::throughput::kMaxSummedRows / (common.routes.expert_major ? common.routes.topk : 1);
-  common.batch = common.split.pieces > 1 ? 1 : common.ring.batch(std::min(rows, listed));
+  const int slots = common.routes.expert_major ? common.routes.topk : 1;
+  const int listed = protocol::throughput::kMaxSummedRows / slots;
+  // A GPU sums up to 32 rows fastest. This allows a token twice its even share of them.
+  const int summed = slots == 1 ? listed : 16 / protocol::ceil_div(slots, context.ranks);
+  common.batch = common.split.pieces > 1 ? 1 : common.ring.batch(std::min({rows, listed, summed}));
 }
 
 bool overlap(const void* first, const void* second, std::int64_t bytes) {
@@ -212,8 +212,7 @@ void shape_terms(const Context& context, const Handle& handle, PartialSums parti
       pieces == 1 ? row_bytes : round_up(ceil_div(row_bytes, pieces), grain);
   args.split = {row_bytes, static_cast<int>(pieces), static_cast<int>(piece_bytes)};
 
-  shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(),
-             args.routes.expert_major ? kSummedPieces : kCopiedPieces);
+  shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(), kBatchPieces);
   // A batch's terms must fit the ring.
   args.batch = std::clamp(args.ring.slots / 4 / per_rank, 1, args.batch);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
@@ -235,11 +234,10 @@ void add_factors(protocol::throughput::DispatchArgs& args, const Handle& handle,
   args.factor_gradients = given.gradients;
 }
 
-/// A puller's batch costs several trips to memory, and so holds several pieces. Only some of them
-/// are for that rank, the fewer the more ranks a node has, and each may have several rows.
+/// Only some of a batch's pieces are for the rank that pulls it, the fewer the more ranks a node
+/// has, and each may have several rows.
 void shape_rings(const Context& context, protocol::throughput::DispatchArgs& args) {
   namespace stages = protocol::throughput;
-  constexpr int kBatchPieces = 6;
   const int content =
       args.meta_in_slot() + stages::TokenMeta::bytes(args.record.topk, context.local_ranks());
   args.ring = stages::fit_send_rings(context.window_bytes, context.ranks, context.nodes(), content);
@@ -428,9 +426,8 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
     shape_terms(context, handle, input.partial_sums, args);
     return args;
   }
-  const int rank_major_pieces = args.header.x_offset == kNotInHeap ? kCopiedPieces : kNoPieces;
-  shape_ring(context, args, args.slot_content_bytes(),
-             args.routes.expert_major ? kSummedPieces : rank_major_pieces);
+  const bool in_place = !args.routes.expert_major && args.header.x_offset != kNotInHeap;
+  shape_ring(context, args, args.slot_content_bytes(), in_place ? kNoPieces : kBatchPieces);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(context, args.rdma_content_bytes(),
                                                             context.local_ranks());
   return args;

@@ -24,7 +24,6 @@ set(faults
   stale_slot_accepted
   last_calls_terms_counted
   # Two warps at one piece of work.
-  unclaimed_batch_taken
   gradient_added_by_several_warps
   # A plan that drops rows exchanges its counts twice.
   second_exchange_in_the_same_epoch

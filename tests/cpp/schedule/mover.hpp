@@ -13,27 +13,6 @@ namespace shuttle::test::schedule {
 
 class LateMover {
  public:
-  void fetch(const std::byte* from, int bytes) {
-    step();
-    fetched_ = from;
-    bytes_ = bytes;
-  }
-
-  template <typename To>
-  void scatter(int count, To to) const {
-    for (int i = 0; i < count; ++i) {
-      if (std::byte* row = to(i)) tma_store(row, fetched_, bytes_);
-    }
-  }
-
-  template <typename To>
-  void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
-                   std::byte* scales) {
-    fetch(result_.data(), bytes);
-    cpu::quantise_piece(kind, from, bytes, result_.data(), scales);
-    scatter(count, to);
-  }
-
   template <typename From, typename To>
   static void copy(int count, int bytes, From from, To to) {
     for (int i = 0; i < count; ++i) tma_copy(to(i), from(i), bytes);
@@ -47,6 +26,15 @@ class LateMover {
         if (std::byte* row = to(i, k)) tma_store(row, from(i), bytes);
       }
     }
+  }
+
+  template <typename To>
+  void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
+                   std::byte* scales) {
+    cpu::quantise_piece(kind, from, bytes, result_.data(), scales);
+    fan_out(
+        1, bytes, [&](int /*only*/) { return result_.data(); }, count,
+        [&](int /*only*/, int k) { return to(k); });
   }
 
   template <typename RowAt, typename TakeDot>
@@ -69,8 +57,6 @@ class LateMover {
   static void flush() { schedule::flush(); }
 
  private:
-  const std::byte* fetched_ = nullptr;
-  int bytes_ = 0;
   cpu::Summer summer_;
   std::array<std::byte, protocol::kPieceBytes> result_;
 };

@@ -61,9 +61,9 @@ __device__ __forceinline__ Fp8Vector quantise(const uint4& low, const uint4& hig
           scale.stored};
 }
 
-/// Both throughput movers' `scatter_fp8`.
+/// Both throughput movers' `fan_out_fp8`.
 template <typename To>
-__device__ void scatter_quantised(Quantization kind, const std::byte* from, int bytes, int count,
+__device__ void fan_out_quantised(Quantization kind, const std::byte* from, int bytes, int count,
                                   To to, std::byte* scales) {
   constexpr int kDepth = 7;
   const int vectors = bytes / protocol::kVectorBytes;
@@ -85,14 +85,12 @@ __device__ void scatter_quantised(Quantization kind, const std::byte* from, int 
       if (vector(v) < vectors && vector(v) % kGroupLanes == 0)
         protocol::store_scale(kind, scales, vector(v) / kGroupLanes, made.scale);
     }
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      auto* row = reinterpret_cast<uint4*>(to(i));
+    Warp::for_addresses(count, to, [&](std::byte* row) {
 #pragma unroll
       for (int v = 0; v < kDepth; ++v) {
-        if (row != nullptr && vector(v) < vectors) __stcg(row + vector(v), values[v]);
+        if (vector(v) < vectors) __stcg(reinterpret_cast<uint4*>(row) + vector(v), values[v]);
       }
-    }
+    });
   }
   Warp::sync();
 }

@@ -25,6 +25,25 @@ struct Warp {
   }
   __device__ static int broadcast(int value) { return __shfl_sync(kEveryone, value, 0); }
 
+  template <typename T>
+  __device__ static T* from_lane(T* address, int lane) {
+    return reinterpret_cast<T*>(  // NOLINT(performance-no-int-to-ptr): only integers shuffle.
+        __shfl_sync(kEveryone, reinterpret_cast<unsigned long long>(address), lane));
+  }
+
+  /// Calls `use` on all threads with each `address_at(i)` that is not null. They find those in
+  /// parallel: a warp runs so few instructions at once that a loop would take longer than a copy.
+  template <typename AddressAt, typename Use>
+  __device__ static void for_addresses(int count, AddressAt address_at, Use use) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += kWarpSize) {
+      const int i = first + thread_rank();
+      const auto own = i < count ? address_at(i) : nullptr;
+      for (std::uint32_t left = ballot(own != nullptr); left != 0; left &= left - 1)
+        use(from_lane(own, __ffs(static_cast<int>(left)) - 1));
+    }
+  }
+
   /// This warp's index in its block. Through a shuffle, the compiler knows that it is uniform.
   __device__ static int index() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
 };

@@ -1,5 +1,5 @@
-// The mover of sm_90 and later. Each warp has a buffer in shared memory, and its first thread
-// issues the TMA copies. Each warp has one piece in flight.
+// The mover of sm_90 and later. Each warp has a buffer in shared memory. Its threads work out their
+// addresses in parallel, and each issues its own TMA copies.
 #pragma once
 
 #include <array>
@@ -10,6 +10,7 @@
 #include "backend/cuda/device/quantise.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/tma.cuh"
+#include "backend/cuda/device/vector_mover.cuh"
 #include "backend/cuda/device/weigh.cuh"
 #include "protocol/throughput/mover.hpp"
 
@@ -28,55 +29,42 @@ class TmaMover {
   };
 
   __device__ explicit TmaMover(Storage& storage) : storage_(storage) {
-    if (drives()) {
+    if (protocol::is_leader(Warp{})) {
       for (tma::Barrier& barrier : storage.barriers) tma::init(barrier);
     }
     Warp::sync();
   }
 
-  __device__ void fetch(const std::byte* from, int bytes) {
-    bytes_ = bytes;
-    load_pieces(1, bytes, [&](int /*i*/) { return from; });
-  }
-
-  template <typename To>
-  __device__ void scatter(int count, To to) {
-    store_pieces(count, bytes_, 0, to);
-  }
-
-  template <typename To>
-  __device__ static void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count,
-                                     To to, std::byte* scales) {
-    scatter_quantised(kind, from, bytes, count, to, scales);
-  }
-
   template <typename From, typename To>
   __device__ void copy(int count, int bytes, From from, To to) {
-    const int at_once = protocol::kPieceBytes / max(bytes, 1);
-    for (int first = 0; first < count; first += at_once) {
-      const int pieces = min(at_once, count - first);
-      load_pieces(pieces, bytes, [&](int i) { return from(first + i); });
-      store_pieces(pieces, bytes, bytes, [&](int i) { return to(first + i); });
-    }
+    fan_out(count, bytes, from, 1, [&](int i, int /*only*/) { return to(i); });
   }
 
+  /// It loads as many pieces at once as fit the buffer.
   template <typename From, typename To>
   __device__ void fan_out(int count, int bytes, From from, int copies, To to) {
     const int at_once = protocol::kPieceBytes / max(bytes, 1);
-    for (int first = 0; first < count && bytes > 0; first += at_once) {
+#pragma unroll 1
+    for (int first = 0; first < count && bytes > 0 && copies > 0; first += at_once) {
       const int pieces = min(at_once, count - first);
       load_pieces(pieces, bytes, [&](int i) { return from(first + i); });
-      await_slice(0);
-      if (drives()) {
-        for (int i = 0; i < pieces; ++i) {
-          for (int k = 0; k < copies; ++k) {
-            if (std::byte* row = to(first + i, k)) tma::store(row, buffer() + i * bytes, bytes);
-          }
-        }
-        tma::commit_stores();
+#pragma unroll 1
+      for (int done = 0; done < pieces * copies; done += kWarpSize) {
+        const int job = done + Warp::thread_rank();
+        const int i = pieces == 1 ? 0 : job / copies;
+        std::byte* row = job < pieces * copies ? to(first + i, job - i * copies) : nullptr;
+        if (done == 0) await_slice(0);
+        if (row != nullptr) tma::store(row, buffer() + i * bytes, bytes);
       }
-      Warp::sync();
+      tma::commit_stores();
     }
+    Warp::sync();
+  }
+
+  template <typename To>
+  __device__ static void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count,
+                                     To to, std::byte* scales) {
+    fan_out_quantised(kind, from, bytes, count, to, scales);
   }
 
   template <typename RowAt, typename TakeDot>
@@ -87,32 +75,27 @@ class TmaMover {
 
   template <typename SummandAt>
   __device__ void sum(Type type, int count, int bytes, SummandAt summand_at, int in_subtotal) {
+    if (count > kWarpSize) return VectorMover::sum(type, count, bytes, summand_at, in_subtotal);
+    const LaneSummands summands(0, count, summand_at, in_subtotal);
     reclaim_buffer();
-    with_accumulator(type, [&](auto empty) {
-      sum_slices<decltype(empty)>(count, bytes, summand_at, in_subtotal);
-    });
+    with_accumulator(type, [&](auto empty) { sum_slices<decltype(empty)>(summands, bytes); });
   }
 
-  __device__ void acquire() const {
-    if (drives()) tma::fence();
-  }
+  __device__ static void acquire() { tma::fence(); }
 
-  __device__ void flush() const {
-    if (drives()) {
-      tma::await_stores();
-      tma::fence();
-    }
+  __device__ static void flush() {
+    tma::await_stores();
+    tma::fence();
     Warp::sync();
   }
 
  private:
-  __device__ static bool drives() { return Warp::thread_rank() == 0; }
   [[nodiscard]] __device__ std::byte* buffer() const { return storage_.buffer.data(); }
 
   /// Waits until the warp's earlier stores have read the buffer. Its own loads from there are all
   /// in `read_slice`, which has fenced them.
-  __device__ void reclaim_buffer() const {
-    if (drives()) tma::await_stores_read();
+  __device__ static void reclaim_buffer() {
+    tma::await_stores_read();
     Warp::sync();
   }
 
@@ -124,47 +107,30 @@ class TmaMover {
   template <typename From>
   __device__ void load_pieces(int count, int bytes, From from) {
     reclaim_buffer();
-    if (!drives()) return;
     tma::Barrier& barrier = storage_.barriers[0];
-    tma::expect(barrier, count * bytes);
-    for (int i = 0; i < count && bytes > 0; ++i) {
-      tma::load(buffer() + i * bytes, from(i), bytes, barrier);
-    }
-  }
-
-  template <typename To>
-  __device__ void store_pieces(int count, int bytes, int stride, To to) {
-    await_slice(0);
-    if (drives()) {
-      for (int i = 0; i < count && bytes > 0; ++i) {
-        if (std::byte* row = to(i)) tma::store(row, buffer() + i * stride, bytes);
-      }
-      tma::commit_stores();
-    }
+    if (protocol::is_leader(Warp{})) tma::expect(barrier, count * bytes);
     Warp::sync();
+    for (const int i : protocol::strided(Warp{}, count))
+      tma::load(buffer() + i * bytes, from(i), bytes, barrier);
   }
 
   /// Walks the pieces in columns one slice wide, and each column through all summands. The queue
   /// runs ahead in that same order, and a slice is asked for again as soon as it has been read.
-  template <typename Totals, typename SummandAt>
-  __device__ void sum_slices(int count, int bytes, SummandAt summand_at, int in_subtotal) {
-    int ahead_column = count == 0 ? bytes : 0;
-    int ahead = 0;
+  template <typename Totals>
+  __device__ void sum_slices(const LaneSummands& summands, int bytes) {
+    const std::uint32_t own_bit = 1U << Warp::thread_rank();
+    int ahead_column = summands.loaded == 0 ? bytes : 0;
+    std::uint32_t ahead = summands.loaded;  // Those that are left in that column.
     const auto request = [&](int slice) {
-      for (bool asked = false; !asked && ahead_column < bytes;) {
-        const std::byte* from = summand_at(ahead).from;
-        asked = from != nullptr;
-        if (asked && drives()) {
-          const int width = min(kSliceBytes, bytes - ahead_column);
-          tma::expect(storage_.barriers[slice], width);
-          tma::load(buffer() + slice * kSliceBytes, from + ahead_column, width,
-                    storage_.barriers[slice]);
-        }
-        if (++ahead == count) {
-          ahead = 0;
-          ahead_column += kSliceBytes;
-        }
+      const std::uint32_t later = ahead & (ahead - 1);
+      if ((ahead ^ later) == own_bit && ahead_column < bytes) {
+        const int width = min(kSliceBytes, bytes - ahead_column);
+        tma::expect(storage_.barriers[slice], width);
+        tma::load(buffer() + slice * kSliceBytes, summands.own.from + ahead_column, width,
+                  storage_.barriers[slice]);
       }
+      ahead = later == 0 ? summands.loaded : later;
+      ahead_column += later == 0 ? kSliceBytes : 0;
     };
 #pragma unroll 1
     for (int slice = 0; slice < kSlices; ++slice) request(slice);
@@ -173,15 +139,13 @@ class TmaMover {
     for (int column = 0; column < bytes; column += kSliceBytes) {
       ColumnSum<Totals, kVectorsPerSlice> sum(column, bytes);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        const protocol::throughput::Summand summand = summand_at(i);
-        auto vectors = sum.subtotal();
-        if (summand.from != nullptr) {
-          vectors = read_slice(slice);
+      for (int i = 0; i < summands.count; ++i) {
+        sum.add(summands, i, [&] {
+          const auto vectors = read_slice(slice);
           request(slice);
           slice = slice + 1 == kSlices ? 0 : slice + 1;
-        }
-        sum.add(vectors, summand, i + 1 == in_subtotal);
+          return vectors;
+        });
       }
     }
   }
@@ -202,7 +166,6 @@ class TmaMover {
 
   Storage& storage_;
   std::uint32_t parities_ = 0;  // One bit per barrier: the phase to wait for next.
-  int bytes_ = 0;               // Of the fetched piece.
 };
 
 }  // namespace shuttle::cuda_backend

@@ -21,37 +21,10 @@ class VectorMover {
 
   __device__ explicit VectorMover(Storage& /*storage*/) {}
 
-  __device__ void fetch(const std::byte* from, int bytes) {
-    fetched_ = from;
-    bytes_ = bytes;
-  }
-
-  template <typename To>
-  __device__ void scatter(int count, To to) const {
-    for (int at = own_offset(); at < bytes_; at += kDepth * kWarpBytes) {
-      const auto vectors = load<kDepth>(fetched_, at, bytes_);
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        if (std::byte* row = to(i)) store(row, at, bytes_, vectors);
-      }
-    }
-  }
-
-  template <typename To>
-  __device__ static void scatter_fp8(Quantization kind, const std::byte* from, int bytes, int count,
-                                     To to, std::byte* scales) {
-    scatter_quantised(kind, from, bytes, count, to, scales);
-  }
-
   template <typename From, typename To>
-  __device__ void copy(int count, int bytes, From from, To to) {
-    if (bytes >= kDepth * kWarpBytes / 2) {
-      for (int i = 0; i < count; ++i) {
-        fetch(from(i), bytes);
-        scatter(1, [&](int /*index*/) { return to(i); });
-      }
-      return;
-    }
+  __device__ static void copy(int count, int bytes, From from, To to) {
+    if (bytes >= kDepth * kWarpBytes / 2)
+      return fan_out(count, bytes, from, 1, [&](int i, int /*only*/) { return to(i); });
     // Short pieces fill the warp only if it runs over them as one array.
     protocol::pipeline(
         Warp{}, count * bytes / kVectorBytes,
@@ -62,11 +35,22 @@ class VectorMover {
   }
 
   template <typename From, typename To>
-  __device__ void fan_out(int count, int bytes, From from, int copies, To to) {
+  __device__ static void fan_out(int count, int bytes, From from, int copies, To to) {
     for (int i = 0; i < count; ++i) {
-      fetch(from(i), bytes);
-      scatter(copies, [&](int k) { return to(i, k); });
+      for (int column = 0; column < bytes; column += kDepth * kWarpBytes) {
+        const int at = column + own_offset();
+        const auto vectors = load<kDepth>(from(i), at, bytes);
+        Warp::for_addresses(
+            copies, [&](int k) -> std::byte* { return to(i, k); },
+            [&](std::byte* row) { store(row, at, bytes, vectors); });
+      }
     }
+  }
+
+  template <typename To>
+  __device__ static void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count,
+                                     To to, std::byte* scales) {
+    fan_out_quantised(kind, from, bytes, count, to, scales);
   }
 
   template <typename RowAt, typename TakeDot>
@@ -122,29 +106,26 @@ class VectorMover {
   __device__ static void sum_as(int count, int bytes, SummandAt summand_at, int in_subtotal) {
     constexpr int kWide = 2;
     constexpr int kPieces = kDepth / kWide;
+    LaneSummands summands(0, count, summand_at, in_subtotal);
     for (int column = 0; column < bytes; column += kWide * kWarpBytes) {
       ColumnSum<Totals, kWide> sum(column, bytes);
 #pragma unroll 1
-      for (int first = 0; first < count; first += kPieces) {
+      for (int next = 0; next < count; next += kPieces) {
+        const int first = next % kWarpSize;
+        if (first == 0 && count > kWarpSize) summands = {next, count, summand_at, in_subtotal};
         std::array<std::array<uint4, kWide>, kPieces> loaded{};
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {
-          const std::byte* from = first + i < count ? summand_at(first + i).from : nullptr;
+          const std::byte* from = Warp::from_lane(summands.own.from, first + i);
           if (from != nullptr) loaded[i] = load<kWide>(from, column + own_offset(), bytes);
         }
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {
-          if (first + i >= count) break;
-          const protocol::throughput::Summand summand = summand_at(first + i);
-          if (summand.from == nullptr) loaded[i] = sum.subtotal();
-          sum.add(loaded[i], summand, first + i + 1 == in_subtotal);
+          if (first + i < summands.count) sum.add(summands, first + i, [&] { return loaded[i]; });
         }
       }
     }
   }
-
-  const std::byte* fetched_ = nullptr;
-  int bytes_ = 0;
 };
 
 }  // namespace shuttle::cuda_backend

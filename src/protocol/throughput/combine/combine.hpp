@@ -60,7 +60,8 @@ SHUTTLE_HD void move_and_add(const B& block, M& mover, const HeapContext<V>& con
   const Role<W, M, V, CombineArgs, Scratch> role(warp, mover, call, args, peers, scratch);
   std::conditional_t<kTerms, TermReducer<W, M, V>, Reducer<W, M, V>> reducer(role);
   std::conditional_t<kTerms, TermPusher<W, M, V>, Pusher<W, M, V>> pusher(
-      role, window_rings(block, context, peers), args.batch, start);
+      role, window_rings(block, context, peers), batch_for(warp_count(block), context.ranks, args),
+      start);
   if (context.spans_nodes()) {
     open_rdma_rings(warp, context, reducer);
     std::conditional_t<kTerms, TermRelay<W, M, V>, NodeReducer<W, M, V>> relay(role, start);

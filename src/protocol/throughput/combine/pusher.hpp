@@ -110,7 +110,7 @@ class Pusher : SlotWriter<W, M, V, CombineScratch<V>> {
         scheduler_.next([&](int source, int index) { return ring_of(source).writable(index); });
     if (batch.count == 0) return Step::finished();
     const Ring<V> ring = ring_of(batch.ring);
-    if (batch.blocked || !this->acquire_slots(ring, batch.first, batch.count))
+    if (!this->acquire_slots(ring, batch.first, batch.count))
       return this->needs_credit_for(batch.ring);
 
     // A batch is whole rows, or one piece of a row.

@@ -42,10 +42,12 @@ struct ScaleArray {
     return {data, split.row_bytes, unit, unit};
   }
 
-  /// The byte that is `offset` into a row once that is packed.
+  /// From a row's start to the byte that is `offset` into it once it is packed.
+  [[nodiscard]] SHUTTLE_HD std::int64_t offset_in_row(std::int64_t offset) const {
+    return (offset >> lowest_bit(unit)) * unit_stride + (offset & (unit - 1));
+  }
   [[nodiscard]] SHUTTLE_HD Byte* at(std::int64_t row, std::int64_t offset) const {
-    return data + row * row_stride + (offset >> lowest_bit(unit)) * unit_stride +
-           (offset & (unit - 1));
+    return data + row * row_stride + offset_in_row(offset);
   }
   /// The rest of that row, from a whole unit on.
   [[nodiscard]] SHUTTLE_HD ScaleArray from(std::int64_t row, std::int64_t offset) const {
@@ -211,8 +213,7 @@ template <ThreadSet C, Variant V, typename Load, typename Use>
                                                 Use use) {
   // A power of two of jobs per token spares the divisions, which would be most of the work.
   const int topk = args.record.topk;
-  int shift = 0;
-  while (1 << shift < topk) ++shift;
+  const int shift = bits_for(topk);
   const int mask = (1 << shift) - 1;
   const int targets = args.routes.expert_major ? static_cast<int>(args.header.rows_held)
                                                : args.routes.placement.count(context.rank);

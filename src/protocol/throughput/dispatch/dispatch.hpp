@@ -8,16 +8,6 @@
 
 namespace shuttle::protocol::throughput {
 
-/// Each warp holds a batch of every ring. If those reach far beyond what the rings hold, most warps
-/// wait for a few, so more warps take smaller batches. So does a small call, to give each warp
-/// some.
-SHUTTLE_HD int batch_for(int warps, int ranks, const DispatchArgs& args) {
-  constexpr int kFewWarps = 64;
-  const int in_rings = max(args.batch * kFewWarps / max(warps, kFewWarps), 1);
-  const std::int64_t offered = std::int64_t{args.routes.summary->max_tokens} * ranks;
-  return static_cast<int>(min<std::int64_t>(offered / (3 * warps) + 1, in_rings));
-}
-
 template <Block B, Mover M, Variant V>
 SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& context,
                              const DispatchArgs& args, Peers<V>& peers,
@@ -59,7 +49,7 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   const int start = context.rank + 1 + warp_index(block);
   const DispatchRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
   const int batch = batch_for(warp_count(block), context.ranks, args);
-  Sender sender(role, batch);
+  Sender sender(role, batch, warp_count(block));
   Receiver receiver(role, window_rings(block, context, peers), batch, start);
   if (context.spans_nodes()) {
     Forwarder forwarder(role, start);

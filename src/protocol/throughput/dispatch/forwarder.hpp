@@ -36,8 +36,10 @@ class Forwarder : public Scatterer<W, M, V> {
 
     const auto scales = ScaleSource::packed(slot + args_.scales_in_slot(), args_.scale_split);
     if (!this->scatter(
-            {node, meta.token(), index % args_.split.pieces, send_index, slot, scales}, position_at,
-            [&](int k) { return meta.topk_entry(k); }, 0, [&](int /*none*/) { return slot; }))
+            {node, meta.token(), 1, index % args_.split.pieces, send_index, slot, scales},
+            [&](int /*only*/, int local_rank) { return position_at(local_rank); },
+            [&](int /*only*/, int k) { return meta.topk_entry(k); }, 0,
+            [&](int /*none*/) { return slot; }))
       return Step::rejects(context_.rail_peer(node));
     if (send_index >= 0) this->publish(node, send_index, 1);
     return_credit(rdma_ring, index);

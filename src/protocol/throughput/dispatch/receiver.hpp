@@ -28,15 +28,16 @@ class Receiver : public RowWriter<W, M, V> {
     if (batch.count == 0) return Step::finished();
     const int source = batch.ring;
     const auto readable = [&](int i) { return ring_of(source).readable(batch.first + i); };
-    if (batch.blocked || first_unready(warp_, batch.count, readable) >= 0)
+    if (first_unready(warp_, batch.count, readable) >= 0)
       return Step::needs_rows_from(context_.local_peer(context_.local_rank_of(source)));
     mover_.acquire();
 
     const int piece = batch.first % args_.split.pieces;  // A batch is whole rows, or one piece.
     if (!list_pulled(batch, piece) || !list_their_rows(piece)) return Step::rejects(source);
-    this->copy_scales(pulled_, piece, [&](int i) {
-      return ScaleSource::packed(pulled(i).slot + args_.scales_in_slot(), args_.scale_split);
-    });
+    this->copy_scales(
+        pulled_, piece, args_.fan_out(), ScaleSource::packed(nullptr, args_.scale_split),
+        [&](int i) { return pulled(i).slot + args_.scales_in_slot(); },
+        [](const auto&... /*all*/) {});
     if (SHUTTLE_FAULT(slot_freed_before_it_is_read)) return_credits(batch);
     if (args_.factors == nullptr) {
       mover_.fan_out(
@@ -69,7 +70,7 @@ class Receiver : public RowWriter<W, M, V> {
         warp_, batch.count,
         [&](int i) {
           slot = send_slot(context_, args_.ring, context_.node_of(source),
-                           context_.local_rank_of(source), batch.first + i);
+                           context_.local_rank_of(source), (batch.first + i) % args_.ring.slots);
           position = args_.meta(slot).position(context_.local_rank());
           traffic_ += sizeof(position);
           valid &= position < tokens;

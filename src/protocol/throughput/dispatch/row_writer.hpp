@@ -15,26 +15,21 @@ namespace shuttle::protocol::throughput {
 /// One warp's lists. All but its claims last for one step.
 template <Variant V>
 struct DispatchScratch {
-  /// The current piece's row on a local peer that receives in place.
-  struct Destination {
-    std::byte* x;
-    std::int32_t local_rank;
-    std::int32_t row;
-  };
   /// A piece of the Receiver's batch that is for this rank.
   struct Pulled {
     std::byte* slot;
     std::int32_t token;  // Among those that this rank receives.
   };
 
-  PerLocalRank<Destination> destinations;
-  std::array<TopkEntry, kMaxTopK> topk_entries;
   WarpClaims<V> claims;
   std::array<std::int32_t, kMaxBatchRows> rows;  // [piece][DispatchArgs::fan_out]; negative: none.
+  // The Scatterer's.
+  std::array<TopkEntry, 2 * kMaxTopK> topk_entries;               // [piece][top-k slot]
+  std::array<std::int32_t, max(kMaxRanksPerNode, 64)> positions;  // [piece][local rank]
   union {
     std::array<Pulled, kMaxBatch> pulled;
-    /// Of the piece that the Sender has just quantised.
-    alignas(16) std::array<std::byte, scale_bytes_of(Quantization::kPlain, kPieceBytes)> scales;
+    /// Of the pieces that the Sender has just quantised.
+    alignas(16) std::array<std::byte, 2 * scale_bytes_of(Quantization::kPlain, kPieceBytes)> scales;
   };
 };
 
@@ -58,7 +53,7 @@ class RowWriter : public DispatchRole<W, M, V> {
 
   /// Lists the rows of `count` tokens. The first piece also brings their ids and weights. False if
   /// a row or an id is out of range. `token_at(i)` counts among the tokens that this rank receives,
-  /// and `index_at(i)` on their source.
+  /// or is -1 for one that it does not. `index_at(i)` counts on their source.
   template <typename TokenAt, typename IndexAt, typename EntryAt>
   SHUTTLE_HD bool list_rows(int count, int piece, TokenAt token_at, IndexAt index_at,
                             EntryAt entry_at) {
@@ -71,29 +66,42 @@ class RowWriter : public DispatchRole<W, M, V> {
           return {here ? entry.target : kNoExpert, here ? entry.weight : 0, index_at(i)};
         },
         [&](int i, int k, const ReceivedSlot& received) {
-          if (expert_major || k == 0) row(i, k) = expert_major ? received.target : token_at(i);
-          if (piece == 0) args_.unpack(token_at(i), k, received);
+          const int token = token_at(i);
+          if (expert_major || k == 0)
+            row(i, k) = expert_major && token >= 0 ? received.target : token;
+          if (piece == 0 && token >= 0) args_.unpack(token, k, received);
         });
     warp_.sync();
     return warp_.all(bad < 0);
   }
 
-  /// `scales_at(i)` starts with the piece's first scale.
-  template <typename ScalesAt>
-  SHUTTLE_HD void copy_scales(int count, int piece, ScalesAt scales_at) {
+  /// Copies the pieces' scales to the `rows` listed rows of each. `from(i)` is the address of a
+  /// piece's first, and `source` tells how they go on. `also(i, offset, unit)` gets every unit too.
+  template <typename From, typename Also>
+  SHUTTLE_HD void copy_scales(int count, int piece, int rows, const ScaleSource& source, From from,
+                              Also also) {
     const RowSplit& split = args_.scale_split;
-    if (count == 0 || split.bytes(piece) == 0) return;
-    with_unit(min(scales_at(0).unit, args_.scales_out.unit), [&]<typename U>(U /*unit*/) {
-      const int units = split.bytes(piece) / U::kSize;
+    const ScaleArray<std::byte>& out = args_.scales_out;
+    const int bytes = split.bytes(piece);
+    if (bytes == 0) return;
+    with_unit(rows == 0 ? source.unit : min(source.unit, out.unit), [&]<typename U>(U /*unit*/) {
+      // A power of two of jobs for each piece spares the divisions.
+      const int shift = bits_for(bytes / U::kSize);
+      const auto offset_of = [&](int job) { return (job & ((1 << shift) - 1)) * U::kSize; };
       pipeline(
-          warp_, count * units,
-          [&](int job) { return U::load(scales_at(job / units).at(0, job % units * U::kSize)); },
+          warp_, count << shift,
+          [&](int job) {
+            const int offset = min(offset_of(job), bytes - U::kSize);
+            return U::load(from(job >> shift) + source.offset_in_row(offset));
+          },
           [&](int job, const U& value) {
-            const std::int64_t offset = split.offset(0, piece) + job % units * U::kSize;
-            for (int k = 0; k < args_.fan_out(); ++k) {
-              const int to = row(job / units, k);
-              if (to >= 0) value.store(args_.scales_out.at(to, offset));
+            if (offset_of(job) >= bytes) return;
+            std::byte* const column = out.at(0, split.offset(0, piece) + offset_of(job));
+            for (const int k : range(rows)) {
+              const int to = row(job >> shift, k);
+              if (to >= 0) value.store(column + to * out.row_stride);
             }
+            also(job >> shift, offset_of(job), value);
           });
     });
   }

@@ -1,5 +1,5 @@
-// Passes one piece of a token on to its ranks in this node. It writes the piece to its final rows
-// on this rank and on those that receive in place, and once to the send ring for all the others.
+// Passes pieces of tokens on to their ranks in this node. It writes each to its final rows on this
+// rank and on those that receive in place, and once to the send ring for all the others.
 #pragma once
 
 #include <cstddef>
@@ -10,19 +10,21 @@
 
 namespace shuttle::protocol::throughput {
 
-/// A piece to scatter: in this rank's input, or in a slot of an RDMA ring.
-struct PieceRef {
-  int node;   // Of its source.
-  int token;  // On its source.
+/// The same piece of consecutive tokens: in this rank's input or, if there is only one, in a slot
+/// of an RDMA ring.
+struct Pieces {
+  int node;   // Of their source.
+  int token;  // The first, on that source.
+  int count;
   int piece;
-  int index;  // In the send ring, or -1 if it takes no slot there.
+  int index;  // Of the first in the send ring, or -1 if they take no slots there.
   const std::byte* x;
-  ScaleSource scales;                               // From the piece's first.
+  ScaleSource scales;                               // From the first piece's first.
   Quantization quantization = Quantization::kNone;  // That `x` has yet to undergo.
 };
 
-/// `position_at(local_rank)` is a token's position among those that the local peer receives from
-/// the token's source, or -1.
+/// Its threads list and write the small data of all pieces together, so that those share each trip
+/// to memory. `i` counts the pieces.
 template <Warp W, Mover M, Variant V>
 class Scatterer : public RowWriter<W, M, V> {
   using Base = RowWriter<W, M, V>;
@@ -31,7 +33,22 @@ class Scatterer : public RowWriter<W, M, V> {
   using Base::args_, Base::context_, Base::mover_, Base::peers_, Base::ring_to, Base::scratch_,
       Base::there, Base::traffic_, Base::warp_;
 
-  SHUTTLE_HD explicit Scatterer(const DispatchRole<W, M, V>& role) : Base(role) {}
+  SHUTTLE_HD explicit Scatterer(const DispatchRole<W, M, V>& role) : Base(role) {
+    const int first = find_first(warp_, context_.local_ranks(), [&](int i) { return in_place(i); });
+    pushed_ = first < 0 ? 0 : context_.local_ranks();
+    rows_here_ = in_place(context_.local_rank()) ? 0 : args_.fan_out();
+  }
+
+  /// The most pieces that the lists have room for.
+  [[nodiscard]] SHUTTLE_HD int capacity() const {
+    const auto fit = [](const auto& list, int each) {
+      return static_cast<int>(list.size()) / max(each, 1);
+    };
+    const bool quantises = args_.quantization != Quantization::kNone;
+    return min(min(fit(scratch_.topk_entries, args_.record.topk),
+                   fit(scratch_.positions, context_.local_ranks())),
+               quantises ? fit(scratch_.scales, args_.scale_split.piece_bytes) : kMaxBatch);
+  }
 
   [[nodiscard]] SHUTTLE_HD bool has_pullers(int node) const {
     return find_first(warp_, context_.local_ranks(), [&](int i) { return pulls(node, i); }) >= 0;
@@ -61,171 +78,184 @@ class Scatterer : public RowWriter<W, M, V> {
     }
   }
 
-  template <typename PositionAt>
-  SHUTTLE_HD void write_meta(std::byte* slot, int token, PositionAt position_at) const {
-    const TokenMeta meta = args_.meta(slot);
-    if (is_leader(warp_)) meta.token() = token;
-    for (const int k : strided(warp_, args_.record.topk))
-      meta.topk_entry(k) = scratch_.topk_entries[k];
-    for (const int local_rank : strided(warp_, context_.local_ranks()))
-      meta.position(local_rank) = position_at(local_rank);
+  /// Writes the pieces to their ranks in this node. A single one also goes to `hops` further slots,
+  /// which `hop_slot(j)` finds. False if one of a token's `entry_at(i, k)` is out of range.
+  ///
+  /// `position_at(i, local_rank)` is the token's position among those that the local rank receives
+  /// from the token's source, or -1.
+  template <typename PositionAt, typename EntryAt, typename HopSlot>
+  [[nodiscard]] SHUTTLE_HD bool scatter(const Pieces& pieces, PositionAt position_at,
+                                        EntryAt entry_at, int hops, HopSlot hop_slot) {
+    first_slot_ = pieces.index < 0 ? -1 : pieces.index % args_.ring.slots;
+    const std::uint32_t pulled = list_targets(pieces, position_at, entry_at);
+    if (rows_here_ > 0 && !list_own_rows(pieces)) return false;
+
+    // The slots that get a piece: those of its hops, and then the send ring's if anyone will look.
+    const int slots = hops + (pulled != 0 ? 1 : 0);
+    const auto slot = [&](int i, int j) -> std::byte* {
+      if (j < hops) return hop_slot(j);
+      return (pulled >> i & 1U) != 0 ? ring_slot(pieces, i) : nullptr;
+    };
+    // The small data goes out while the rows are on their way.
+    const ScaleSource scales = send_rows(pieces, slots, slot);
+    send_scales(pieces, scales, slots, slot);
+    for (const int i : range(pushed_ > 0 && pieces.piece == 0 ? pieces.count : 0))
+      send_records(pieces, i);
+    for (const int i : range(args_.factors != nullptr ? pieces.count : 0)) {
+      if (position(i, context_.local_rank()) >= 0) this->weigh(i, pieces.piece, input(pieces, i));
+    }
+    return true;
   }
 
-  /// Writes the piece to its ranks in this node, and to `hops` further slots that `hop_slot(i)`
-  /// finds. The token's `entry_at(k)` are left in the scratch. False if one is out of range.
-  template <typename PositionAt, typename EntryAt, typename HopSlot>
-  [[nodiscard]] SHUTTLE_HD bool scatter(const PieceRef& piece_ref, PositionAt position_at,
-                                        EntryAt entry_at, int hops, HopSlot hop_slot) {
-    const int piece = piece_ref.piece;
-    const int bytes = args_.split.bytes(piece);
-    const int own_token = own_token_of(piece_ref.node, position_at);
-    const bool row_is_pulled = list_destinations(piece_ref, position_at);
-    const bool in_ring = piece_ref.index >= 0;
-    std::byte* const ring_slot = in_ring ? send_slot(context_, args_.ring, piece_ref.node,
-                                                     context_.local_rank(), piece_ref.index)
-                                         : nullptr;
-    const auto slot = [&](int i) { return i < hops ? hop_slot(i) : ring_slot; };
-    const int slots = hops + (in_ring && row_is_pulled ? 1 : 0);
-    const int copied_here = own_token >= 0 && args_.factors == nullptr ? args_.fan_out() : 0;
-    const int rows = destinations_ + slots + copied_here;
-    const auto row_at = [&](int i) {
-      if (i < destinations_) return destination(i).x;
-      if (i < destinations_ + slots) return slot(i - destinations_);
-      return this->output(0, i - destinations_ - slots, piece);
-    };
-
-    // The small data goes out while the row is on its way in.
-    const bool quantises = piece_ref.quantization != Quantization::kNone;
-    if (rows > 0 && !quantises) mover_.fetch(piece_ref.x, bytes);
-    for (const int k : strided(warp_, args_.record.topk)) scratch_.topk_entries[k] = entry_at(k);
-    warp_.sync();
-    const bool valid = own_token < 0 || list_own_rows(own_token, piece_ref);
-    if (piece == 0) send_records(piece_ref.token);
-    if (in_ring) write_meta(ring_slot, piece_ref.token, position_at);
-
-    // A fetch must be followed by its scatter, even if that may write nowhere.
-    const int written = valid ? rows : 0;
-    const ScaleSource scales = quantises ? quantise(piece_ref, written, row_at) : piece_ref.scales;
-    send_scales(scales, piece, slots, slot);
-    this->copy_scales(own_token >= 0 && valid ? 1 : 0, piece, [&](int /*only*/) { return scales; });
-    if (rows > 0 && !quantises) mover_.scatter(written, row_at);
-    if (own_token >= 0 && valid && args_.factors != nullptr) this->weigh(0, piece, piece_ref.x);
-    return valid;
+  /// Of the first piece, once it has been scattered.
+  [[nodiscard]] SHUTTLE_HD const TopkEntry& topk_entry(int k) const {
+    return scratch_.topk_entries[k];
   }
 
  private:
-  using Destination = DispatchScratch<V>::Destination;
-
   [[nodiscard]] SHUTTLE_HD bool pulls(int node, int local_rank) const {
     return there(node, local_rank).pieces > 0;
   }
-  [[nodiscard]] SHUTTLE_HD const Destination& destination(int i) const {
-    return scratch_.destinations[i];
-  }
-
   [[nodiscard]] SHUTTLE_HD bool in_place(int local_rank) const {
     return peers_.tensors[local_rank].x != nullptr;
   }
-
-  /// The token's number among those that this rank receives, if this warp is to write its results.
-  template <typename PositionAt>
-  [[nodiscard]] SHUTTLE_HD int own_token_of(int node, PositionAt position_at) const {
-    const int here = context_.local_rank();
-    const int position = in_place(here) ? -1 : position_at(here);
-    return position < 0 ? -1 : there(node, here).first + position;
+  [[nodiscard]] SHUTTLE_HD int position(int i, int local_rank) const {
+    return scratch_.positions[i * context_.local_ranks() + local_rank];
+  }
+  /// The token's number among those that a local rank receives, or -1.
+  [[nodiscard]] SHUTTLE_HD int number(const Pieces& pieces, int i, int local_rank) const {
+    const int at = position(i, local_rank);
+    return at < 0 ? -1 : there(pieces.node, local_rank).first + at;
+  }
+  /// Its row on a local rank that receives in place, or -1.
+  [[nodiscard]] SHUTTLE_HD int pushed_row(const Pieces& pieces, int i, int local_rank) const {
+    return in_place(local_rank) ? number(pieces, i, local_rank) : -1;
+  }
+  [[nodiscard]] SHUTTLE_HD const std::byte* input(const Pieces& pieces, int i) const {
+    return pieces.x +
+           args_.split.row_bytes * (pieces.quantization == Quantization::kNone ? i : 2 * i);
+  }
+  [[nodiscard]] SHUTTLE_HD std::byte* ring_slot(const Pieces& pieces, int i) const {
+    return send_slot(context_, args_.ring, pieces.node, context_.local_rank(),
+                     wrap(first_slot_ + i, args_.ring.slots));
   }
 
-  SHUTTLE_HD bool list_own_rows(int own_token, const PieceRef& piece_ref) {
-    return this->list_rows(
-        1, piece_ref.piece, [&](int /*only*/) { return own_token; },
-        [&](int /*only*/) { return piece_ref.token; },
-        [&](int /*only*/, int k) { return scratch_.topk_entries[k]; });
-  }
-
-  /// Writes the piece as E4M3 to `rows` addresses, and returns its scales.
-  template <typename RowAt>
-  SHUTTLE_HD ScaleSource quantise(const PieceRef& piece_ref, int rows, RowAt row_at) {
-    std::byte* const scales = scratch_.scales.data();
-    // Exponents may not fill their last word.
-    if (is_leader(warp_))
-      store_whole(scales + args_.scale_split.bytes(piece_ref.piece) - 4, std::uint32_t{0});
-    warp_.sync();
-    mover_.scatter_fp8(piece_ref.quantization, piece_ref.x, args_.split.bytes(piece_ref.piece),
-                       rows, row_at, scales);
-    return ScaleSource::packed(scales, args_.scale_split);
-  }
-
-  /// Lists the ranks that receive the piece in place. Returns whether any will pull it.
-  template <typename PositionAt>
-  SHUTTLE_HD bool list_destinations(const PieceRef& piece_ref, PositionAt position_at) {
-    const int node = piece_ref.node;
-    const int piece = piece_ref.piece;
-    int position = -1;
-    bool pulled = false;
-    destinations_ = compact(
-        warp_, context_.local_ranks(),
-        [&](int step) {
-          const int local_rank = context_.staggered_local_rank(step);
-          position = position_at(local_rank);
-          pulled |= position >= 0 && pulls(node, local_rank);
-          return position >= 0 && in_place(local_rank);
-        },
-        [&](int i, int step) {
-          const int local_rank = context_.staggered_local_rank(step);
-          const int row = there(node, local_rank).first + position;
-          scratch_.destinations[i] = {peers_.tensors[local_rank].x + args_.split.offset(row, piece),
-                                      local_rank, row};
-          if (local_rank == context_.local_rank()) return;
-          traffic_ += args_.split.bytes(piece) + args_.scale_split.bytes(piece) +
-                      (piece == 0 ? args_.record.bytes() : 0);
-        });
-    return !warp_.all(!pulled);
-  }
-
-  SHUTTLE_HD void send_records(int token) {
+  /// Lists the tokens' positions and top-k entries, and writes them to the send ring's slots too.
+  /// Returns a bit for each piece that some rank will pull.
+  template <typename PositionAt, typename EntryAt>
+  SHUTTLE_HD std::uint32_t list_targets(const Pieces& pieces, PositionAt position_at,
+                                        EntryAt entry_at) {
+    const bool in_ring = first_slot_ >= 0;
+    const int ranks = context_.local_ranks();
     const int topk = args_.record.topk;
-    for (const int word : strided(warp_, destinations_ == 0 ? 0 : args_.record.words())) {
+    std::uint32_t pulled = 0;
+    warp_.sync();  // Nobody still reads the last lists.
+    for (const int job : strided(warp_, pieces.count * ranks)) {
+      const int i = job / ranks;
+      const int local_rank = job - i * ranks;
+      const int at = scratch_.positions[job] = position_at(i, local_rank);
+      if (at >= 0 && in_place(local_rank) && local_rank != context_.local_rank()) {
+        traffic_ += args_.split.bytes(pieces.piece) + args_.scale_split.bytes(pieces.piece) +
+                    (pieces.piece == 0 ? args_.record.bytes() : 0);
+      }
+      if (!in_ring) continue;
+      if (at >= 0 && pulls(pieces.node, local_rank)) pulled |= 1U << i;
+      const TokenMeta meta = args_.meta(ring_slot(pieces, i));
+      meta.position(local_rank) = at;
+      if (local_rank == 0) meta.token() = pieces.token + i;
+    }
+    for (const int job : strided(warp_, pieces.count * topk)) {
+      const int i = job / topk;
+      const TopkEntry entry = scratch_.topk_entries[job] = entry_at(i, job - i * topk);
+      if (in_ring) args_.meta(ring_slot(pieces, i)).topk_entry(job - i * topk) = entry;
+    }
+    warp_.sync();
+    return warp_.reduce_or(pulled);
+  }
+
+  SHUTTLE_HD bool list_own_rows(const Pieces& pieces) {
+    return this->list_rows(
+        pieces.count, pieces.piece, [&](int i) { return number(pieces, i, context_.local_rank()); },
+        [&](int i) { return pieces.token + i; },
+        [&](int i, int k) { return scratch_.topk_entries[i * args_.record.topk + k]; });
+  }
+
+  /// Returns the scales that go with them.
+  template <typename SlotAt>
+  SHUTTLE_HD ScaleSource send_rows(const Pieces& pieces, int slots, SlotAt slot) {
+    const int piece = pieces.piece;
+    const int bytes = args_.split.bytes(piece);
+    const int copies = pushed_ + slots + (args_.factors == nullptr ? rows_here_ : 0);
+    const auto to = [&](int i, int j) -> std::byte* {
+      if (j >= pushed_ + slots) return this->output(i, j - pushed_ - slots, piece);
+      if (j >= pushed_) return slot(i, j - pushed_);
+      const int local_rank = context_.staggered_local_rank(j);
+      const int row = pushed_row(pieces, i, local_rank);
+      return row < 0 ? nullptr : peers_.tensors[local_rank].x + args_.split.offset(row, piece);
+    };
+    if (pieces.quantization == Quantization::kNone) {
+      mover_.fan_out(pieces.count, bytes, [&](int i) { return input(pieces, i); }, copies, to);
+      return pieces.scales;
+    }
+    ScaleSource made = ScaleSource::packed(scratch_.scales.data(), args_.scale_split);
+    made.row_stride = args_.scale_split.piece_bytes;
+    for (const int i : range(pieces.count)) {
+      std::byte* const scales = scratch_.scales.data() + i * made.row_stride;
+      // Exponents may not fill their last word.
+      if (is_leader(warp_)) store_whole(scales + args_.scale_split.bytes(piece) - 4, 0U);
+      warp_.sync();
+      mover_.fan_out_fp8(
+          pieces.quantization, input(pieces, i), bytes, copies, [&](int j) { return to(i, j); },
+          scales);
+    }
+    return made;
+  }
+
+  template <typename SlotAt>
+  SHUTTLE_HD void send_scales(const Pieces& pieces, const ScaleSource& source, int slots,
+                              SlotAt slot) {
+    this->copy_scales(
+        pieces.count, pieces.piece, rows_here_, source, [&](int i) { return source.at(i, 0); },
+        [&](int i, int offset, const auto& value) {
+          for (const int local_rank : range(pushed_)) {
+            const int row = pushed_row(pieces, i, local_rank);
+            if (row < 0) continue;
+            value.store(peers_.tensors[local_rank].scales +
+                        args_.scale_split.offset(row, pieces.piece) + offset);
+          }
+          for (const int j : range(slots)) {
+            if (std::byte* to = slot(i, j)) value.store(to + args_.scales_in_slot() + offset);
+          }
+        });
+  }
+
+  SHUTTLE_HD void send_records(const Pieces& pieces, int i) {
+    const int topk = args_.record.topk;
+    for (const int word : strided(warp_, args_.record.words())) {
       // A word has one value for the rank that owns its slot's expert, and another for the rest.
       int owner = -1;
       std::uint32_t for_owner = 0;
-      auto for_others = static_cast<std::uint32_t>(token);
+      auto for_others = static_cast<std::uint32_t>(pieces.token + i);
       if (word < args_.record.token_word()) {
-        const TopkEntry& topk_entry = scratch_.topk_entries[word < topk ? word : word - topk];
+        const TopkEntry& entry = scratch_.topk_entries[i * topk + wrap(word, topk)];
         // Unsigned, since a TokenMeta from the network may hold any owner.
-        owner = static_cast<int>(static_cast<unsigned>(topk_entry.owner) - context_.local_peer(0));
-        for_owner = word < topk ? static_cast<std::uint32_t>(topk_entry.target) : topk_entry.weight;
+        owner = static_cast<int>(static_cast<unsigned>(entry.owner) - context_.local_peer(0));
+        for_owner = word < topk ? static_cast<std::uint32_t>(entry.target) : entry.weight;
         for_others = word < topk ? static_cast<std::uint32_t>(kNoExpert) : 0;
       }
-      for (int i = 0; i < destinations_; ++i) {
-        const Destination& to = destination(i);
-        auto* record = reinterpret_cast<std::uint32_t*>(context_.window(to.local_rank) +
-                                                        args_.record_offset(to.row));
-        record[word] = to.local_rank == owner ? for_owner : for_others;
+      for (const int local_rank : range(pushed_)) {
+        const int row = pushed_row(pieces, i, local_rank);
+        if (row < 0) continue;
+        auto* record = reinterpret_cast<std::uint32_t*>(context_.window(local_rank) +
+                                                        args_.record_offset(row));
+        record[word] = local_rank == owner ? for_owner : for_others;
       }
     }
   }
 
-  template <typename SlotAt>
-  SHUTTLE_HD void send_scales(const ScaleSource& source, int piece, int slots, SlotAt slot) {
-    const int bytes = args_.scale_split.bytes(piece);
-    if (bytes == 0) return;
-    with_unit(source.unit, [&]<typename U>(U /*unit*/) {
-      pipeline(
-          warp_, bytes / U::kSize,
-          [&](int unit) { return U::load(source.data + unit * source.unit_stride); },
-          [&](int unit, const U& value) {
-            for (int i = 0; i < destinations_; ++i) {
-              const Destination& to = destination(i);
-              value.store(peers_.tensors[to.local_rank].scales +
-                          args_.scale_split.offset(to.row, piece) + unit * U::kSize);
-            }
-            for (int i = 0; i < slots; ++i)
-              value.store(slot(i) + args_.scales_in_slot() + unit * U::kSize);
-          });
-    });
-  }
-
-  int destinations_ = 0;
+  int pushed_;     // The local ranks to go through for rows in place: all, or none.
+  int rows_here_;  // That a token may have on this rank, unless that receives in place.
+  int first_slot_ = -1;
 };
 
 }  // namespace shuttle::protocol::throughput

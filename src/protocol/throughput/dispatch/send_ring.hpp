@@ -26,8 +26,8 @@ constexpr RingShape fit_send_rings(std::int64_t window_bytes, int ranks, int nod
 /// the Ring from that relay to each puller.
 template <Variant V>
 SHUTTLE_HD std::byte* send_slot(const Context<V>& context, RingShape shape, int node, int relay,
-                                int index) {
-  const std::int64_t number = node * shape.slots + index % shape.slots;
+                                int slot) {
+  const std::int64_t number = node * shape.slots + slot;
   return context.window(relay) + number * shape.slot_bytes;
 }
 

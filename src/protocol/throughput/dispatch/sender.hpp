@@ -16,10 +16,13 @@ class Sender : public Scatterer<W, M, V> {
   using Base::args_, Base::call_, Base::context_, Base::hop, Base::mover_, Base::warp_;
 
  public:
-  SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch)
+  /// Its batches are at most a ring's `batch`, and small enough for all `warps` to end together.
+  SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch, int warps)
       : Base(role),
         has_pullers_(this->has_pullers(context_.node())),
-        batch_(has_pullers_ && !context_.spans_nodes() ? batch : 1) {}
+        batch_(context_.spans_nodes()
+                   ? 1
+                   : min(min(batch, this->capacity()), args_.routes.tokens / (8 * warps) + 1)) {}
 
   /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {
@@ -39,12 +42,10 @@ class Sender : public Scatterer<W, M, V> {
 
     const bool fills_slots = first >= 0 || hops() > 0;
     if (fills_slots) mover_.acquire();
-    for (const int i : range(count)) {
-      if (!send_piece(first < 0 ? -1 : first + i)) return Step::rejects(context_.rank);
-      claim_.drop(args_);
-      if (SHUTTLE_FAULT(batch_published_before_its_rows))
-        this->publish(context_.node(), first, count);
-    }
+    if (SHUTTLE_FAULT(batch_published_before_its_rows) && count > 1)
+      this->publish(context_.node(), first + (first < 0 ? 0 : 1), count - 1);
+    if (!send_pieces(first, count)) return Step::rejects(context_.rank);
+    claim_.drop(args_, count);
     if (fills_slots) this->publish(context_.node(), first, count);
     if (hops() > 0) put_full_chunks();
     hops_listed_ = false;
@@ -52,24 +53,36 @@ class Sender : public Scatterer<W, M, V> {
   }
 
  private:
-  SHUTTLE_HD bool send_piece(int index) {
+  SHUTTLE_HD bool send_pieces(int index, int count) {
     const int token = claim_.token();
     const int piece = claim_.piece();
     const bool quantises = args_.quantization != Quantization::kNone;
-    const PieceRef piece_ref{
+    const Pieces pieces{
         context_.node(),
         token,
+        count,
         piece,
         index,
         args_.x + args_.split.offset(token, piece) * (quantises ? 2 : 1),
         quantises ? ScaleSource{} : args_.scales.from(token, args_.scale_split.offset(0, piece)),
         args_.quantization};
     const bool valid = this->scatter(
-        piece_ref, positions_in(context_.node()),
-        [&](int k) { return args_.routes.expert_major ? choose_row(k) : choose_expert(k); }, hops(),
-        [&](int i) { return slot(i); });
-    for (const int i : range(hops())) this->write_meta(slot(i), token, positions_in(hop(i).node));
+        pieces,
+        [&](int i, int local_rank) { return position(token + i, context_.node(), local_rank); },
+        [&](int i, int k) {
+          return args_.routes.expert_major ? choose_row(token + i, k) : choose_expert(token + i, k);
+        },
+        hops(), [&](int j) { return slot(j); });
+    for (const int j : range(hops())) write_hop_meta(j, token);
     return valid;
+  }
+
+  SHUTTLE_HD void write_hop_meta(int j, int token) const {
+    const TokenMeta meta = args_.meta(slot(j));
+    if (is_leader(warp_)) meta.token() = token;
+    for (const int k : strided(warp_, args_.record.topk)) meta.topk_entry(k) = this->topk_entry(k);
+    for (const int local_rank : strided(warp_, context_.local_ranks()))
+      meta.position(local_rank) = position(token, hop(j).node, local_rank);
   }
 
   [[nodiscard]] SHUTTLE_HD int hops() const { return context_.spans_nodes() ? hops_ : 0; }
@@ -77,26 +90,23 @@ class Sender : public Scatterer<W, M, V> {
     return this->template own_rdma_ring<Side::kOut>(hop(i).node);
   }
   [[nodiscard]] SHUTTLE_HD std::byte* slot(int i) const { return rdma_ring(i).slot(hop(i).index); }
-  [[nodiscard]] SHUTTLE_HD auto positions_in(int node) const {
-    return [this, node](int local_rank) {
-      return args_.routes.by_rank.position(claim_.token(), context_.rank_at(node, local_rank));
-    };
+  [[nodiscard]] SHUTTLE_HD int position(int token, int node, int local_rank) const {
+    return args_.routes.by_rank.position(token, context_.rank_at(node, local_rank));
   }
 
   /// Across nodes, only the tokens that stay in this node take slots of the send ring.
   [[nodiscard]] SHUTTLE_HD int send_index() const {
     if (!has_pullers_) return -1;
     const Routes& routes = args_.routes;
-    const int position =
-        context_.spans_nodes()
-            ? routes.by_rank.position(claim_.token(), routes.node_target(context_.node()))
-            : claim_.token();
-    return position < 0 ? -1 : position * args_.split.pieces + claim_.piece();
+    const int at = context_.spans_nodes() ? routes.by_rank.position(
+                                                claim_.token(), routes.node_target(context_.node()))
+                                          : claim_.token();
+    return at < 0 ? -1 : at * args_.split.pieces + claim_.piece();
   }
 
-  [[nodiscard]] SHUTTLE_HD TopkEntry choose_expert(int slot) const {
+  [[nodiscard]] SHUTTLE_HD TopkEntry choose_expert(int token, int slot) const {
     const Placement& placement = args_.routes.placement;
-    const int entry = claim_.token() * args_.record.topk + slot;
+    const int entry = token * args_.record.topk + slot;
     const std::uint32_t weight = args_.weights == nullptr ? 0 : args_.weights[entry];
     const std::int64_t id = args_.ids[entry];
     if (!placement.holds(id)) return {-1, -1, 0};  // An earlier stage has refused all but -1.
@@ -105,9 +115,9 @@ class Sender : public Scatterer<W, M, V> {
   }
 
   /// Slots that repeat an expert share one row, whose weight is the sum of theirs.
-  [[nodiscard]] SHUTTLE_HD TopkEntry choose_row(int slot) const {
+  [[nodiscard]] SHUTTLE_HD TopkEntry choose_row(int token, int slot) const {
     const Routes& routes = args_.routes;
-    const int first = claim_.token() * routes.topk;
+    const int first = token * routes.topk;
     const int expert = routes.ids[first + slot];
     if (expert == kNoExpert) return {-1, -1, 0};
     float weight = 0;
@@ -117,7 +127,7 @@ class Sender : public Scatterer<W, M, V> {
       repeats |= other < slot;
       if (args_.weights != nullptr) weight += std::bit_cast<float>(args_.weights[first + other]);
     }
-    const int row = routes.first_rows[expert] + routes.by_expert.position(claim_.token(), expert);
+    const int row = routes.first_rows[expert] + routes.by_expert.position(token, expert);
     return {routes.placement.owner(expert), repeats ? flipped(row) : row,
             std::bit_cast<std::uint32_t>(weight)};
   }
