@@ -148,7 +148,7 @@ struct Routing {
   /// fails the plan, which the host may wait for, and not the dispatch, which it never does.
   std::optional<DispatchInput> payload{};
   /// For this rank's own rows; ranks need not agree. `kDrop` needs `max_rows`, and goes without
-  /// `tokens_per_expert`.
+  /// `tokens_per_expert`. A peer's, like a combine's `order_by`, is used as it is given.
   Overflow overflow = Overflow::kError;
   bool* overflowed = nullptr;  // Optional: gets whether any rank of the group dropped a row.
 };

@@ -72,6 +72,13 @@ nb::handle CallScope::caller() {
   return caller_ = device_.streams[key];
 }
 
+nb::object CallScope::empty(const TensorSpec& spec) {
+  const nb::handle make = device_.is_gpu() ? torch().empty_on_gpu : torch().empty_on_cpu;
+  nb::object tensor = make(spec.shape, spec.strides, spec.dtype);
+  keep_result(tensor, /*in_heap=*/false);
+  return tensor;
+}
+
 void CallScope::keep(nb::handle tensor) const {
   // A call that is waited for may run on the caller's stream, which in any case follows it.
   if (overlapped_) tensor.attr("record_stream"_name)(launch_.wait ? caller_ : device_.comm_stream);

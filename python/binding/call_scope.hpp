@@ -14,6 +14,13 @@ struct LaunchOptions {
   nb::object sms = nb::none();
 };
 
+/// The arguments of `torch.empty_strided`.
+struct TensorSpec {
+  nb::object shape;
+  nb::object strides;
+  nb::object dtype;
+};
+
 /// Where a communicator is.
 struct Device {
   nb::object torch_device;
@@ -41,6 +48,8 @@ class CallScope {
   /// The caller's stream. It is the same object in every call.
   nb::handle caller();
 
+  /// An ordinary tensor, kept as by `keep_result`.
+  nb::object empty(const TensorSpec& spec);
   /// Keeps a tensor's memory from reuse until the call has ended.
   void keep(nb::handle tensor) const;
   /// The same for one that was just allocated, which the caller's stream will use too.

@@ -25,14 +25,9 @@ nb::object take(OpenCall& call, const char* name, nb::handle tensor, const nb::t
   });
 }
 
-/// By default a matrix is row-major.
-nb::object empty(OpenCall& call, const nb::tuple& shape, nb::handle dtype, nb::object strides) {
-  if (strides.is_none()) strides = nb::make_tuple(shape[1], 1);
-  CallScope& scope = call.scope();
-  const nb::handle make = scope.device().is_gpu() ? torch().empty_on_gpu : torch().empty_on_cpu;
-  nb::object tensor = make(shape, strides, dtype);
-  scope.keep_result(tensor, /*in_heap=*/false);
-  return tensor;
+/// A row-major matrix.
+nb::object empty(OpenCall& call, const nb::tuple& shape, nb::object dtype) {
+  return call.scope().empty({shape, nb::make_tuple(shape[1], 1), std::move(dtype)});
 }
 
 }  // namespace
@@ -70,7 +65,7 @@ void bind_open_call(nb::module_& module, nb::class_<Engine>& engine) {
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__", [](OpenCall& self, const nb::args& error) { self.close(error[1]); })
       .def("take", take, nb::arg("name"), any("tensor"), nb::arg("shape"), nb::arg("dtypes"))
-      .def("empty", empty, nb::arg("shape"), nb::arg("dtype"), optional("strides"))
+      .def("empty", empty, nb::arg("shape"), nb::arg("dtype"))
       .def("keep",
            [](OpenCall& self, const nb::args& tensors) {
              for (const nb::handle tensor : tensors) self.scope().keep(tensor);

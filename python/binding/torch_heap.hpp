@@ -11,13 +11,6 @@ namespace shuttle::binding {
 /// PyTorch serves requests up to this size from segments of their own.
 inline constexpr std::int64_t kSmallBytes = 1 << 20;
 
-/// The arguments of `torch.empty_strided`.
-struct TensorSpec {
-  nb::object shape;
-  nb::object strides;
-  nb::object dtype;
-};
-
 class TorchHeap {
  public:
   /// On a GPU: makes `pool` take `bytes` of the heap as its one segment, and leave that free.

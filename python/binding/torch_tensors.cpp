@@ -154,10 +154,7 @@ TensorRef TorchTensors::allocate(const runtime::Allocation& allocation) {
       if (in_heap.is_valid()) return hold(std::move(in_heap));
     }
   }
-  const nb::handle empty = scope_.device().is_gpu() ? torch().empty_on_gpu : torch().empty_on_cpu;
-  nb::object tensor = empty(spec.shape, spec.strides, spec.dtype);
-  scope_.keep_result(tensor, /*in_heap=*/false);
-  return hold(std::move(tensor));
+  return hold(scope_.empty(spec));
 }
 
 TensorRef TorchTensors::trim(const TensorRef& tensor, std::int64_t rows) {

@@ -79,7 +79,7 @@ SHUTTLE_HD Rings window_rings(const B& block, const Context<V>& context, const P
 /// some.
 SHUTTLE_HD int batch_for(int warps, int ranks, const CommonArgs& args) {
   constexpr int kFewWarps = 48;
-  const int in_rings = max(args.batch * kFewWarps / max(warps, kFewWarps), 1);
+  const int in_rings = ceil_div(args.batch * kFewWarps, max(warps, kFewWarps));
   const std::int64_t offered = std::int64_t{args.routes.summary->max_tokens} * ranks;
   return static_cast<int>(min<std::int64_t>(offered / (3 * warps) + 1, in_rings));
 }

@@ -59,7 +59,8 @@ protocol::throughput::CommonArgs common_args(const Context& context, const Handl
 }
 
 // Each batch costs several trips to memory and a fence at system scope, so it is several rows.
-constexpr int kBatchPieces = 8;
+constexpr int kPulledPieces = 8;
+constexpr int kPushedPieces = 6;
 constexpr int kNoPieces = 0;  // Only each slot's SlotMeta is written.
 
 /// A batch is as many rows as fill `pieces` of the largest size.
@@ -212,7 +213,7 @@ void shape_terms(const Context& context, const Handle& handle, PartialSums parti
       pieces == 1 ? row_bytes : round_up(ceil_div(row_bytes, pieces), grain);
   args.split = {row_bytes, static_cast<int>(pieces), static_cast<int>(piece_bytes)};
 
-  shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(), kBatchPieces);
+  shape_ring(context, args, args.split.piece_bytes + args.term_meta_bytes(), kPushedPieces);
   // A batch's terms must fit the ring.
   args.batch = std::clamp(args.ring.slots / 4 / per_rank, 1, args.batch);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(
@@ -245,7 +246,8 @@ void shape_rings(const Context& context, protocol::throughput::DispatchArgs& arg
   args.rdma_ring = stages::RdmaRingShape::fit(context, content, /*list_words=*/0);
 
   const int rows_per_piece = std::max(args.fan_out() / context.local_ranks(), 1);
-  const int wanted = kBatchPieces * protocol::kPieceBytes / args.split.piece_bytes / rows_per_piece;
+  const int wanted =
+      kPulledPieces * protocol::kPieceBytes / args.split.piece_bytes / rows_per_piece;
   args.batch = args.split.pieces > 1
                    ? 1
                    : args.ring.batch(std::min(wanted, stages::kMaxBatchRows / args.fan_out()));
@@ -427,7 +429,7 @@ protocol::throughput::CombineArgs combine_task(const Context& context, const Hea
     return args;
   }
   const bool in_place = !args.routes.expert_major && args.header.x_offset != kNotInHeap;
-  shape_ring(context, args, args.slot_content_bytes(), in_place ? kNoPieces : kBatchPieces);
+  shape_ring(context, args, args.slot_content_bytes(), in_place ? kNoPieces : kPushedPieces);
   args.rdma_ring = protocol::throughput::RdmaRingShape::fit(context, args.rdma_content_bytes(),
                                                             context.local_ranks());
   return args;

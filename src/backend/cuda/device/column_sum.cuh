@@ -20,9 +20,11 @@ struct LaneSummands {
   std::uint32_t loaded;  // It is a piece in memory, and not the subtotal.
   std::uint32_t ending;  // It is the last of a sum, or of the subtotal.
   bool weighted;         // Whether any has a factor.
+  bool has_subtotal;
 
   template <typename SummandAt>
-  __device__ LaneSummands(int first, int all, SummandAt summand_at, int in_subtotal) {
+  __device__ LaneSummands(int first, int all, SummandAt summand_at, int in_subtotal)
+      : has_subtotal(in_subtotal > 0) {
     const int i = first + Warp::thread_rank();
     if (i < all) own = summand_at(i);
     count = __popc(Warp::ballot(i < all));
@@ -34,27 +36,39 @@ struct LaneSummands {
   [[nodiscard]] __device__ bool is_loaded(int i) const { return (loaded >> i & 1U) != 0; }
 };
 
-/// A thread has `kVectors` of the column, a warp's width apart.
+/// It walks pieces of `bytes` in columns. A thread has `kVectors` of each, a warp's width apart.
 template <typename Totals, int kVectors>
 class ColumnSum {
  public:
   using Vectors = std::array<uint4, kVectors>;
 
-  /// The column starts at byte `column` of pieces of `bytes`.
-  __device__ ColumnSum(int column, int bytes)
-      : at_(column + Warp::thread_rank() * kVectorBytes), bytes_(bytes) {}
+  __device__ explicit ColumnSum(int bytes) : bytes_(bytes) {}
+
+  [[nodiscard]] __device__ bool has_column() const { return column_ < bytes_; }
+  /// The list's last summand has ended a sum, and so the totals are zero again.
+  __device__ void next_column() { column_ += kVectors * kWarpBytes; }
+  [[nodiscard]] __device__ int own_offset() const {
+    return column_ + Warp::thread_rank() * kVectorBytes;
+  }
 
   /// `load()` gives the summand's vectors, if it has any in memory.
   template <typename Load>
   __device__ __forceinline__ void add(const LaneSummands& summands, int i, Load load) {
     if (!summands.is_loaded(i)) {
-      add_vectors(subtotal_);
+      if (summands.has_subtotal) add_vectors(subtotal_);
     } else if (const Vectors vectors = load(); summands.weighted) {
       add_vectors(vectors, __shfl_sync(Warp::kEveryone, summands.own.factor, i));
     } else {
       add_vectors(vectors);
     }
-    if ((summands.ending >> i & 1U) != 0) finish(Warp::from_lane(summands.own.to, i));
+    if ((summands.ending >> i & 1U) == 0) return;
+    std::byte* to = Warp::from_lane(summands.own.to, i);
+    if (summands.has_subtotal && to == nullptr) {
+      subtotal_ = rounded();
+    } else {
+      store(reinterpret_cast<uint4*>(to + own_offset()), rounded());
+    }
+    totals_ = {};
   }
 
  private:
@@ -63,23 +77,28 @@ class ColumnSum {
     for (int v = 0; v < kVectors; ++v) totals_[v].add(vectors[v], factor...);
   }
 
-  __device__ __forceinline__ void finish(std::byte* to) {
-    if (to == nullptr) {
+  [[nodiscard]] __device__ __forceinline__ Vectors rounded() const {
+    Vectors vectors{};
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) subtotal_[v] = totals_[v].rounded();
-    } else {
+    for (int v = 0; v < kVectors; ++v) vectors[v] = totals_[v].rounded();
+    return vectors;
+  }
+
+  __device__ __forceinline__ void store(uint4* to, const Vectors& vectors) const {
+    if (column_ + kVectors * kWarpBytes <= bytes_) {  // The usual column needs no test for each.
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const int at = at_ + v * kWarpSize * kVectorBytes;
-        if (at < bytes_) __stcg(reinterpret_cast<uint4*>(to + at), totals_[v].rounded());
-      }
+      for (int v = 0; v < kVectors; ++v) __stcg(to + v * kWarpSize, vectors[v]);
+      return;
     }
-    totals_ = {};
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (own_offset() + v * kWarpBytes < bytes_) __stcg(to + v * kWarpSize, vectors[v]);
+    }
   }
 
   std::array<Totals, kVectors> totals_{};
   Vectors subtotal_{};
-  int at_;
+  int column_ = 0;
   int bytes_;
 };
 

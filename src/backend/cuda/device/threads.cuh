@@ -8,6 +8,7 @@
 namespace shuttle::cuda_backend {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpBytes = kWarpSize * protocol::kVectorBytes;  // With a vector each.
 
 struct Warp {
   static constexpr unsigned kEveryone = 0xffff'ffff;

@@ -17,15 +17,16 @@
 namespace shuttle::cuda_backend {
 
 class TmaMover {
-  // For sums the buffer is a queue of slices, each with its own barrier.
-  static constexpr int kSliceBytes = 2048;
-  static constexpr int kSlices = protocol::kPieceBytes / kSliceBytes;
-  static constexpr int kVectorsPerSlice = kSliceBytes / kVectorBytes / kWarpSize;  // Per thread.
+  // For sums the buffer is a queue of slices, each with its own barrier. To ask for a slice and to
+  // wait for it costs as much as to add it, so long pieces take wide slices.
+  static constexpr int kNarrowVectors = 4;  // For each thread.
+  static constexpr int kWideVectors = 7;
+  static constexpr int kMostSlices = protocol::kPieceBytes / (kNarrowVectors * kWarpBytes);
 
  public:
   struct alignas(128) Storage {
     std::array<std::byte, protocol::kPieceBytes> buffer;
-    std::array<tma::Barrier, kSlices> barriers;
+    std::array<tma::Barrier, kMostSlices> barriers;
   };
 
   __device__ explicit TmaMover(Storage& storage) : storage_(storage) {
@@ -78,7 +79,13 @@ class TmaMover {
     if (count > kWarpSize) return VectorMover::sum(type, count, bytes, summand_at, in_subtotal);
     const LaneSummands summands(0, count, summand_at, in_subtotal);
     reclaim_buffer();
-    with_accumulator(type, [&](auto empty) { sum_slices<decltype(empty)>(summands, bytes); });
+    with_accumulator(type, [&](auto empty) {
+      if (bytes > 2 * kNarrowVectors * kWarpBytes) {
+        sum_slices<decltype(empty), kWideVectors>(summands, bytes);
+      } else {
+        sum_slices<decltype(empty), kNarrowVectors>(summands, bytes);
+      }
+    });
   }
 
   __device__ static void acquire() { tma::fence(); }
@@ -116,8 +123,10 @@ class TmaMover {
 
   /// Walks the pieces in columns one slice wide, and each column through all summands. The queue
   /// runs ahead in that same order, and a slice is asked for again as soon as it has been read.
-  template <typename Totals>
+  template <typename Totals, int kVectors>
   __device__ void sum_slices(const LaneSummands& summands, int bytes) {
+    constexpr int kSliceBytes = kVectors * kWarpBytes;
+    constexpr int kSlices = protocol::kPieceBytes / kSliceBytes;
     const std::uint32_t own_bit = 1U << Warp::thread_rank();
     int ahead_column = summands.loaded == 0 ? bytes : 0;
     std::uint32_t ahead = summands.loaded;  // Those that are left in that column.
@@ -136,12 +145,11 @@ class TmaMover {
     for (int slice = 0; slice < kSlices; ++slice) request(slice);
 
     int slice = 0;
-    for (int column = 0; column < bytes; column += kSliceBytes) {
-      ColumnSum<Totals, kVectorsPerSlice> sum(column, bytes);
+    for (ColumnSum<Totals, kVectors> sum(bytes); sum.has_column(); sum.next_column()) {
 #pragma unroll 1
       for (int i = 0; i < summands.count; ++i) {
         sum.add(summands, i, [&] {
-          const auto vectors = read_slice(slice);
+          const auto vectors = read_slice<kVectors>(slice);
           request(slice);
           slice = slice + 1 == kSlices ? 0 : slice + 1;
           return vectors;
@@ -151,13 +159,13 @@ class TmaMover {
   }
 
   /// Past the end of a short slice this gives stale bytes, whose totals are never stored.
-  __device__ std::array<uint4, kVectorsPerSlice> read_slice(int slice) {
+  template <int kVectors>
+  __device__ std::array<uint4, kVectors> read_slice(int slice) {
     await_slice(slice);
-    const auto* shared = reinterpret_cast<const uint4*>(buffer() + slice * kSliceBytes);
-    std::array<uint4, kVectorsPerSlice> vectors{};
+    const auto* shared = reinterpret_cast<const uint4*>(buffer() + slice * kVectors * kWarpBytes);
+    std::array<uint4, kVectors> vectors{};
 #pragma unroll
-    for (int v = 0; v < kVectorsPerSlice; ++v)
-      vectors[v] = shared[v * kWarpSize + Warp::thread_rank()];
+    for (int v = 0; v < kVectors; ++v) vectors[v] = shared[v * kWarpSize + Warp::thread_rank()];
     // Every thread's loads must be ordered before the next TMA copy into the buffer.
     tma::fence_shared();
     Warp::sync();

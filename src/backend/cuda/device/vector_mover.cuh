@@ -13,7 +13,6 @@
 namespace shuttle::cuda_backend {
 
 class VectorMover {
-  static constexpr int kWarpBytes = kWarpSize * kVectorBytes;
   static constexpr int kDepth = 8;
 
  public:
@@ -107,8 +106,7 @@ class VectorMover {
     constexpr int kWide = 2;
     constexpr int kPieces = kDepth / kWide;
     LaneSummands summands(0, count, summand_at, in_subtotal);
-    for (int column = 0; column < bytes; column += kWide * kWarpBytes) {
-      ColumnSum<Totals, kWide> sum(column, bytes);
+    for (ColumnSum<Totals, kWide> sum(bytes); sum.has_column(); sum.next_column()) {
 #pragma unroll 1
       for (int next = 0; next < count; next += kPieces) {
         const int first = next % kWarpSize;
@@ -117,7 +115,7 @@ class VectorMover {
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {
           const std::byte* from = Warp::from_lane(summands.own.from, first + i);
-          if (from != nullptr) loaded[i] = load<kWide>(from, column + own_offset(), bytes);
+          if (from != nullptr) loaded[i] = load<kWide>(from, sum.own_offset(), bytes);
         }
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {

@@ -16,7 +16,6 @@ template <typename Totals, typename RowAt, typename TakeDot>
 __device__ void weigh_as(const std::byte* from, int bytes, int count, RowAt row_at,
                          TakeDot take_dot) {
   constexpr int kDepth = 8;
-  constexpr int kWarpBytes = kWarpSize * kVectorBytes;
   const int lane = Warp::thread_rank();
   float own_dot = 0;  // Thread k keeps that of row k.
   for (int column = 0; column < bytes; column += kDepth * kWarpBytes) {

@@ -17,12 +17,13 @@ class Sender : public Scatterer<W, M, V> {
 
  public:
   /// Its batches are at most a ring's `batch`, and small enough for all `warps` to end together.
+  /// Rows that only go in place have no fence to share, and gain nothing from more than two.
   SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch, int warps)
       : Base(role),
         has_pullers_(this->has_pullers(context_.node())),
-        batch_(context_.spans_nodes()
-                   ? 1
-                   : min(min(batch, this->capacity()), args_.routes.tokens / (8 * warps) + 1)) {}
+        batch_(context_.spans_nodes() ? 1
+                                      : min(min(has_pullers_ ? batch : 2, this->capacity()),
+                                            args_.routes.tokens / (8 * warps) + 1)) {}
 
   /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {
