@@ -52,15 +52,15 @@ extern "C" [[gnu::visibility("default")]] void* shuttle_pool_allocate(std::size_
   if (!block) throw std::bad_alloc();
   Segments& segments = Segments::get();
   const std::scoped_lock lock(segments.mutex);
-  segments.blocks[block.get()] = {block, source};
+  // PyTorch counts on a release to wait: a kernel may still be using a tensor that was freed.
+  segments.blocks[block.get()] = {cuda_backend::released_when_idle(block), source};
   return block.get();
 }
 
-/// PyTorch counts on this to wait as `cudaFree` does: a kernel may still be using a freed tensor.
 extern "C" [[gnu::visibility("default")]] void shuttle_pool_release(void* address,
                                                                     std::size_t /*bytes*/,
-                                                                    int device, Stream /*stream*/) {
-  cuda_backend::await_gpu(device);
+                                                                    int /*device*/,
+                                                                    Stream /*stream*/) {
   Segments& segments = Segments::get();
   const std::scoped_lock lock(segments.mutex);
   segments.blocks.erase(address);

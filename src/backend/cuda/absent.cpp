@@ -21,7 +21,8 @@ bool available() { return false; }
 
 std::vector<Gpu> find_gpus() { refuse(); }
 
-void await_gpu(int /*ordinal*/) noexcept {}
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
+std::shared_ptr<void> released_when_idle(std::shared_ptr<void> /*memory*/) { refuse(); }
 
 CUstream_st* create_stream(int /*priority*/) { refuse(); }
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/gpus.hpp"
 
 #include <array>
+#include <utility>
 
 #include "common/failure.hpp"
 #include "memory/cuda_driver.hpp"
@@ -47,12 +48,13 @@ std::vector<Gpu> find_gpus() {
   return gpus;
 }
 
-void await_gpu(int ordinal) noexcept {
-  int current = ordinal;
-  cudaGetDevice(&current);
-  cudaSetDevice(ordinal);
-  cudaDeviceSynchronize();
-  if (current != ordinal) cudaSetDevice(current);
+std::shared_ptr<void> released_when_idle(std::shared_ptr<void> memory) {
+  void* const data = memory.get();
+  return {data, [memory = std::move(memory), device = transport::Device()](void* /*data*/) {
+            const transport::Device::Cleanup cleanup(device);
+            // A failure of that work is for its owner to find.
+            if (cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();
+          }};
 }
 
 }  // namespace shuttle::cuda_backend

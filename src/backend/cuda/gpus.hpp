@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,8 @@ struct Gpu {
 /// cannot ask.
 std::vector<Gpu> find_gpus();
 
-/// Waits for all of this process's work on that GPU. A failure of that work is left for its owner.
-void await_gpu(int ordinal) noexcept;
+/// The same memory, but it is let go only once all of this process's work on the current GPU has
+/// ended, as by `cudaFree`.
+std::shared_ptr<void> released_when_idle(std::shared_ptr<void> memory);
 
 }  // namespace shuttle::cuda_backend

@@ -170,6 +170,7 @@ SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
     const int i = first + warp.thread_rank();
     const bool mine = i < count && wanted(i);
     const std::uint32_t votes = warp.ballot(mine);
+    warp.sync();  // `keep` may overwrite what another thread has read; a vote orders no memory.
     if (mine) keep(kept + popcount_below(votes, warp.thread_rank()), i);
     kept += popcount(votes);
   }

@@ -42,7 +42,7 @@ concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), i
   // Writes one piece to up to 32 rows, each time multiplied by the row's factor. For a row with
   // an `other`, one thread then gets their dot product, in FP32 and in a fixed order.
   mover.weigh(Type::kBFloat16, address, bytes, count, rows, dot);
-  // Works through `count` summands, of which the last ends a sum. The given number of them at the
+  // Works through `count` summands; the last, if any, ends a sum. The given number of them at the
   // start make the *subtotal*, which is rounded but not written. All terms of an element are read
   // before it is written.
   mover.sum(Type::kBFloat16, count, bytes, summands, count);

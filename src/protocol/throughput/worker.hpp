@@ -10,6 +10,9 @@
 // - Every ring serves one source. That piece therefore needs only slots whose previous pieces are
 //   earlier still, and so are finished. A chunk also waits for later pieces, but their own credits
 //   depend only on chunks that ended before them.
+// - A batch waits for all of its slots. But each end's is a single piece or at most a quarter of
+// the
+//   ring, so the slots that a writer's batch needs were in readers' batches that ended before it.
 // - A send ring has several readers, and its slot waits for them all. The argument holds for each.
 // - A warp holds one claim per ring, so a full ring never holds up another.
 #pragma once

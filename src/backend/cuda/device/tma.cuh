@@ -11,7 +11,7 @@ namespace shuttle::cuda_backend::tma {
 
 namespace ptx = ::cuda::ptx;
 
-/// Counts the bytes of the loads into shared memory that one thread has announced.
+/// Counts the bytes of some loads into shared memory, which one thread announces for them all.
 using Barrier = std::uint64_t;
 
 __device__ inline void init(Barrier& barrier) {

@@ -21,9 +21,10 @@ class Sender : public Scatterer<W, M, V> {
   SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch, int warps)
       : Base(role),
         has_pullers_(this->has_pullers(context_.node())),
-        batch_(context_.spans_nodes() ? 1
-                                      : min(min(has_pullers_ ? batch : 2, this->capacity()),
-                                            args_.routes.tokens / (8 * warps) + 1)) {}
+        batch_(context_.spans_nodes()
+                   ? 1
+                   : min(min(has_pullers_ ? batch : min(batch, 2), this->capacity()),
+                         args_.routes.tokens / (8 * warps) + 1)) {}
 
   /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {

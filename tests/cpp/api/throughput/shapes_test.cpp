@@ -89,6 +89,24 @@ TEST(Shapes, RowsAroundTheSizeOfAPiece) {
   check_both_ways(cases);
 }
 
+// A warp sends batches only if it has many tokens, and a batch must never mix a row's pieces.
+TEST(Shapes, ManyTokensForEachWarp) {
+  const std::vector<OutputSpec> weighed{{.factors = true, .gradients = true}};
+  for (const std::vector<int>& tokens : {std::vector{403}, {401, 403}}) {
+    std::vector<RoundCase> cases;
+    for (const Order order : kOrders) {
+      const RoutingSpec routing{.tokens = tokens, .topk = 2, .order = order};
+      for (const int hidden : {256, kPieceBytes / 2 + 128}) {
+        cases.emplace_back(routing, DispatchSpec{.hidden = hidden});
+        cases.emplace_back(routing, DispatchSpec{.hidden = hidden, .outputs = weighed});
+      }
+      cases.emplace_back(routing,
+                         DispatchSpec{.hidden = 640, .quantization = Quantization::kUe8m0});
+    }
+    check_both_ways(cases);
+  }
+}
+
 TEST(Shapes, ScalesLongerThanTheRowAndThanAPiece) {
   std::vector<RoundCase> cases;
   for (const Order order : kOrders) {
