@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shuttle_ep._native import COMBINE
 from shuttle_ep._startup import find_engine
+from shuttle_ep._torch import is_traced
 from shuttle_ep._training import operators
 from shuttle_ep._training.op_meta import OpMeta
 
@@ -40,10 +41,17 @@ def _keep_rows(ctx: Any, meta: OpMeta, x: Tensor, routes: Sequence[Tensor]) -> N
     ctx.meta, ctx.hidden, ctx.dtype = meta, x.shape[1], x.dtype
     ctx.set_materialize_grads(False)  # Zeros would hide whether the E4M3 rows got a gradient.
     if meta.wait:
-        ctx.save_for_backward(*routes)
+        ctx.save_for_backward(*_to_save(routes))
     else:
         # A hook for saved tensors, as for offloading, would read them before they are written.
         ctx.routes, ctx.ids_version = routes, routes[1]._version
+
+
+def _to_save(routes: Sequence[Tensor]) -> list[Tensor]:
+    """Only the length of `source_tokens` is needed, so autograd is not to notice an edit of it."""
+    sources = routes[2]
+    unwatched = sources if is_traced(sources) else sources.data
+    return [unwatched if one is sources else one for one in routes]
 
 
 def _kept_routes(ctx: Any) -> list[Tensor]:
@@ -100,16 +108,20 @@ def _dispatch_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
 
 
 def _keep_dispatch_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    x, _, routes, numbers = inputs
+    x, slots, routes, numbers = inputs
     _keep_rows(ctx, OpMeta(*numbers), x, routes)
+    ctx.weights_shape = None if slots is None else output[3].shape
     ctx.mark_non_differentiable(output[2])
 
 
 def _dispatch_again_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
     routes, numbers = _kept_routes(ctx), list(ctx.meta.for_gradients())
     rows = _rows_gradient(ctx, gradients[0], gradients[1], routes[2])
-    x, _ = operators.combine(rows, None, None, [], routes, numbers)
-    return x, None, [None] * len(routes), None
+    weights = None if ctx.weights_shape is None else gradients[3]
+    if ctx.weights_shape is not None and weights is None:  # Other ranks may have used theirs.
+        weights = rows.new_zeros(ctx.weights_shape, dtype=torch.float32)
+    x, slots = operators.combine(rows, None, weights, [], routes, numbers)
+    return x, None if weights is None else slots, [None] * len(routes), None
 
 
 def _keep_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -117,7 +129,7 @@ def _keep_combine(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.meta = OpMeta(*numbers)
     ctx.rows, ctx.weighted, ctx.biases = x.shape[0], weights is not None, len(biases)
     learned = factors is not None and factors.requires_grad
-    ctx.save_for_backward(x if learned else None, factors, *routes)
+    ctx.save_for_backward(x if learned else None, factors, *_to_save(routes))
 
 
 def _combine_backward(ctx: Any, sums: Tensor, slots: Tensor | None) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ import torch
 
 import shuttle_ep
 from tests.python.harness.draw import Draw
+from tests.python.harness.exact_batch import Batch
 from tests.python.harness.network import split_into_nodes
 from tests.python.harness.pool import on_ranks
 
@@ -78,3 +79,32 @@ def test_the_gradients_have_gradients(rank):
         again = torch.autograd.grad(of_x.sum() + of_factors.sum(), [x, factors])
         assert torch.equal(again[0], rows)
         assert torch.equal(again[1], rows.sum(1))
+
+
+@pytest.mark.parametrize("expert_major", [False, True])
+@on_ranks(2)
+def test_source_tokens_may_be_edited_before_the_backward_pass(rank, expert_major):
+    batch, gradients = Batch(rank, tokens=(9, 11)), []
+    with rank.communicator() as comm:
+        for edits in (False, True):
+            got = comm.dispatch(*batch.inputs, num_experts=8, expert_major=expert_major)
+            again = comm.dispatch(batch.x, handle=got.handle)
+            sums = comm.combine(got.x + again.x, got.handle).x
+            if edits:
+                got.handle.source_tokens.fill_(-7)
+            gradients += torch.autograd.grad(sums, batch.x, batch.gradient)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("expert_major", [False, True])
+@on_ranks(2)
+def test_the_gradient_of_returned_weights_can_be_differentiated(rank, expert_major):
+    x = torch.ones(3, 8, device=rank.device)
+    ids = torch.tensor([[0, 3], [2, -1], [1, 0]], device=rank.device)
+    weights = torch.arange(1.0, 7.0, device=rank.device).view(3, 2).requires_grad_()
+    with rank.communicator() as comm:
+        got = comm.dispatch(x, ids, weights, num_experts=4, expert_major=expert_major)
+        returned = comm.combine(got.x, got.handle, got.weights).weights
+        (first,) = torch.autograd.grad(returned.pow(3).sum(), weights, create_graph=True)
+        (second,) = torch.autograd.grad(first.sum(), weights)
+    assert torch.equal(second, 6 * weights * (ids >= 0))
