@@ -36,6 +36,14 @@ class Fp8Rows(NamedTuple):
         return [Fp8Rows(*part) for part in zip(x, scales, held, strict=True)]
 
 
+def can_dequantize(x: Tensor, scales: Tensor) -> bool:
+    """A caller's own scales may have any type and width, which could broadcast to wrong values."""
+    groups, rest = divmod(x.shape[1], GROUP)
+    columns = {torch.float32: groups, torch.int32: -(-groups // EXPONENTS_PER_WORD)}
+    fits = rest == 0 and scales.shape[1] == columns.get(scales.dtype)
+    return fits and x.dtype == torch.float8_e4m3fn
+
+
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, x: Tensor, scales: Tensor, _placeholder: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shuttle_ep._error import Error
-from shuttle_ep._fp8 import Fp8Rows
+from shuttle_ep._fp8 import Fp8Rows, can_dequantize
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -86,8 +86,11 @@ class Dispatched(_Result):
 
     def dequantize(self) -> Tensor:
         """The rows of a dispatch with `fp8` as bfloat16, whose gradient goes back to the tokens."""
-        if self.scales is None or self.x.dtype != torch.float8_e4m3fn:
-            message = "shuttle: dequantize: the rows are not E4M3 with scales; dispatch with fp8"
+        if self.scales is None or not can_dequantize(self.x, self.scales):
+            message = (
+                "shuttle: dequantize: the rows are not E4M3 with scales of a kind that fp8 gives;"
+                " dispatch with fp8, or apply your own scales yourself"
+            )
             raise Error(message, "invalid_argument")
         return Fp8Rows(self.x, self.scales, self.placeholder).dequantize()
 

@@ -11,7 +11,7 @@ from shuttle_ep import _native
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._fp8 import Fp8Rows
-from shuttle_ep._native import DISPATCH, Activity, checked_number
+from shuttle_ep._native import COMBINE, DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
 from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
@@ -123,6 +123,7 @@ class ExpertParallel(nn.Module):
         """
         try:
             _check_inputs(x, expert_ids, weights, shared)
+            dtype = self._rows_dtype(x)
         except BadArgumentError as error:
             raise self._comm._engine.refusal(DISPATCH, error) from None
         if not torch.compiler.is_compiling():
@@ -130,8 +131,8 @@ class ExpertParallel(nn.Module):
         if self._placement is not None and expert_ids.device == self._comm.device:
             expert_ids = self._placement.physical_ids(expert_ids)
         tokens = x.flatten(0, -2)
-        if x.dtype in SUM_TYPES and torch.is_autocast_enabled(kind := self._comm.device.type):
-            tokens = tokens.to(torch.get_autocast_dtype(kind))  # The experts would, on arrival.
+        if dtype != x.dtype:
+            tokens = tokens.to(dtype)
         got = dispatch(
             self._comm,
             tokens,
@@ -147,8 +148,7 @@ class ExpertParallel(nn.Module):
             wait=shared is None,
             sms=self._sms,
         )
-        of_shared = None if shared is None else shared(x)
-        got.wait()
+        of_shared = None if shared is None else self._run_shared(shared, x, got)
         rows = self._run_experts(got)
         sums = combine(
             self._comm,
@@ -224,6 +224,34 @@ class ExpertParallel(nn.Module):
         if self._average is not None:
             self._average.attach(self.parameters())
 
+    def _rows_dtype(self, x: Tensor) -> torch.dtype:
+        """Under autocast the experts would cast their rows on arrival."""
+        kind = self._comm.device.type
+        if x.dtype not in SUM_TYPES or not torch.is_autocast_enabled(kind):
+            return x.dtype
+        dtype = torch.get_autocast_dtype(kind)
+        if self._fp8 is not None and dtype != torch.bfloat16:
+            raise BadArgumentError(
+                f"autocast makes the rows {dtype}, and fp8 needs bfloat16; autocast to that, or"
+                " leave fp8 out"
+            )
+        return dtype
+
+    def _run_shared(self, shared: Callable[[Tensor], Tensor], x: Tensor, got: Dispatched) -> Tensor:
+        """Runs it beside the dispatch, and then waits for that. The peers' next call is combine."""
+        version = _version_of(x)
+        try:
+            output = shared(x)
+        finally:
+            got.wait()  # Also after an error, as the caller cannot, and may then overwrite x.
+        if not isinstance(output, Tensor):
+            problem = f"shared returned a {type(output).__name__}; return one tensor"
+            raise self._comm._engine.refusal(COMBINE, problem)
+        if version is not None and x._version != version:
+            problem = "shared wrote to x while the dispatch was reading it; make it work on a copy"
+            raise self._comm._engine.refusal(COMBINE, problem)
+        return output
+
     def _run_experts(self, got: Dispatched) -> Tensor:
         experts, local = self.experts, len(self._local.ids)
         rows = got.x if got.scales is None else Fp8Rows(got.x, got.scales, got.placeholder)
@@ -258,6 +286,11 @@ class ExpertParallel(nn.Module):
 
 def _after_loading(layer: ExpertParallel, _: Any) -> None:
     layer._hook_parameters()
+
+
+def _version_of(x: Tensor) -> int | None:
+    """A compiled dispatch ends before the next step, and an inference tensor counts no writes."""
+    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 def _new_flag(device: torch.device) -> Tensor:

@@ -155,3 +155,23 @@ def test_the_compiler_is_told_the_true_form_of_rows_scales_and_flag(rank):
                 for at in (rank.device, "meta")
             )
             assert told == real
+
+
+@on_ranks(1)
+def test_autocast_to_float16_is_named_as_the_cause(rank):
+    with rank.communicator() as comm, torch.autocast(rank.device.type, torch.float16):
+        layer = shuttle_ep.ExpertParallel(comm, Fp8Gains(rank), EXPERTS, fp8="plain")
+        with raises("invalid_argument", 0, "autocast makes the rows torch.float16"):
+            layer(*fp8_batch(rank).inputs)
+
+
+@on_ranks(1)
+def test_dequantize_refuses_scales_of_another_kind(rank):
+    batch = fp8_batch(rank)
+    x = batch.x.detach().to(torch.float8_e4m3fn)
+    with rank.communicator() as comm:
+        for columns, dtype in ((4, torch.uint8), (16, torch.float32), (4, torch.int32)):
+            scales = torch.ones(len(x), columns, dtype=dtype, device=rank.device)
+            got = comm.dispatch(x, batch.ids, num_experts=EXPERTS, scales=scales)
+            with raises("invalid_argument", -1, "apply your own scales yourself"):
+                got.dequantize()

@@ -115,3 +115,27 @@ def test_a_shared_expert_is_added_to_the_layers_result(rank, max_rows):
         assert torch.equal(result, (batch.result() + batch.x.square())[None])
         with raises("invalid_argument", rank.index, "shared is a Tensor; pass a module"):
             layer(*batch.inputs, shared=batch.x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "text"),
+    [(torch.relu_, "shared wrote to x"), (print, "shared returned a NoneType; return one tensor")],
+)
+@on_ranks(2)
+def test_every_rank_hears_of_a_faulty_shared_expert(rank, mistake, text):
+    batch = Batch(rank, tokens=(9, 11))
+    with rank.communicator() as comm:
+        layer = shuttle_ep.ExpertParallel(comm, Gains(rank), EXPERTS)
+        shared = mistake if rank.index == 1 else torch.square
+        with raises("invalid_argument", 1, text):
+            layer(batch.x * 1, batch.ids, batch.weights, shared=shared)
+            comm.synchronize()
+
+
+@on_ranks(1)
+def test_a_shared_expert_runs_in_inference_mode(rank):
+    batch = Batch(rank)
+    with rank.communicator() as comm, torch.inference_mode():
+        layer = shuttle_ep.ExpertParallel(comm, Gains(rank), EXPERTS)
+        result = layer(batch.x * 1, batch.ids, batch.weights, shared=torch.square)
+        assert torch.equal(result, batch.result() + batch.x.square())
