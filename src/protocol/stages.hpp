@@ -138,7 +138,8 @@ void for_each(const GroupContext& context, const throughput::DispatchArgs& args,
   const std::int64_t to_clear =
       args.tentative || args.clears_spare_rows ? args.split.row_bytes / 128 : 0;
   const int padded = args.routes.alignment > 1 ? args.routes.placement.count(context.rank) : 0;
-  run(Deliver{}, args, Work{rows * (max(args.record.topk, 1) + to_clear) + padded * 4096, 4096});
+  run(Deliver{}, args,
+      Work{rows * (max<int>(args.record.topk, 1) + to_clear) + padded * 4096, 4096});
 }
 
 void for_each(const GroupContext& context, const throughput::CombineArgs& args, auto run) {

@@ -166,7 +166,7 @@ template <Warp W, typename Wanted, typename Keep>
 SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
   int kept = 0;
   warp.sync();  // Nobody still reads the list that this overwrites.
-  for (int first = 0; first < count; first += warp.size()) {
+  for (const int first : Stride<int>{0, count, warp.size()}) {
     const int i = first + warp.thread_rank();
     const bool mine = i < count && wanted(i);
     const std::uint32_t votes = warp.ballot(mine);
@@ -181,7 +181,7 @@ SHUTTLE_HD int compact(const W& warp, int count, Wanted wanted, Keep keep) {
 /// The first i below `count` that is `wanted`, or -1 if there is none.
 template <Warp W, typename Wanted>
 SHUTTLE_HD int find_first(const W& warp, int count, Wanted wanted) {
-  for (int first = 0; first < count; first += warp.size()) {
+  for (const int first : Stride<int>{0, count, warp.size()}) {
     const int i = first + warp.thread_rank();
     const std::uint32_t votes = warp.ballot(i < count && wanted(i));
     if (votes != 0) return first + lowest_bit(votes);

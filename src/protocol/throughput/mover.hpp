@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/base/fast_divisor.hpp"
 #include "protocol/base/limits.hpp"
-#include "protocol/base/platform.hpp"
 #include "shuttle/types.hpp"
 
 namespace shuttle::protocol::throughput {
@@ -55,7 +55,7 @@ concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), i
 /// How a row of any size is split into pieces. Every rank derives the same split from the header.
 struct RowSplit {
   std::int64_t row_bytes;
-  int pieces;
+  FastDivisor pieces;
   int piece_bytes;  // Of all but the last piece, which may be shorter or empty.
 
   /// The fewest pieces that hold `row_bytes`.

@@ -20,7 +20,7 @@ inline constexpr int kMaxBatch = 32;
 
 /// How a call divides the window. Every rank derives the same from the header.
 struct RingShape {
-  int slots;
+  FastDivisor slots;
   int slot_bytes;
 
   static constexpr RingShape fit(std::int64_t window_bytes, int ranks, int content_bytes) {

@@ -159,7 +159,7 @@ struct Routes : RouteShape {
 /// expert is elsewhere. Slots that repeat an expert share a row.
 struct TokenRows {
   std::int32_t* rows;
-  int topk;
+  FastDivisor topk;
 
   [[nodiscard]] SHUTTLE_HD std::int32_t* of(int token) const {
     return rows + static_cast<std::int64_t>(token) * topk;

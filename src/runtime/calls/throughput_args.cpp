@@ -246,8 +246,8 @@ void shape_rings(const Context& context, protocol::throughput::DispatchArgs& arg
   args.rdma_ring = stages::RdmaRingShape::fit(context, content, /*list_words=*/0);
 
   const int rows_per_piece = std::max(args.fan_out() / context.local_ranks(), 1);
-  const int wanted =
-      kPulledPieces * protocol::kPieceBytes / args.split.piece_bytes / rows_per_piece;
+  const int fitting = std::max(protocol::kPieceBytes / args.split.piece_bytes, 2);
+  const int wanted = kPulledPieces * fitting / rows_per_piece;
   args.batch = args.split.pieces > 1
                    ? 1
                    : args.ring.batch(std::min(wanted, stages::kMaxBatchRows / args.fan_out()));

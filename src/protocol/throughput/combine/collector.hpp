@@ -71,8 +71,7 @@ class Collector : public RowReader<W, M, V, CombineScratch<V>> {
     bool reordered = false;
     node_ = node;
     listed_bytes_ = 0;
-    const int own = entry_at(context_.local_rank()).position();
-    own_token_ = own < 0 ? -1 : there(node, context_.local_rank()).first + own;
+    int own = -1;
     parts_ = compact(
         warp_, context_.local_ranks(),
         [&](int local_rank) {
@@ -93,9 +92,13 @@ class Collector : public RowReader<W, M, V, CombineScratch<V>> {
                      static_cast<std::int16_t>(entry.sum_order()), index};
           uses_ring |= index >= 0;
           reordered |= entry.sum_order() != 0;
-          if (local_rank != context_.local_rank())
+          if (local_rank == context_.local_rank()) {
+            own = token_range.first + position;
+          } else {
             listed_bytes_ += args_.split.bytes(piece) + args_.meta_bytes();
+          }
         });
+    own_token_ = static_cast<int>(warp_.reduce_or(own + 1)) - 1;
     any_ring_ = !warp_.all(!uses_ring);
     if (!warp_.all(!reordered)) sort_by_sum_order(warp_, scratch_.parts.data(), parts_);
   }

@@ -36,7 +36,8 @@ class RowReader : public Role<W, M, V, CombineArgs, Scratch> {
   /// order, `gives_row(token, k)` chooses among the slots that share a row.
   template <typename GivesRow>
   SHUTTLE_HD int list_rows(int first_token, int count, bool by_expert, GivesRow gives_row) {
-    const int topk = by_expert ? args_.token_rows.topk : 1;
+    constexpr FastDivisor kOne = 1;
+    const FastDivisor topk = by_expert ? args_.token_rows.topk : kOne;
     return compact(
         warp_, count * topk,
         [&](int entry) {

@@ -18,7 +18,7 @@ inline constexpr int kMaxBatchRows = 4 * kMaxTopK;
 /// Records land in the window, and the receiver unpacks them. So only the payload needs the heap,
 /// and the small results that callers keep until the backward pass do not fragment it.
 struct RecordShape {
-  int topk;
+  FastDivisor topk;
 
   [[nodiscard]] SHUTTLE_HD constexpr int weight_word(int slot) const { return topk + slot; }
   [[nodiscard]] SHUTTLE_HD constexpr int token_word() const { return 2 * topk; }
@@ -132,12 +132,15 @@ struct DispatchArgs : CommonArgs {
   }
 
   /// The most rows that a token has on one rank.
-  [[nodiscard]] SHUTTLE_HD int fan_out() const { return routes.expert_major ? record.topk : 1; }
+  [[nodiscard]] SHUTTLE_HD int fan_out() const {
+    return routes.expert_major ? int{record.topk} : 1;
+  }
 
   /// A row's factor has one gradient, to which its pieces must be added in order. So with factors
   /// one warp claims all the pieces of a token, and takes them one by one.
   [[nodiscard]] SHUTTLE_HD int batches_per_claim() const {
-    return factors == nullptr || SHUTTLE_FAULT(gradient_added_by_several_warps) ? 1 : split.pieces;
+    return factors == nullptr || SHUTTLE_FAULT(gradient_added_by_several_warps) ? 1
+                                                                                : int{split.pieces};
   }
 
   // A slot holds a piece of the row, the same piece of the scales, and the TokenMeta.

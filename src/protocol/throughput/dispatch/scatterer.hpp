@@ -57,13 +57,14 @@ class Scatterer : public RowWriter<W, M, V> {
   /// The first puller that has yet to free one of `count` slots of the send ring, or -1.
   [[nodiscard]] SHUTTLE_HD int awaited_puller(int node, int first, int count) const {
     if (first < 0 || first + count <= args_.ring.slots) return -1;
-    const int late = first_unready(warp_, count * context_.local_ranks(), [&](int job) {
-      const int local_rank = job / count;
+    const FastDivisor ranks = context_.by_node_size;
+    const int late = first_unready(warp_, count * ranks, [&](int job) {
+      const int local_rank = job % ranks;
       if (SHUTTLE_FAULT(slot_freed_by_one_puller) && local_rank > 1) return true;
-      if (SHUTTLE_FAULT(batch_awaits_only_its_first_credit) && job % count > 0) return true;
-      return !pulls(node, local_rank) || ring_to(node, local_rank).writable(first + job % count);
+      if (SHUTTLE_FAULT(batch_awaits_only_its_first_credit) && job / ranks > 0) return true;
+      return !pulls(node, local_rank) || ring_to(node, local_rank).writable(first + job / ranks);
     });
-    return late < 0 ? -1 : context_.local_peer(late / count);
+    return late < 0 ? -1 : context_.local_peer(late % ranks);
   }
 
   /// Completes what has been scattered, and signals `count` slots of the send ring, unless `first`
@@ -73,8 +74,9 @@ class Scatterer : public RowWriter<W, M, V> {
                        (SHUTTLE_FAULT(slot_published_before_its_fp8_row) &&
                         args_.quantization != Quantization::kNone);
     if (!early) mover_.flush();
-    for (const int job : strided(warp_, first < 0 ? 0 : count * context_.local_ranks())) {
-      if (pulls(node, job / count)) ring_to(node, job / count).publish(first + job % count);
+    const FastDivisor ranks = context_.by_node_size;
+    for (const int job : strided(warp_, first < 0 ? 0 : count * ranks)) {
+      if (pulls(node, job % ranks)) ring_to(node, job % ranks).publish(first + job / ranks);
     }
   }
 
@@ -146,13 +148,13 @@ class Scatterer : public RowWriter<W, M, V> {
   SHUTTLE_HD std::uint32_t list_targets(const Pieces& pieces, PositionAt position_at,
                                         EntryAt entry_at) {
     const bool in_ring = first_slot_ >= 0;
-    const int ranks = context_.local_ranks();
-    const int topk = args_.record.topk;
+    const FastDivisor ranks = context_.by_node_size;
+    const FastDivisor topk = args_.record.topk;
     std::uint32_t pulled = 0;
     warp_.sync();  // Nobody still reads the last lists.
     for (const int job : strided(warp_, pieces.count * ranks)) {
       const int i = job / ranks;
-      const int local_rank = job - i * ranks;
+      const int local_rank = job % ranks;
       const int at = scratch_.positions[job] = position_at(i, local_rank);
       if (at >= 0 && in_place(local_rank) && local_rank != context_.local_rank()) {
         traffic_ += args_.split.bytes(pieces.piece) + args_.scale_split.bytes(pieces.piece) +
@@ -166,8 +168,8 @@ class Scatterer : public RowWriter<W, M, V> {
     }
     for (const int job : strided(warp_, pieces.count * topk)) {
       const int i = job / topk;
-      const TopkEntry entry = scratch_.topk_entries[job] = entry_at(i, job - i * topk);
-      if (in_ring) args_.meta(ring_slot(pieces, i)).topk_entry(job - i * topk) = entry;
+      const TopkEntry entry = scratch_.topk_entries[job] = entry_at(i, job % topk);
+      if (in_ring) args_.meta(ring_slot(pieces, i)).topk_entry(job % topk) = entry;
     }
     warp_.sync();
     return warp_.reduce_or(pulled);

@@ -19,7 +19,7 @@ constexpr RingShape fit_send_rings(std::int64_t window_bytes, int ranks, int nod
                                    int content_bytes) {
   // There are signals for as many slots as each ring of a combine could have.
   const RingShape one = RingShape::fit(window_bytes / 2 / nodes * ranks, ranks, content_bytes);
-  return {max(one.slots, 1), one.slot_bytes};
+  return {max<int>(one.slots, 1), one.slot_bytes};
 }
 
 /// In the window of local rank `relay`, for the source in `node`. The slot's signals are those of

@@ -82,7 +82,8 @@ class Sender : public Scatterer<W, M, V> {
   SHUTTLE_HD void write_hop_meta(int j, int token) const {
     const TokenMeta meta = args_.meta(slot(j));
     if (is_leader(warp_)) meta.token() = token;
-    for (const int k : strided(warp_, args_.record.topk)) meta.topk_entry(k) = this->topk_entry(k);
+    for (const int k : strided(warp_, int{args_.record.topk}))
+      meta.topk_entry(k) = this->topk_entry(k);
     for (const int local_rank : strided(warp_, context_.local_ranks()))
       meta.position(local_rank) = position(token, hop(j).node, local_rank);
   }

@@ -92,7 +92,7 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
   }
 
   [[nodiscard]] SHUTTLE_HD int count_terms(int first_token, int tokens) const {
-    const int topk = args_.token_rows.topk;
+    const FastDivisor topk = args_.token_rows.topk;
     const int entries = tokens * topk;
     int terms = 0;
     for (int first = 0; first < entries; first += warp_.size()) {
