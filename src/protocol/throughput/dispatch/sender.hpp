@@ -16,15 +16,15 @@ class Sender : public Scatterer<W, M, V> {
   using Base::args_, Base::call_, Base::context_, Base::hop, Base::mover_, Base::warp_;
 
  public:
-  /// Its batches are at most a ring's `batch`, and small enough for all `warps` to end together.
-  /// Rows that only go in place have no fence to share, and gain nothing from more than two.
+  /// `batch` is what a puller takes. A sender's step has more to set up, and so takes
+  /// more, as far as the ring allows and each of the `warps` still gets some. Rows that only go in
+  /// place have no fence to share, and gain nothing from more than two.
   SHUTTLE_HD Sender(const DispatchRole<W, M, V>& role, int batch, int warps)
-      : Base(role),
-        has_pullers_(this->has_pullers(context_.node())),
-        batch_(context_.spans_nodes()
-                   ? 1
-                   : min(min(has_pullers_ ? batch : min(batch, 2), this->capacity()),
-                         args_.routes.tokens / (8 * warps) + 1)) {}
+      : Base(role), has_pullers_(this->has_pullers(context_.node())) {
+    if (context_.spans_nodes()) return;
+    const int wanted = has_pullers_ ? min(2 * batch, args_.batch) : min(batch, 2);
+    batch_ = min(min(wanted, this->capacity()), args_.routes.tokens / (2 * warps) + 1);
+  }
 
   /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {
@@ -144,7 +144,7 @@ class Sender : public Scatterer<W, M, V> {
   }
 
   bool has_pullers_;
-  int batch_;
+  int batch_ = 1;
   TokenClaim claim_;
   int hops_ = 0;
   bool hops_listed_ = false;
