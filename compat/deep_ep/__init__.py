@@ -7,6 +7,7 @@ from deep_ep._C import Config, EventHandle
 from deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.buffers.legacy import Buffer
+from deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from deep_ep.utils.event import EventOverlap
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "get_logical_domain_size",
     "get_physical_domain_size",
     "topk_idx_t",

@@ -1,0 +1,207 @@
+"""`HybridEPBuffer`'s calls, as Shuttle's in expert-major order, and the checks of their arguments.
+
+All run inside an open call, so peers hear of whatever they raise.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deep_ep.buffers._routing import Slots, slots_of_ids, slots_of_map
+from shuttle_ep import Dispatched, Handle
+from shuttle_ep._interop import (
+    ANY,
+    ID_TYPES,
+    MAX_ALIGNMENT,
+    MAX_EXPERTS,
+    SUM_TYPES,
+    WEIGHT_TYPES,
+    BadArgumentError,
+    Engine,
+    OpenCall,
+    checked_number,
+    is_capturing,
+    round_up,
+)
+
+HybridHandle = tuple[Any, ...]
+
+_HANDLE_MEMBERS = 11
+_MAX_ROWS = 2**31 - 2
+_CHANNELS_PER_SCALE = 128
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HybridPlan:
+    """The first member of a handle."""
+
+    routes: Handle
+    slots: Slots
+    counts: Tensor
+
+
+def make_handle(plan: HybridPlan, overflowed: Tensor) -> HybridHandle:
+    return plan, *[None] * (_HANDLE_MEMBERS - 2), overflowed
+
+
+def plan_of(handle: object, pad_multiple: int | None, rows: Any = None) -> HybridPlan:
+    """The handle holds the padding and the rows, so a call that repeats them must agree."""
+    plan = handle[0] if isinstance(handle, (tuple, list)) and handle else None
+    if not isinstance(plan, HybridPlan):
+        raise BadArgumentError(
+            f"the handle is a {type(handle).__name__}; pass dispatch_with_permute's own"
+        )
+    routes = plan.routes
+    if pad_multiple is not None and _alignment(pad_multiple) != routes._alignment:
+        raise BadArgumentError(
+            f"pad_multiple is {pad_multiple} but the handle's is {routes._alignment}; pass the same"
+        )
+    if rows is not None and (rows := _rows(rows)) != routes.rows:
+        raise BadArgumentError(
+            f"num_permuted_tokens is {rows} but the handle's is {routes.rows}; pass the same"
+        )
+    return plan
+
+
+def take_payload(
+    call: OpenCall, hidden: Tensor, scales: Tensor | None, use_fp8: bool | None, tokens: int
+) -> tuple[Tensor, Tensor | None]:
+    hidden = call.take("hidden", hidden, (tokens, ANY), ())
+    is_fp8 = hidden.dtype.itemsize == 1
+    if not is_fp8 and (use_fp8 or scales is not None):
+        raise BadArgumentError(
+            f"hidden has dtype {hidden.dtype}; with use_fp8 or scaling_factor, pass one-byte data"
+        )
+    if not is_fp8:
+        return hidden, None
+    if scales is None:
+        raise BadArgumentError("hidden is one-byte data but has no scaling_factor; pass it")
+    groups, rest = divmod(hidden.shape[1], _CHANNELS_PER_SCALE)
+    if rest:
+        raise BadArgumentError(
+            f"hidden has {hidden.shape[1]} channels; in FP8, pass a multiple of"
+            f" {_CHANNELS_PER_SCALE}"
+        )
+    return hidden, call.take("scaling_factor", scales, (len(hidden), groups), WEIGHT_TYPES)
+
+
+def take_routing(
+    call: OpenCall, tokens: int, routing_map: Tensor | None, ids: Tensor | None, experts: int | None
+) -> tuple[Slots, Tensor]:
+    """Also gives the ids to dispatch by."""
+    if experts is not None:
+        experts = checked_number("num_of_experts", experts, 1, MAX_EXPERTS)
+    if routing_map is not None:
+        routing_map = call.take("routing_map", routing_map, (tokens, experts or ANY), (torch.bool,))
+        checked_number("the width of routing_map", routing_map.shape[1], 1, MAX_EXPERTS)
+        return slots_of_map(routing_map)
+    if ids is None or experts is None:
+        raise BadArgumentError(
+            "there is no routing; pass routing_map, or topk_idx and num_of_experts, or a handle"
+        )
+    ids = _take_ids(call, ids, tokens)
+    return slots_of_ids(ids, experts), ids
+
+
+def expect_local_experts(given: int | None, experts: int, ranks: int) -> None:
+    if given is not None and given * ranks != experts:
+        raise BadArgumentError(
+            f"num_of_experts_per_rank is {given} but {ranks} ranks share {experts} experts;"
+            " route among the experts of all ranks"
+        )
+
+
+def take_weights(
+    call: OpenCall,
+    slots: Slots,
+    probs: Tensor | None,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    routed_by_ids: bool,
+) -> Tensor | None:
+    """[tokens, slots], from `probs` or else from the `weights` of `ids`."""
+    tokens = len(slots.columns)
+    if probs is not None:
+        return slots.gather(call.take("probs", probs, (tokens, slots.experts), WEIGHT_TYPES))
+    if weights is None:
+        return None
+    if ids is None:
+        raise BadArgumentError("there are topk_weights but no topk_idx; pass it, or pass probs")
+    if routed_by_ids:
+        return call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
+    ids = _take_ids(call, ids, tokens)
+    weights = call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
+    return slots.gather(slots_of_ids(ids, slots.experts).scatter(weights.detach(), add=True))
+
+
+def dispatch(
+    engine: Engine,
+    call: OpenCall,
+    inputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+    slots: Slots,
+    rows: Any,
+    pad_multiple: int | None,
+    non_blocking: bool,
+) -> tuple[Dispatched, HybridHandle]:
+    """`inputs` are the data, scales, ids and weights."""
+    alignment, rows = _alignment(pad_multiple or 0), None if rows is None else _rows(rows)
+    on_gpu = engine.stream is not None
+    if non_blocking and rows is None:
+        raise BadArgumentError("a non_blocking call cannot count rows; pass num_permuted_tokens")
+    if non_blocking and rows % alignment:
+        raise BadArgumentError(
+            f"num_permuted_tokens is {rows}; pass a multiple of pad_multiple, which is {alignment}"
+        )
+    if not non_blocking and on_gpu and is_capturing():
+        raise BadArgumentError(
+            "a capture cannot wait for the counts; pass non_blocking and num_permuted_tokens"
+        )
+    got = engine.dispatch(
+        *inputs,
+        slots.experts,
+        call,
+        expert_major=True,
+        alignment=alignment,
+        max_rows=rows,
+        overflow="drop" if non_blocking else "error",
+    )
+    routes = got.handle
+    if routes.overflowed is not None:
+        counts = routes.counts.long()
+        counts = counts if alignment == 1 else round_up(counts, alignment)
+        # Shuttle's flag is the group's. A rank that has dropped rows has filled all that it has.
+        overflowed = ((counts.sum(0, keepdim=True) == rows) & routes.overflowed).int()
+    else:
+        if (listed := routes.host_counts) is None:
+            engine.wait_for_calls()  # It raises a failure, whose counts would be zeros.
+            listed = routes.counts.tolist()
+        padded = [round_up(count, alignment) for count in listed]
+        counts = torch.tensor(padded, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        overflowed = routes.counts.new_zeros(1)
+    return got, make_handle(HybridPlan(routes, slots, counts), overflowed)
+
+
+def combine(
+    engine: Engine, call: OpenCall, hidden: Tensor, probs: Tensor | None, plan: HybridPlan
+) -> tuple[Tensor, Tensor | None]:
+    hidden = call.take("hidden", hidden, (plan.routes.rows, ANY), SUM_TYPES)
+    if probs is not None:
+        probs = call.take("probs", probs, (plan.routes.rows,), WEIGHT_TYPES)
+    sums = engine.combine(hidden, plan.routes, probs, None, call)
+    return sums.x, None if sums.weights is None else plan.slots.scatter(sums.weights)
+
+
+def _take_ids(call: OpenCall, ids: Tensor, tokens: int) -> Tensor:
+    if isinstance(ids, Tensor) and ids.dtype == torch.int16:
+        ids = ids.long()
+    return call.take("topk_idx", ids, (tokens, ANY), ID_TYPES)
+
+
+def _alignment(pad_multiple: int) -> int:
+    return checked_number("pad_multiple", pad_multiple, 0, MAX_ALIGNMENT) or 1
+
+
+def _rows(given: Any) -> int:
+    return checked_number("num_permuted_tokens", given, 0, _MAX_ROWS)

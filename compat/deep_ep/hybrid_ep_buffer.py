@@ -1,0 +1,180 @@
+"""`HybridEPBuffer`, from DeepEP's hybrid-ep branch: its life cycle and its calls' arguments."""
+
+import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deep_ep.buffers import _hybrid_calls as calls
+from deep_ep.buffers._hybrid_calls import HybridHandle
+from deep_ep.buffers._routing import explain_too_many_experts, slots_of_ids
+from shuttle_ep import Error
+from shuttle_ep._interop import ANY, COMBINE, DISPATCH, Engine, Launch, as_group
+
+__all__ = ["HybridEPBuffer", "indices_to_map"]
+
+
+def indices_to_map(
+    topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
+) -> tuple[Tensor, Tensor | None]:
+    """The routing map and the dense weights. It is local, and skips ids that name no expert."""
+    if topk_idx.dim() != 2 or len(topk_idx) != num_of_tokens:
+        raise _misshapen("topk_idx", topk_idx, f"[{num_of_tokens}, any]")
+    if topk_weights is not None and topk_weights.shape != topk_idx.shape:
+        raise _misshapen("topk_weights", topk_weights, str(list(topk_idx.shape)))
+    slots = slots_of_ids(topk_idx, num_of_experts)
+    routing_map = slots.scatter(torch.ones_like(topk_idx, dtype=torch.bool))
+    if topk_weights is None:
+        return routing_map, None
+    return routing_map, slots.scatter(topk_weights.float(), add=True)
+
+
+def _misshapen(name: str, tensor: Tensor, shape: str) -> Error:
+    message = f"shuttle: indices_to_map: {name} has shape {list(tensor.shape)}; it must be {shape}"
+    return Error(message, "invalid_argument")
+
+
+@dataclass(slots=True)
+class BufferConfig:
+    """The largest sizes so far. Callers read them, but no memory depends on them."""
+
+    hidden_dim: int
+    max_num_of_tokens_per_rank: int
+    num_of_experts_per_rank: int
+
+    def grow(self, hidden: int, tokens: int, local_experts: int) -> None:
+        self.hidden_dim = max(self.hidden_dim, hidden)
+        self.max_num_of_tokens_per_rank = max(self.max_num_of_tokens_per_rank, tokens)
+        self.num_of_experts_per_rank = max(self.num_of_experts_per_rank, local_experts)
+
+
+class HybridEPBuffer:
+    """One rank's end of an expert-parallel group. Its calls follow the current stream.
+
+    Any batch works with any sizes. Of the arguments after those, only the SMs of dispatch and of
+    combine and `use_mnnvl` have an effect. The rest are named since callers inspect the signature.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        hidden_dim: int,
+        max_num_of_tokens_per_rank: int,
+        num_local_experts: int,
+        use_fp8: bool = False,
+        num_sms_dispatch_api: int | None = None,
+        num_sms_combine_api: int | None = None,
+        num_sms_preprocessing_api: int | None = None,
+        num_blocks_permute: int | None = None,
+        num_blocks_unpermute: int | None = None,
+        load_cached_kernels: bool = False,
+        use_shared_buffer: bool = True,
+        enable_custom_allgather: bool = False,
+        num_of_hybrid_ep_ranks_per_nvlink_domain: int | None = None,
+        use_mnnvl: bool | None = None,
+    ) -> None:
+        members = as_group(group)
+        self.group = group
+        self.rank = members.rank
+        self.group_size = members.size
+        config = BufferConfig(hidden_dim, max_num_of_tokens_per_rank, num_local_experts)
+        self.configurer = SimpleNamespace(buffer_config=config)
+        # Expert-major rows gain nothing from a heap.
+        self._engine = Engine(
+            members, heap_bytes=0, allow_mnnvl=bool(use_mnnvl), resizable_results=True
+        )
+        on_gpu = self._engine.stream is not None  # SMs are not threads: a CPU rank keeps to one.
+        self._dispatch_launch, self._combine_launch = (
+            Launch(sms=sms) if sms and on_gpu else None
+            for sms in (num_sms_dispatch_api, num_sms_combine_api)
+        )
+
+    def dispatch_with_permute(
+        self,
+        *,
+        hidden: Tensor,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        num_of_experts_per_rank: int | None = None,
+        num_of_experts: int | None = None,
+        use_fp8: bool | None = None,
+        routing_map: Tensor | None = None,
+        probs: Tensor | None = None,
+        scaling_factor: Tensor | None = None,
+        num_permuted_tokens: int | Tensor | None = None,
+        pad_multiple: int | None = None,
+        handle: HybridHandle | None = None,
+        non_blocking: bool = False,
+        fuse_permute_dispatch: bool = False,
+        num_dispatched_tokens: int | None = None,
+        use_host_meta: bool | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, HybridHandle]:
+        """Gives the rows by expert, their weights and scales, the padded counts and a handle.
+
+        The handle's last member is 1 if `non_blocking` dropped rows. With a `handle`, the routing
+        and the counts are those of the dispatch that made it.
+        """
+        engine, rows = self._engine, num_permuted_tokens
+        try:
+            with engine.open(DISPATCH, self._dispatch_launch) as call:
+                if num_dispatched_tokens is not None:
+                    _warn_deprecated("num_dispatched_tokens", "leave it out")
+                if use_host_meta is not None:
+                    _warn_deprecated("use_host_meta", "pass its opposite as non_blocking")
+                    non_blocking = not use_host_meta
+
+                plan = None if handle is None else calls.plan_of(handle, pad_multiple, rows)
+                tokens = ANY if plan is None else plan.routes.tokens
+                x, scales = calls.take_payload(call, hidden, scaling_factor, use_fp8, tokens)
+                if plan is None:
+                    slots, ids = calls.take_routing(
+                        call, len(x), routing_map, topk_idx, num_of_experts
+                    )
+                else:
+                    slots = plan.slots
+                calls.expect_local_experts(num_of_experts_per_rank, slots.experts, engine.ranks)
+                by_ids = plan is None and routing_map is None
+                weights = calls.take_weights(call, slots, probs, topk_idx, topk_weights, by_ids)
+                if plan is None:
+                    inputs = x, scales, ids, weights
+                    got, handle = calls.dispatch(
+                        engine, call, inputs, slots, rows, pad_multiple, non_blocking
+                    )
+                else:
+                    got = engine.dispatch_again(x, scales, plan.routes, call, weights=weights)
+        except Error as error:
+            explain_too_many_experts(error)
+            raise
+        assert handle is not None
+        counts = handle[0].counts
+        self.configurer.buffer_config.grow(x.shape[1], len(x), len(counts))
+        return got.x, got.weights, got.scales, counts, handle
+
+    def combine_with_unpermute(
+        self,
+        *,
+        hidden: Tensor,
+        probs: Tensor | None = None,
+        handle: HybridHandle | None = None,
+        pad_multiple: int | None = None,
+        fuse_unpermute_combine: bool = False,
+        num_dispatched_tokens: int | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Gives each token's unweighted sum, and the rows' `probs` as [tokens, experts]."""
+        engine = self._engine
+        try:
+            with engine.open(COMBINE, self._combine_launch) as call:
+                if num_dispatched_tokens is not None:
+                    _warn_deprecated("num_dispatched_tokens", "leave it out")
+                plan = calls.plan_of(handle, pad_multiple)
+                return calls.combine(engine, call, hidden, probs, plan)
+        except Error as error:  # On a GPU it can be that of a non-blocking dispatch before.
+            explain_too_many_experts(error)
+            raise
+
+
+def _warn_deprecated(name: str, remedy: str) -> None:
+    warnings.warn(f"{name} is deprecated; {remedy}", DeprecationWarning, stacklevel=3)
