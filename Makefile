@@ -33,8 +33,10 @@ demo: build
 	.venv/bin/pip install --quiet 'cmake>=3.25' ninja
 	touch $@
 
+# The tests load two files of torchtitan, which need none of a trainer's many dependencies.
 .venv/ready: requirements-dev.txt .venv/cmake
 	.venv/bin/pip install --quiet --no-compile --requirement $<
+	.venv/bin/pip install --quiet --no-compile --no-deps torchtitan==0.4.0
 	touch $@
 
 # $(call install,FOLDER,TESTS,MORE). With ON for TESTS it also builds the C++ tests, with warnings as

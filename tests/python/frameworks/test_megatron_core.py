@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import silu
 from torch.overrides import TorchFunctionMode
 
+import deep_ep
 from tests.python.harness.draw import Draw
 from tests.python.harness.pool import Pool
 
@@ -27,6 +28,7 @@ HIDDEN, INNER, EXPERTS, TOPK = 256, 32, 8, 3
 MICRO_BATCHES = ((12, 2), (20, 2))  # Sequence and batch. The second outgrows an ElasticBuffer.
 # Of a tensor's largest element. One misplaced row is off by about that element itself.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+BUFFERS = {"deepep": "_buffer", "deepepv2": "_elastic_buffer", "hybridep": "_hybrid_ep_buffer"}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def megatron_on(rank, shards):
         yield fused_a2a
 
 
-def make_layer(rank, backend, dtype, shards, capacity):
+def make_layer(rank, backend, dtype, shards, capacity, **options):
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer.spec_utils import ModuleSpec, build_module
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -91,6 +93,7 @@ def make_layer(rank, backend, dtype, shards, capacity):
         moe_expert_capacity_factor=capacity,
         moe_token_dispatcher_type="flex",
         moe_flex_dispatcher_backend=backend,
+        **options,
     )
     spec = get_moe_module_spec(use_te=False, num_experts=EXPERTS, moe_grouped_gemm=False)
     if not isinstance(spec, ModuleSpec):
@@ -117,7 +120,7 @@ def plain_layer(x, router, up, down, capacity):
     return torch.einsum("te,tei,ehi->th", shares, silu(torch.einsum("th,eih->tei", x, up)), down)
 
 
-def train(rank, backend, dtype, shards, capacity):
+def train(rank, backend, dtype, shards, capacity, **options):
     def draw_rounded(*shape, scale=1):
         """The reference works in FP64 on the CPU, from the very numbers that Megatron gets."""
         return (draw.reals(torch.float32, *shape) * scale).to(dtype).double()
@@ -151,7 +154,7 @@ def train(rank, backend, dtype, shards, capacity):
     local = EXPERTS * shards // rank.size
     channels = slice(shard * INNER // shards, (shard + 1) * INNER // shards)
     with megatron_on(rank, shards) as calls:
-        layer = make_layer(rank, backend, dtype, shards, capacity)
+        layer = make_layer(rank, backend, dtype, shards, capacity, **options)
         parameters = {"router.weight": (router, ...)}
         for number in range(local):
             name, expert = f"experts.local_experts.{number}.linear_fc", group * local + number
@@ -167,7 +170,7 @@ def train(rank, backend, dtype, shards, capacity):
         for output, gradient in zip(outputs, gradients, strict=True):
             output.backward(for_megatron(gradient[rank.index]))
         rank.synchronize()
-        used = calls._buffer if backend == "deepep" else calls._elastic_buffer
+        used = getattr(calls, BUFFERS[backend])
         assert type(used._engine).__module__.startswith("shuttle_ep.")
 
     for output, result, given, x in zip(outputs, results, inputs, xs, strict=True):
@@ -185,10 +188,25 @@ def train(rank, backend, dtype, shards, capacity):
         pytest.param(torch.float32, 2, 0.75, id="split-experts-and-dropped-tokens"),
     ],
 )
-@pytest.mark.parametrize("backend", ["deepep", "deepepv2"])
+@pytest.mark.parametrize("backend", BUFFERS)
 def test_results_and_gradients_equal_those_of_one_process(
     megatron_pool, backend, dtype, shards, capacity
 ):
     if backend == "deepepv2" and VERSION < (0, 21):
         pytest.skip("needs megatron-core 0.21, and so Python 3.12")
     megatron_pool.run(megatron_pool.size, train, backend, dtype, shards, capacity, seconds=180)
+
+
+def train_without_blocking(rank, dtype):
+    """Megatron knows the rows of experts padded to capacity. Of split ones it expects too few."""
+    name = "dispatch_with_permute"
+    real = getattr(deep_ep.HybridEPBuffer, name)
+    with mock.patch.object(deep_ep.HybridEPBuffer, name, autospec=True, side_effect=real) as spy:
+        train(rank, "hybridep", dtype, 1, 0.75, moe_pad_expert_input_to_capacity=True)
+    forward = [call.kwargs for call in spy.call_args_list if "handle" not in call.kwargs]
+    assert [call["non_blocking"] for call in forward] == [True] * len(MICRO_BATCHES)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_hybridep_gives_the_same_without_blocking(megatron_pool, dtype):
+    megatron_pool.run(megatron_pool.size, train_without_blocking, dtype, seconds=180)
