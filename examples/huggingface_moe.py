@@ -6,7 +6,8 @@
 
 Each rank runs its own text through the whole model, drops the experts of the other ranks, and runs
 it again. So every rank must first fit the whole model: where 8 share a GPU, cut OLMoE (14 GB) to
-4 layers (4 GB). `ShardedExperts` is the part to copy.
+4 layers (4 GB). `ShardedExperts` shows a layer of your own. To load only a rank's own experts and
+change no module, see huggingface_train.py.
 
 Rounding can tip a router's near-tied choice and so move a few tokens' logits a long way. The exit
 status therefore rests on two checks that this does not upset:
