@@ -16,6 +16,8 @@
 
 namespace shuttle::cuda_backend {
 
+/// Wide slices need registers that a kernel across nodes does not have to spare.
+template <bool kHasWideSlices>
 class TmaMover {
   // For sums the buffer is a queue of slices, each with its own barrier. To ask for a slice and to
   // wait for it costs as much as to add it, so long pieces take wide slices.
@@ -80,7 +82,7 @@ class TmaMover {
     const LaneSummands summands(0, count, summand_at, in_subtotal);
     reclaim_buffer();
     with_accumulator(type, [&](auto empty) {
-      if (bytes > 2 * kNarrowVectors * kWarpBytes) {
+      if (kHasWideSlices && bytes > 2 * kNarrowVectors * kWarpBytes) {
         sum_slices<decltype(empty), kWideVectors>(summands, bytes);
       } else {
         sum_slices<decltype(empty), kNarrowVectors>(summands, bytes);

@@ -46,7 +46,8 @@ class KernelBody {
   }
 
  private:
-  using Mover = std::conditional_t<kPath == CopyPath::kTma, TmaMover, VectorMover>;
+  using Mover =
+      std::conditional_t<kPath == CopyPath::kTma, TmaMover<!V::kMaySpanNodes>, VectorMover>;
   using Scratch = Stage::template Scratch<V>;
   using WarpScratch = Stage::template WarpScratch<V>;
   template <typename T>

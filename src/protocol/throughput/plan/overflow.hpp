@@ -23,7 +23,7 @@ SHUTTLE_HD void find_dropped(const T& group, const Call<V>& call, const Routes& 
     const int owner = expert_major ? routes.placement.owner(target) : target;
     const int first_row =
         expert_major ? routes.first_rows[target] : routes.first_token(rank, owner);
-    const std::int64_t room = max<std::int64_t>(rows_kept_by(call, owner) - first_row, 0);
+    const auto room = max<std::int64_t>(rows_kept_by(call, owner) - first_row, 0);
     scratch.first_dropped[target] =
         room >= counts[target] ? routes.tokens
                                : bitmap.token_at(static_cast<int>(room), target, routes.tiles());
