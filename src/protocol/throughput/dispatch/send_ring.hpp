@@ -14,11 +14,12 @@
 
 namespace shuttle::protocol::throughput {
 
-/// The send rings take half of the window, or one slot each if that is more.
+/// The send rings take a third of the window, or one slot each if that is more. The rest holds the
+/// records of a rank that receives in place, and so bounds the batch for which it can.
 constexpr RingShape fit_send_rings(std::int64_t window_bytes, int ranks, int nodes,
                                    int content_bytes) {
   // There are signals for as many slots as each ring of a combine could have.
-  const RingShape one = RingShape::fit(window_bytes / 2 / nodes * ranks, ranks, content_bytes);
+  const RingShape one = RingShape::fit(window_bytes / 3 / nodes * ranks, ranks, content_bytes);
   return {max<int>(one.slots, 1), one.slot_bytes};
 }
 
