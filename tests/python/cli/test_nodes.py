@@ -76,10 +76,12 @@ def test_a_token_crosses_the_network_once_for_all_its_experts_in_a_node(rank):
     report = report_of(bench.Bench(work, None, 1, True, None, as_json=True, in_step=True), rank)
     assert (report["method"], report["nodes"], report["ranks_per_node"]) == ("in_step", 2, 2)
     assert report["network_variables"]["SHUTTLE_NETWORK"] == "wire"
-    for result, row_bytes in zip(report["results"], (7168 + 224, *[14336] * 3), strict=True):
+    # Only the last row, without partial sums, returns each of a token's three rows by itself.
+    expected = [(7168 + 224, 1), *[(14336, 1)] * 4, (14336, 3)]
+    for result, (row_bytes, rows) in zip(report["results"], expected, strict=True):
         moved, least = result["bytes_between_nodes"], result["least_bytes_between_nodes"]
         assert least == 2 * 64 * row_bytes
-        assert least <= moved <= 1.05 * least
+        assert rows * least <= moved <= 1.05 * rows * least
         rate = moved / 4 / result["microseconds"] / 1e3
         assert result["network_gb_per_second_per_rank"] == pytest.approx(rate, rel=0.01, abs=1e-3)
 
