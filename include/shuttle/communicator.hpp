@@ -116,10 +116,10 @@ struct DispatchInput {
   std::optional<const float*> weights{};  // [tokens, topk]; rank-major output needs `ids` too.
   /// Whether a backward pass is to follow. That is collective too, so ranks must agree on it.
   bool backward = false;
-  /// Turns bfloat16 rows without `scales` into E4M3 as they leave, with the bits of a low-latency
-  /// dispatch. The output's scales are then float [rows, hidden / 128] or, for `kUe8m0`, int32
-  /// [rows, hidden / 512, rounded up]. The same on every rank.
+  /// Quantises bfloat16 rows without `scales` as they leave, with the bits of a low-latency
+  /// dispatch. The output's scales are then [rows, words]. The same on every rank.
   Quantization quantization = Quantization::kNone;
+  const float* global_scale = nullptr;  // One float, for NVFP4. Ranks need not agree on it.
 };
 
 /// What happens when a rank has more rows than its `max_rows`.

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "shuttle/network.hpp"
 #include "shuttle/types.hpp"
@@ -43,15 +44,19 @@ struct LowLatencyDispatchInput {
   Type type = Type::kBFloat16;  // Or, without quantisation, kFloat16 or kFloat32.
   ExpertIds ids{};
   Quantization quantization = Quantization::kNone;
+  const float* global_scale = nullptr;  // One float, to quantise to NVFP4. Ranks need not agree.
+  /// [tokens, words]. With these, `x` is in the format of `quantization` already, and `hidden`
+  /// still counts channels. Ranks need not agree on who quantises.
+  std::optional<const void*> scales{};
+  /// [tokens], with any quantisation. They travel along, on all ranks or on none.
+  std::optional<const float*> token_scales{};
 };
 
 /// An expert's rows are packed from 0, by source rank and then by token. Later ones are not
 /// written.
 struct LowLatencyDispatchOutput {
-  void* x = nullptr;  // [local, capacity, hidden]
-  /// float [local, hidden / 128, capacity]. kUe8m0: uint32 [local, hidden / 512 rounded up,
-  /// capacity], with the first of four exponents in the lowest byte.
-  void* scales = nullptr;
+  void* x = nullptr;               // [local, capacity, hidden]
+  void* scales = nullptr;          // In `scale_layout`.
   std::int32_t* counts = nullptr;  // [local]
 
   // Each of these is optional.
@@ -59,6 +64,22 @@ struct LowLatencyDispatchOutput {
   std::int64_t* runs = nullptr;           // [local, ranks]: a source's first row << 32 | its rows.
   std::int32_t* total_counts = nullptr;   // [local]; `counts` is added to it.
   std::int64_t* waits = nullptr;          // [ranks]; GPU cycles (CPU: ns) waited are added to it.
+
+  std::optional<ScaleLayout> scale_layout{};  // Default: tiled for NVFP4, and else column-major.
+  float* token_scales = nullptr;              // [local, capacity], if the input has them.
+};
+
+/// Lets a combine start while another stream's kernel still writes its input. That kernel adds to a
+/// counter, with release order, after it has written rows. A row is read only once its counter
+/// *equals* `target`. The caller zeroes the counters, and the combine never writes them.
+struct Gate {
+  const std::uint32_t* counters = nullptr;
+  std::uint32_t target = 0;
+  /// With 0, local expert e has counter e, and all are awaited. Otherwise its rows from b *
+  /// `block_rows` have counter e * ceil(capacity / block_rows) + b, which is awaited if there are
+  /// any.
+  int block_rows = 0;
+  int sms = 3;  // The most that the send takes until all counters have come.
 };
 
 struct LowLatencyCombineInput {
@@ -68,7 +89,9 @@ struct LowLatencyCombineInput {
   std::int64_t row_stride = 0;     // Of `x`, in elements. Default: `hidden`.
   const float* weights = nullptr;  // [tokens, topk]. The receive reads this and `ids`.
   ExpertIds ids{};                 // Each -1, or dispatched for its token. Default: as dispatched.
-  bool logfmt = false;             // Send bfloat16 below 1 in ten bits, losing up to 2.2%.
+  bool logfmt = false;             // Short for the quantisation kLogFmt.
+  Quantization quantization = Quantization::kNone;  // Or kPlain or kLogFmt, for bfloat16.
+  std::optional<Gate> gate{};                       // Ranks need not agree on this.
 };
 
 struct LowLatencyCombineOutput {

@@ -49,12 +49,26 @@ enum class Order : std::uint8_t {
   kExpertMajor,  // One row per token and local expert, by expert and then as above.
 };
 
-/// How a dispatch turns bfloat16 into E4M3, with a scale for each 128 channels.
+/// The format in which bfloat16 rows travel; docs/formats.md has the arithmetic. A row's scales are
+/// whole 32-bit words. Those of one byte come four to a word, the first in the lowest byte, and
+/// zeros fill the last word.
 enum class Quantization : std::uint8_t {
   kNone,
-  kPlain,       // The scale is the group's largest magnitude over 448.
-  kPowerOfTwo,  // That, rounded up to a power of two.
-  kUe8m0,       // The same, stored as its biased exponent.
+  kPlain,       // FP8: E4M3, and for each 128 channels a float, their largest magnitude over 448.
+  kPowerOfTwo,  // The same, with that rounded up to a power of two.
+  kUe8m0,       // The same, with that stored as its biased exponent, in one byte.
+  kLogFmt,      // Values below 1 in ten bits. Only for the low-latency combine.
+  kMxFp8,       // As kUe8m0, with a scale for each 32 channels.
+  kNvFp4,       // E2M1, two to a byte, and an E4M3 scale for each 16 channels.
+};
+
+/// How the words of a low-latency dispatch's scales lie in memory.
+enum class ScaleLayout : std::uint8_t {
+  kColumnMajor,  // [local experts, words, rows]
+  kRowMajor,     // [local experts, rows, words]
+  /// For one-byte scales, as Blackwell's GEMMs load them: [local experts, rows / 128 rounded up,
+  /// words, 32, 4]. Row r is at [r / 128, word, r % 32, r % 128 / 32].
+  kTiled,
 };
 
 /// Each token's experts, [tokens, topk]. -1 means none, and an id may repeat.

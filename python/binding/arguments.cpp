@@ -24,13 +24,6 @@ constexpr std::array kTopologies{"mesh"sv, "rails"sv};
   throw BadArgument(concat(name, " is ", text_of(nb::repr(value)), "; ", remedy));
 }
 
-template <typename Enumeration>
-std::optional<Enumeration> enumerator(const char* name, nb::handle value,
-                                      std::span<const std::string_view> choices) {
-  const std::optional<int> index = choice(name, value, choices);
-  return index ? std::optional(static_cast<Enumeration>(*index)) : std::nullopt;
-}
-
 std::optional<bool> flag(const char* name, nb::handle value) {
   if (value.is_none()) return std::nullopt;
   if (!nb::isinstance<nb::bool_>(value)) reject(name, value, "pass True or False");

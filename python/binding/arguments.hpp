@@ -39,6 +39,13 @@ std::optional<T> number_or_none(const runtime::Limit& limit, nb::handle value) {
 std::optional<int> choice(const char* name, nb::handle value,
                           std::span<const std::string_view> choices);
 
+template <typename Enumeration>
+std::optional<Enumeration> enumerator(const char* name, nb::handle value,
+                                      std::span<const std::string_view> choices) {
+  const std::optional<int> index = choice(name, value, choices);
+  return index ? std::optional(static_cast<Enumeration>(*index)) : std::nullopt;
+}
+
 /// A tensor, a list or tuple of up to two, or None.
 std::array<runtime::Object, 2> biases_of(nb::handle bias);
 

@@ -31,10 +31,28 @@ const Activities& activities() { return looked_up<Activities>(); }
 
 Order order_of(bool expert_major) { return expert_major ? Order::kExpertMajor : Order::kRankMajor; }
 
-Quantization quantization_of(handle fp8) {
-  static constexpr std::array kScales{"plain"sv, "power_of_two"sv, "ue8m0"sv};
-  // The names are in the order of the enumerators, which start with kNone.
-  return static_cast<Quantization>(choice("fp8", fp8, kScales).value_or(-1) + 1);
+Quantization quantization_of(handle format) {
+  static constexpr auto kNames = [] {  // The first row of the table is None's.
+    std::array<std::string_view, protocol::kFormatCount - 1> names;
+    for (std::size_t i = 0; i < names.size(); ++i) names[i] = protocol::kFormats[i + 1].name;
+    return names;
+  }();
+  return static_cast<Quantization>(choice("the format", format, kNames).value_or(-1) + 1);
+}
+
+std::optional<ScaleLayout> scale_layout_of(handle layout) {
+  static constexpr std::array kNames{"column_major"sv, "row_major"sv, "tiled"sv};
+  return enumerator<ScaleLayout>("the scale layout", layout, kNames);
+}
+
+std::optional<runtime::GateRequest> gate_of(handle gate) {
+  if (gate.is_none()) return std::nullopt;
+  expect_gate(gate);
+  const auto member = [&](int i) { return handle(PyTuple_GET_ITEM(gate.ptr(), i)); };
+  return runtime::GateRequest{member(0).ptr(),
+                              {nullptr, number<std::uint32_t>(runtime::kGateTargetLimit, member(1)),
+                               number_or_none<int>(runtime::kBlockRowsLimit, member(2)).value_or(0),
+                               number<int>(runtime::kGateSmsLimit, member(3))}};
 }
 
 Overflow overflow_of(handle overflow) {
@@ -59,15 +77,16 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
                     handle experts, handle launch, handle expert_major, handle alignment,
                     handle max_rows, handle token_in_rank, handle tokens_per_expert,
                     handle total_counts, bool counts, bool source_ends, bool backward,
-                    bool clear_spare_rows, handle fp8, handle column_major_scales,
-                    handle overflow) {
+                    bool clear_spare_rows, handle format, handle global_scale,
+                    handle column_major_scales, handle overflow) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     runtime::expect(!experts.is_none() && !(ids.is_none() && token_in_rank.is_none()),
                     "there is no routing; pass expert_ids and num_experts, or a handle");
     const auto result = runtime::dispatch(
         call,
         {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward,
-         clear_spare_rows, quantization_of(fp8), truth(column_major_scales)},
+         clear_spare_rows, quantization_of(format), truth(column_major_scales),
+         unless_none(global_scale)},
         {number<int>(runtime::kExpertsLimit, experts), order_of(truth(expert_major)),
          number<int>(runtime::kAlignmentLimit, alignment),
          number_or_none(runtime::kMaxRowsLimit, max_rows), unless_none(token_in_rank),
@@ -80,12 +99,13 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
 
 nb::object dispatch_again(Engine& engine, handle x, handle scales, handle routes, handle launch,
                           handle ids, handle weights, bool backward, bool clear_spare_rows,
-                          handle fp8, handle column_major_scales) {
+                          handle format, handle global_scale, handle column_major_scales) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     const auto rows = runtime::dispatch_again(
         call,
         {x.ptr(), unless_none(scales), unless_none(ids), unless_none(weights), backward,
-         clear_spare_rows, quantization_of(fp8), truth(column_major_scales)},
+         clear_spare_rows, quantization_of(format), truth(column_major_scales),
+         unless_none(global_scale)},
         read_handle(routes));
     return make_result(rows, routes, done(scope, launch));
   });
@@ -135,26 +155,29 @@ nb::object low_latency(Engine& engine, const Activity& activity, handle launch, 
 }
 
 nb::object low_latency_dispatch(Engine& engine, handle x, handle ids, handle experts,
-                                handle max_tokens, handle fp8, handle hook, handle launch,
-                                handle total_counts, handle waits) {
+                                handle max_tokens, handle format, handle hook, handle launch,
+                                handle total_counts, handle waits, handle global_scale,
+                                handle scale_layout, handle scales, handle token_scales) {
   const Activity& activity = activities().low_latency_dispatch;
   return low_latency(engine, activity, launch, hook, [&](const TensorCall& call) {
     return runtime::low_latency_dispatch(
         call, {x.ptr(), ids.ptr(), number<int>(runtime::kExpertsLimit, experts),
-               number<int>(runtime::kMaxTokensLimit, max_tokens), quantization_of(fp8),
-               unless_none(total_counts), unless_none(waits)});
+               number<int>(runtime::kMaxTokensLimit, max_tokens), quantization_of(format),
+               unless_none(total_counts), unless_none(waits), unless_none(global_scale),
+               scale_layout_of(scale_layout), unless_none(scales), unless_none(token_scales)});
   });
 }
 
 nb::object low_latency_combine(Engine& engine, handle x, handle routes, handle weights, handle ids,
-                               handle out, handle logfmt, handle hook, handle launch, handle waits,
-                               bool marks_incomplete) {
+                               handle out, handle format, handle hook, handle launch, handle waits,
+                               bool marks_incomplete, handle gate) {
   const Activity& activity = activities().low_latency_combine;
   return low_latency(engine, activity, launch, hook, [&](const TensorCall& call) {
-    return runtime::low_latency_combine(call,
-                                        {x.ptr(), weights.ptr(), unless_none(ids), unless_none(out),
-                                         unless_none(waits), truth(logfmt), marks_incomplete},
-                                        read_low_latency_handle(routes));
+    return runtime::low_latency_combine(
+        call,
+        {x.ptr(), weights.ptr(), unless_none(ids), unless_none(out), unless_none(waits),
+         quantization_of(format), marks_incomplete, gate_of(gate)},
+        read_low_latency_handle(routes));
   });
 }
 
@@ -195,6 +218,14 @@ nb::dict output_specs() {
   return specs;
 }
 
+/// For each format's name: the bits of a value, the channels of a group and the bytes of a scale.
+nb::dict formats() {
+  nb::dict all;
+  for (const protocol::Format& format : std::span(protocol::kFormats).subspan(1))
+    all[format.name] = nb::make_tuple(format.element_bits, format.group, format.stored_scale_bytes);
+  return all;
+}
+
 void bind_activities(nb::module_& module) {
   nb::class_<Activity>(module, "Activity")
       .def(
@@ -221,23 +252,24 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
            any("alignment") = 1, optional("max_rows"), optional("token_in_rank"),
            optional("tokens_per_expert"), optional("total_counts"), nb::arg("counts") = true,
            nb::arg("source_ends") = false, nb::arg("backward") = false,
-           nb::arg("clear_spare_rows") = false, optional("fp8"), any("column_major_scales") = false,
-           optional("overflow"))
+           nb::arg("clear_spare_rows") = false, optional("format"), optional("global_scale"),
+           any("column_major_scales") = false, optional("overflow"))
       .def("dispatch_again", dispatch_again, any("x"), any("scales"), any("routes"),
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),
-           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false, optional("fp8"),
-           any("column_major_scales") = false)
+           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false, optional("format"),
+           optional("global_scale"), any("column_major_scales") = false)
       .def("combine_backward", combine_backward, nb::arg("sums"), any("scales"), any("weights"),
            nb::arg("routes"), nb::arg("launch"), nb::arg("factors"), any("x"))
       .def("combine", combine, any("x"), any("routes"), any("weights"), any("bias"),
            optional("launch"), nb::kw_only(), optional("order_by"), nb::arg("backward") = false,
            optional("factors"), any("partial_sums") = true, nb::arg("node_sums") = true)
       .def("low_latency_dispatch", low_latency_dispatch, any("x"), any("ids"), any("experts"),
-           any("max_tokens"), optional("fp8"), any("hook") = false, optional("launch"),
-           optional("total_counts"), optional("waits"))
+           any("max_tokens"), optional("format"), any("hook") = false, optional("launch"),
+           optional("total_counts"), optional("waits"), optional("global_scale"),
+           optional("scale_layout"), optional("scales"), optional("token_scales"))
       .def("low_latency_combine", low_latency_combine, any("x"), any("routes"), any("weights"),
-           any("ids"), any("out"), any("logfmt"), any("hook"), optional("launch"),
-           optional("waits"), nb::arg("marks_incomplete") = false)
+           any("ids"), any("out"), any("format"), any("hook"), optional("launch"),
+           optional("waits"), nb::arg("marks_incomplete") = false, optional("gate"))
       .def("set_mask", set_mask, any("rank"), any("masked"))
       .def("clear_masks", clear_masks<&Communicator::clear_masks>)
       .def("rejoin", clear_masks<&Communicator::rejoin>)
@@ -248,6 +280,7 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
       });
   Hook::bind(module);
 
+  module.attr("FORMATS") = formats();
   module.attr("ROUTE_STEP") = runtime::kRouteStep;
   module.def("output_specs", output_specs);
   module.def("worst_case_rows", [](int ranks, std::int64_t max_tokens, int experts, int topk,

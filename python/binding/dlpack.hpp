@@ -36,7 +36,15 @@ struct ExchangeApi {
 
 inline runtime::DType dtype_of(const nb::dlpack::dtype& dtype) {
   using runtime::DType;
-  enum : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10, kE5M2 = 12 };
+  enum : std::uint8_t {
+    kInt = 0,
+    kUInt = 1,
+    kFloat = 2,
+    kBFloat = 4,
+    kBool = 6,
+    kE4M3 = 10,
+    kE5M2 = 12
+  };
   const auto is = [&](int code, int bits) { return dtype.code == code && dtype.bits == bits; };
   if (is(kBFloat, 16)) return DType::kBFloat16;
   if (is(kFloat, 16)) return DType::kFloat16;
@@ -45,6 +53,8 @@ inline runtime::DType dtype_of(const nb::dlpack::dtype& dtype) {
   if (is(kE5M2, 8)) return DType::kFloat8E5M2;
   if (is(kInt, 32)) return DType::kInt32;
   if (is(kInt, 64)) return DType::kInt64;
+  if (is(kUInt, 8)) return DType::kUInt8;
+  if (is(kUInt, 32)) return DType::kUInt32;
   return is(kBool, 8) ? DType::kBool : DType::kOther;
 }
 

@@ -16,6 +16,7 @@ struct Classes {
 
   nb::handle routes = find("Routes");
   nb::handle handle = find("Handle");
+  nb::handle gate = find("Gate");
   nb::handle layout = find("Layout");
   nb::handle dispatched = find("Dispatched");
   nb::handle combined = find("Combined");
@@ -67,6 +68,11 @@ runtime::LowLatencyTensorHandle read_low_latency_handle(nb::handle handle) {
   return {nb::getattr(handle, "_memory"_name).ptr(), member(handle, "_tokens"_name),
           member(handle, "_max_tokens"_name), member(handle, "_experts"_name),
           member(handle, "_topk"_name)};
+}
+
+void expect_gate(nb::handle gate) {
+  if (nb::isinstance(gate, classes().gate)) return;
+  throw BadArgument(concat("the gate is a ", type_name_of(gate), "; pass a shuttle_ep.Gate"));
 }
 
 nb::object make_result(const runtime::LayoutResult& result, nb::handle done) {
@@ -126,6 +132,7 @@ nb::object make_result(const runtime::LowLatencyDispatchResult& result, nb::hand
   return make(classes().low_latency_dispatched,
               {{"x"_name, object_of(result.x)},
                {"scales"_name, object_of(result.scales)},
+               {"token_scales"_name, object_of(result.token_scales)},
                {"counts"_name, object_of(result.counts)},
                {"source_tokens"_name, object_of(result.source_tokens)},
                {"runs"_name, object_of(result.runs)},

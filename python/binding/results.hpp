@@ -11,6 +11,8 @@ namespace shuttle::binding {
 /// The tensors stay the handle's.
 runtime::TensorHandle read_handle(nb::handle handle);
 runtime::LowLatencyTensorHandle read_low_latency_handle(nb::handle handle);
+/// Throws unless it is a `shuttle_ep.Gate`.
+void expect_gate(nb::handle gate);
 
 // `done` is the event to wait for, and `hook` the receive that is left. Either may be None.
 nb::object make_result(const runtime::LayoutResult& result, nb::handle done);

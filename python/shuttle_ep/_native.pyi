@@ -7,6 +7,7 @@ from torch import Tensor
 from shuttle_ep._results import (
     Combined,
     Dispatched,
+    Gate,
     Layout,
     LowLatencyCombined,
     LowLatencyDispatched,
@@ -25,6 +26,7 @@ MAX_TOPK: int
 MAX_RANKS: int
 MAX_ALIGNMENT: int
 SMALL_BYTES: int  # A GPU's heap holds no tensor of this size or less.
+FORMATS: dict[str, tuple[int, int, int]]  # A value's bits, a group's channels, a scale's bytes.
 ROUTE_STEP: int  # A handle's memory has room for a multiple of this many tokens.
 
 def find_ranks_per_node(rank: int, ranks: int, all_gather: Callable[[bytes], bytes], /) -> int: ...
@@ -151,7 +153,8 @@ class Engine:
         source_ends: bool = False,
         backward: bool = False,
         clear_spare_rows: bool = False,
-        fp8: str | None = None,
+        format: str | None = None,
+        global_scale: Tensor | None = None,
         column_major_scales: bool = False,
         overflow: str = "error",
     ) -> Dispatched: ...
@@ -166,7 +169,8 @@ class Engine:
         weights: Tensor | None = None,
         backward: bool = False,
         clear_spare_rows: bool = False,
-        fp8: str | None = None,
+        format: str | None = None,
+        global_scale: Tensor | None = None,
         column_major_scales: bool = False,
     ) -> Dispatched: ...
     def combine_backward(
@@ -199,11 +203,15 @@ class Engine:
         ids: Tensor,
         experts: int,
         max_tokens: int,
-        fp8: str | None = None,
+        format: str | None = None,
         hook: bool = False,
         launch: _Launch = None,
         total_counts: Tensor | None = None,
         waits: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        scale_layout: str | None = None,
+        scales: Tensor | None = None,
+        token_scales: Tensor | None = None,
     ) -> LowLatencyDispatched: ...
     def low_latency_combine(
         self,
@@ -212,11 +220,12 @@ class Engine:
         weights: Tensor,
         ids: Tensor | None,
         out: Tensor | None,
-        logfmt: bool,
+        format: str | None,
         hook: bool,
         launch: _Launch = None,
         waits: Tensor | None = None,
         marks_incomplete: bool = False,
+        gate: Gate | None = None,
     ) -> LowLatencyCombined: ...
     def set_mask(self, rank: int, masked: bool) -> None: ...
     def clear_masks(self) -> None: ...

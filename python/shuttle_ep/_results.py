@@ -5,6 +5,7 @@ The native module fills in each field itself, without `__init__`; see binding/re
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -116,6 +117,27 @@ class LowLatencyHandle:
     _local_experts: int
 
 
+class Gate(NamedTuple):
+    """Lets a low-latency combine start while another stream's kernel still writes its input.
+
+    That kernel adds to a counter, with release order, after it has written rows. A row is read only
+    once its counter equals `target`. The caller zeroes the counters; the combine never writes them.
+
+    Attributes:
+        counters: int32 or uint32, with one dimension.
+        target: The value that a counter ends with.
+        block_rows: By default local expert e has counter e, and all are awaited. With this, its
+            rows from b * block_rows have counter e * ceil(ranks * max_tokens / block_rows) + b,
+            which is awaited if there are any.
+        sms: The most SMs that the send takes until all counters have come.
+    """
+
+    counters: Tensor
+    target: int
+    block_rows: int | None = None
+    sms: int = 3
+
+
 class _LowLatencyResult(_Result):
     __slots__ = ()
     _hook: Callable[[], None] | None
@@ -138,6 +160,7 @@ class LowLatencyDispatched(_LowLatencyResult):
     handle: LowLatencyHandle
     done: torch.cuda.Event | None
     _hook: Callable[[], None] | None
+    token_scales: Tensor | None = None  # float32 [local experts, ranks * max_tokens], if sent.
 
 
 @dataclass(slots=True, eq=False)

@@ -16,8 +16,9 @@ ANY = -1  # A dimension of any size.
 ID_TYPES = (torch.int32, torch.int64)
 SUM_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 WEIGHT_TYPES = (torch.float32,)
+_FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # In the order of the native module's DType.
-DTYPES = (*SUM_TYPES, torch.float8_e4m3fn, torch.float8_e5m2, *ID_TYPES, torch.bool)
+DTYPES = (*SUM_TYPES, *_FP8_TYPES, *ID_TYPES, torch.bool, torch.uint8, torch.uint32)
 
 _C: Any = torch._C
 # `torch.empty_strided` on the current device, but never filled, even in deterministic mode.

@@ -7,6 +7,7 @@
 #include "protocol/low_latency/combine_send.hpp"
 #include "protocol/low_latency/dispatch_receive.hpp"
 #include "protocol/low_latency/dispatch_send.hpp"
+#include "protocol/low_latency/gated_send.hpp"
 #include "protocol/low_latency/membership.hpp"
 #include "protocol/sync/connect_check.hpp"
 #include "protocol/sync/mask_changes.hpp"
@@ -31,6 +32,8 @@ template <typename A, template <Variant> typename S = NoScratch, Moves kM = Move
 struct Stage {
   using Args = A;
   static constexpr Moves kMoves = kM;
+  /// Whether it has the variant `Unmasked` for that format.
+  static constexpr bool specialises(const Format& /*format*/) { return false; }
   template <Variant V>
   using Context = protocol::Context<V>;
   template <Variant V>
@@ -72,19 +75,31 @@ struct Membership : Stage<low_latency::MembershipArgs> {
 };
 struct DispatchSend
     : Stage<low_latency::DispatchArgs, low_latency::DispatchSendScratch, Moves::kLowLatencyRows> {
+  static constexpr bool specialises(const Format& format) { return format.in_dispatch; }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_dispatch_send(all...); }
 };
 struct DispatchReceive : Stage<low_latency::DispatchArgs, low_latency::DispatchReceiveScratch,
                                Moves::kLowLatencyRows> {
+  // It only copies, so that one serves every format.
+  static constexpr bool specialises(const Format& format) {
+    return format.id == Quantization::kNone;
+  }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_dispatch_receive(all...); }
 };
-struct CombineSend : Stage<low_latency::CombineArgs, NoScratch, Moves::kLowLatencyRows> {
+struct ReturnsRows : Stage<low_latency::CombineArgs, NoScratch, Moves::kLowLatencyRows> {
   template <Variant V>
   using Scratch = low_latency::CombineSendScratch;
+};
+struct GatedSend : ReturnsRows {
+  SHUTTLE_HD static void run(auto&&... all) { low_latency::run_gated_send(all...); }
+};
+struct CombineSend : ReturnsRows {
+  static constexpr bool specialises(const Format& format) { return format.in_combine; }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_combine_send(all...); }
 };
 struct CombineReceive
     : Stage<low_latency::CombineArgs, low_latency::CombineReceiveScratch, Moves::kLowLatencyRows> {
+  static constexpr bool specialises(const Format& format) { return format.in_combine; }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_combine_receive(all...); }
 };
 
@@ -150,17 +165,17 @@ void for_each(const GroupContext& context, const throughput::CombineArgs& args, 
   }
 }
 
-/// The halves of a low-latency call that `args` asks for. With masks, a membership stage comes
-/// before each.
-void for_each_half(const GroupContext& context, const auto& args, auto run, auto send,
-                   Work send_work, auto receive, std::int64_t receive_items) {
+/// The halves of a low-latency call that `args` asks for; `send()` runs the first's stages. With
+/// masks, a membership stage comes before each.
+void for_each_half(const GroupContext& context, const auto& args, auto run, auto send, auto receive,
+                   std::int64_t receive_items) {
   const auto update_membership = [&](bool before_send) {
     if (context.masks)
       run(Membership{}, low_latency::MembershipArgs{args, before_send}, OneBlock{});
   };
   if (args.send) {
     update_membership(/*before_send=*/true);
-    run(send, args, send_work);
+    send();
   }
   if (args.receive) {
     update_membership(/*before_send=*/false);
@@ -173,15 +188,18 @@ void for_each(const GroupContext& context, const low_latency::DispatchArgs& args
   const std::int64_t bytes = std::int64_t{args.routes.tokens} * args.row_bytes;
   const std::int64_t index_block = bytes > kBlockBytes ? kBlockBytes : 0;
   const std::int64_t pieces = std::int64_t{args.routes.max_rows} * args.row_split.count;
-  for_each_half(context, args, run, DispatchSend{}, Work{bytes + index_block, kBlockBytes},
-                DispatchReceive{}, pieces);
+  const auto send = [&] { run(DispatchSend{}, args, Work{bytes + index_block, kBlockBytes}); };
+  for_each_half(context, args, run, send, DispatchReceive{}, pieces);
 }
 
 void for_each(const GroupContext& context, const low_latency::CombineArgs& args, auto run) {
   const std::int64_t pieces = std::int64_t{args.routes.max_rows} * args.split.count;
   const std::int64_t parts = max(args.row_bytes / kVectorBytes / low_latency::kMinPartVectors, 1);
-  for_each_half(context, args, run, CombineSend{}, Work{pieces}, CombineReceive{},
-                args.routes.tokens * parts);
+  const auto send = [&] {
+    if (args.gate.sms > 0) run(GatedSend{}, args, Work{args.gate.sms});
+    run(CombineSend{}, args, Work{pieces});
+  };
+  for_each_half(context, args, run, send, CombineReceive{}, args.routes.tokens * parts);
 }
 
 void for_each(const GroupContext& /*context*/, const RefuseArgs& args, auto run) {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <span>
 
-#include "backend/cpu/quantise.hpp"
+#include "backend/cpu/encode.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/low_latency/mover.hpp"
 
@@ -15,7 +15,7 @@ class LowLatencyMover {
   using PacketLayout = protocol::low_latency::PacketLayout;
 
  public:
-  void fetch(const std::byte* from, int bytes, bool /*quantised*/) {
+  void fetch(const std::byte* from, int bytes, bool /*encoded*/) {
     fetched_ = from;
     bytes_ = bytes;
   }
@@ -25,16 +25,18 @@ class LowLatencyMover {
     for (int i = 0; i < count; ++i) store(to(i) + offset, fetched_, bytes_);
   }
 
-  template <typename To>
-  void scatter_fp8(int count, To to, PacketLayout packet_layout, int offset, int scales_offset,
-                   bool power_of_two) const {
-    std::array<std::uint8_t, kMaxChannels> values;
-    std::array<float, kMaxChannels / kGroupChannels> scales;
-    const int groups = bytes_ / 2 / kGroupChannels;
-    quantise(fetched_, groups, power_of_two, values.data(), scales.data());
+  template <protocol::Codec C, typename To>
+  void scatter_encoded(C /*codec*/, float global_scale, int count, To to,
+                       PacketLayout packet_layout, int offset, int scales_offset) const {
+    std::array<std::byte, protocol::value_bytes<C>(kMaxChannels)> values;
+    std::array<std::byte, protocol::scale_bytes<C>(kMaxChannels)> scales;
+    const int channels = bytes_ / 2;
+    encode(C::kId, global_scale, fetched_, channels, values.data(), scales.data());
     for (int i = 0; i < count; ++i) {
-      write(to(i), packet_layout, offset, std::as_bytes(std::span(values).first(bytes_ / 2)));
-      write(to(i), packet_layout, scales_offset, std::as_bytes(std::span(scales).first(groups)));
+      write(to(i), packet_layout, offset,
+            std::span(values).first(protocol::value_bytes<C>(channels)));
+      write(to(i), packet_layout, scales_offset,
+            std::span(scales).first(protocol::scale_bytes<C>(channels)));
     }
   }
 
@@ -77,8 +79,7 @@ class LowLatencyMover {
                            });
   }
 
-  static constexpr int kGroupChannels = protocol::kGroupChannels;
-  static constexpr int kMaxChannels = protocol::low_latency::kMaxPieceBytes / 2;
+  static constexpr int kMaxChannels = protocol::low_latency::kCopyPieceBytes / 2;
 
   const std::byte* fetched_ = nullptr;
   int bytes_ = 0;

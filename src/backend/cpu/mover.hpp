@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "backend/cpu/quantise.hpp"
+#include "backend/cpu/encode.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/throughput/mover.hpp"
 
@@ -28,12 +28,12 @@ class Mover {
     }
   }
 
-  template <typename To>
-  void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
-                   std::byte* scales) {
-    quantise_piece(kind, from, bytes, quantised_.data(), scales);
+  template <protocol::Codec C, typename To>
+  void fan_out_encoded(C /*codec*/, float global_scale, const std::byte* from, int channels,
+                       int count, To to, std::byte* scales) {
+    encode(C::kId, global_scale, from, channels, encoded_.data(), scales);
     fan_out(
-        1, bytes, [&](int /*only*/) { return quantised_.data(); }, count,
+        1, protocol::value_bytes<C>(channels), [&](int /*only*/) { return encoded_.data(); }, count,
         [&](int /*only*/, int k) { return to(k); });
   }
 
@@ -54,7 +54,7 @@ class Mover {
 
  private:
   Summer summer_;
-  std::array<std::byte, protocol::kPieceBytes> quantised_;
+  std::array<std::byte, protocol::kPieceBytes> encoded_;
 };
 #endif
 static_assert(protocol::throughput::Mover<Mover>);

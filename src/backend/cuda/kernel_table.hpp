@@ -22,8 +22,9 @@ enum class Pdl : std::uint8_t {
   kInStage,  // The stage calls `pdl_wait` and `pdl_launch_dependents`, and so may share an SM.
 };
 
-/// Every stage has a kernel for OneNode and one for AcrossNodes. One that moves low-latency rows
-/// has a third, for OneNodeWithoutMasks. Its shared memory is the stage's scratch, and its movers'.
+/// Every stage has a kernel for OneNode and one for AcrossNodes. It has another
+/// for each format that it `specialises`. Its shared memory is the stage's scratch, and its
+/// movers'.
 template <typename Stage>
 struct Row {
   int threads = 0;  // With throughput rows, `threads_of` decides.
@@ -51,6 +52,7 @@ inline constexpr std::tuple kKernelTable{
     low_latency_row<stage::Membership>(0),
     low_latency_row<stage::DispatchSend>(protocol::low_latency::kMaxPieceBytes),
     low_latency_row<stage::DispatchReceive>(protocol::low_latency::kCopyPieceBytes),
+    low_latency_row<stage::GatedSend>(protocol::low_latency::kCopyPieceBytes),
     low_latency_row<stage::CombineSend>(protocol::low_latency::kCopyPieceBytes),
     low_latency_row<stage::CombineReceive>(protocol::low_latency::kMaxPieceBytes),
     Row<stage::Refuse>{.threads = 32},

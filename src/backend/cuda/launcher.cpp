@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace shuttle::cuda_backend {
 namespace {
 
 using protocol::AcrossNodes;
 using protocol::OneNode;
-using protocol::OneNodeWithoutMasks;
+using protocol::Unmasked;
 using transport::driver;
 using transport::require;
 
@@ -53,31 +54,55 @@ Kernel configure(CUfunction function, std::size_t shared_bytes, CopyPath path) {
 }
 
 template <typename Stage>
-EntryPoint one_node_entry_point(CopyPath path, bool masks) {
+EntryPoint general_entry_point(CopyPath path) {
   if constexpr (Stage::kMoves == stage::Moves::kThroughputRows) {
     if (path == CopyPath::kTma) return entry_point<Stage, OneNode, CopyPath::kTma>();
-  } else if constexpr (Stage::kMoves == stage::Moves::kLowLatencyRows) {
-    if (!masks) return entry_point<Stage, OneNodeWithoutMasks>();
   }
   return entry_point<Stage, OneNode>();
 }
 
+/// For a format that the stage does not specialise, it is that for unquantised rows, if any.
+template <typename Stage, std::size_t kRow = 0>
+EntryPoint unmasked_entry_point(CopyPath path) {
+  constexpr const protocol::Format& kFormat = protocol::kFormats[kRow];
+  if constexpr (Stage::specialises(kFormat)) {
+    return entry_point<Stage, Unmasked<kFormat.id>>();
+  } else if constexpr (kRow > 0) {
+    return unmasked_entry_point<Stage>(path);
+  } else {
+    return general_entry_point<Stage>(path);
+  }
+}
+
 template <typename Stage>
 void load_for_one_node(Loaded<Stage>& loaded, CopyPath path) {
-  const auto load = [&](bool masks) {
-    const EntryPoint entry = one_node_entry_point<Stage>(path, masks);
+  const auto load = [&](const EntryPoint& entry) {
     return configure<Stage, OneNode>(load_function(entry), entry.shared_bytes, path);
   };
-  loaded = {.with_masks = load(true), .without_masks = load(false)};
+  loaded.general = load(general_entry_point<Stage>(path));
+  loaded.unmasked.fill(loaded.general);
+  if constexpr (Stage::specialises(protocol::kFormats[0])) {
+    loaded.unmasked = [&]<std::size_t... kRows>(std::index_sequence<kRows...>) {
+      return std::array{load(unmasked_entry_point<Stage, kRows>(path))...};
+    }(std::make_index_sequence<protocol::kFormatCount>{});
+  }
 }
 
 template <typename Stage>
 void load_across_nodes(Loaded<Stage>& loaded, CopyPath path, GpuInterface& gpu) {
-  const EntryPoint entry = one_node_entry_point<Stage>(path, /*masks=*/false);
+  const EntryPoint entry = unmasked_entry_point<Stage>(path);
   // Its scratch is larger than on one node, and it takes a whole SM in any case.
   const std::size_t shared_bytes = entry.shared_bytes > 0 ? max_shared_bytes(path) : 0;
-  const Kernel kernel = configure<Stage, AcrossNodes>(gpu.kernel(entry.name), shared_bytes, path);
-  loaded = {kernel, kernel};
+  loaded.general = configure<Stage, AcrossNodes>(gpu.kernel(entry.name), shared_bytes, path);
+  loaded.unmasked.fill(loaded.general);
+}
+
+template <typename Stage>
+const Kernel& choose(const Loaded<Stage>& loaded, bool masks, const typename Stage::Args& args) {
+  if constexpr (Stage::kMoves == stage::Moves::kLowLatencyRows) {
+    if (!masks) return loaded.unmasked[static_cast<std::size_t>(args.encoding.format)];
+  }
+  return loaded.general;
 }
 
 int blocks_for(stage::OneBlock /*work*/, int /*max_blocks*/, int /*sms*/) { return 1; }
@@ -128,14 +153,14 @@ void Launcher::launch(const protocol::GroupContext& context, const backend::Task
     const auto& loaded = std::get<Loaded<Stage>>(kernels_);
     const auto launch_with = [&](auto given) {
       given.captured = where.captured;
-      launch_kernel(context.masks ? loaded.with_masks : loaded.without_masks,
-                    blocks_for(work, max_blocks, sms_), where.stream, &given, &args);
+      launch_kernel(choose(loaded, context.masks, args), blocks_for(work, max_blocks, sms_),
+                    where.stream, &given, &args);
     };
     if (spans_nodes_) {
       launch_with(Stage::template Context<AcrossNodes>::of(context));
-    } else {  // Masks change a context's code, and not its members.
+    } else {  // These variants change a context's code, and not its members.
       static_assert(sizeof(protocol::Context<OneNode>) ==
-                    sizeof(protocol::Context<OneNodeWithoutMasks>));
+                    sizeof(protocol::Context<Unmasked<Quantization::kNone>>));
       launch_with(Stage::template Context<OneNode>::of(context));
     }
   };

@@ -1,6 +1,7 @@
 // The kernels of one communicator, loaded and ready to launch.
 #pragma once
 
+#include <array>
 #include <tuple>
 
 #include "backend/cuda/gpu_interface.hpp"
@@ -17,11 +18,11 @@ struct Kernel {
   bool uses_pdl;
 };
 
-/// A stage's kernels. The two are the same unless it has a variant without masks.
+/// A stage's kernels. All are the same unless it `specialises`.
 template <typename Stage>
 struct Loaded {
-  Kernel with_masks;
-  Kernel without_masks;
+  Kernel general;
+  std::array<Kernel, protocol::kFormatCount> unmasked;  // By format.
 };
 
 /// The device must be current in every method.

@@ -119,6 +119,12 @@ struct Counter {
   }
 };
 
+/// Acquires a counter that the caller's own kernel, copy or thread raises with release order.
+SHUTTLE_HD std::uint32_t load_callers_counter(const std::uint32_t& word) {
+  return SystemRef<std::uint32_t>(const_cast<std::uint32_t&>(word))
+      .load(order::memory_order_acquire);
+}
+
 /// Orders all of this thread's accesses before it with all after it, as every rank sees them.
 SHUTTLE_HD void full_fence() {
 #ifdef __CUDA_ARCH__

@@ -43,6 +43,16 @@ struct BFloat16 {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     return static_cast<Stored>(select((bits & ~kSign) > kInfinity, 0x7fff, round_off(bits, 16)));
   }
+  /// The first is in the low bits. A GPU converts both with one instruction.
+  SHUTTLE_HD static std::uint32_t narrow(float first, float second) {
+#ifdef __CUDA_ARCH__
+    std::uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+#else
+    return narrow(first) | std::uint32_t{narrow(second)} << 16U;
+#endif
+  }
 };
 
 }  // namespace shuttle::protocol

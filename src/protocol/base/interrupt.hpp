@@ -5,6 +5,8 @@
 #include <functional>
 #include <utility>
 
+#include "protocol/base/platform.hpp"
+
 namespace shuttle::protocol {
 
 /// While one lives, the long waits of its thread call `callback`.
@@ -24,5 +26,12 @@ class Interruptible {
   static inline thread_local const std::function<void()>* current_ = nullptr;
   const std::function<void()>* before_;
 };
+
+/// A GPU's thread has no callback.
+SHUTTLE_HD void poll_interrupt() {
+#ifndef __CUDA_ARCH__
+  Interruptible::poll();
+#endif
+}
 
 }  // namespace shuttle::protocol

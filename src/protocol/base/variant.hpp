@@ -6,6 +6,7 @@
 #include <concepts>
 
 #include "protocol/base/limits.hpp"
+#include "protocol/base/platform.hpp"
 
 namespace shuttle::protocol {
 
@@ -17,6 +18,9 @@ struct AnyGroup {
   // What a block's scratch memory must have room for.
   static constexpr int kRanks = kMaxRanks;
   static constexpr int kNodes = kMaxNodes;
+
+  /// The format in which a call encodes its rows, given the one in its arguments.
+  SHUTTLE_HD static constexpr Quantization format(Quantization given) { return given; }
 };
 
 struct AcrossNodes : AnyGroup {
@@ -29,9 +33,12 @@ struct OneNode : AnyGroup {
   static constexpr int kNodes = 1;
 };
 
-/// For the low-latency kernels, so that a communicator without masks does not pay for them.
-struct OneNodeWithoutMasks : OneNode {
+/// For the low-latency kernels, so that a call pays neither for masks nor for other formats.
+template <Quantization kFormat>
+struct Unmasked : OneNode {
   static constexpr bool kMayMask = false;
+
+  SHUTTLE_HD static constexpr Quantization format(Quantization /*given*/) { return kFormat; }
 };
 
 template <typename T>

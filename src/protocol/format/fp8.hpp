@@ -1,48 +1,56 @@
-// The FP8 scale of a group of channels. Both back ends use this, so they give the same bits.
+// FP8: E4M3 values with a scale for each 128 channels, by one of three rules.
 #pragma once
 
 #include <bit>
-#include <cstddef>
 #include <cstdint>
 
-#include "protocol/base/vector_access.hpp"
-#include "shuttle/types.hpp"
+#include "protocol/format/codec.hpp"
+#include "protocol/format/e4m3.hpp"
 
 namespace shuttle::protocol {
 
-inline constexpr int kGroupChannels = 128;
-
-struct Scale {
-  float stored;
-  float multiplier;
+struct Fp8Groups {
+  using Element = E4M3;
+  static constexpr int kGroup = 128;
+  static constexpr bool kSeesNan = false;
 };
 
-/// The biased exponent of a positive number.
-SHUTTLE_HD std::uint32_t exponent_of(std::uint32_t bits) { return bits >> 23U; }
+/// The scale takes the group's largest magnitude to E4M3's largest.
+template <>
+struct CodecOf<Quantization::kPlain> : Fp8Groups {
+  static constexpr Quantization kId = Quantization::kPlain;
+  using Stored = float;
 
-/// `largest` is the group's largest magnitude that is not NaN.
-SHUTTLE_HD Scale scale_for(float largest, bool power_of_two) {
-  constexpr float kLargestE4M3 = 448;
-  const float bound = max(1e-4F, largest);
-  const float scale = bound * (1 / kLargestE4M3);
-  if (!power_of_two) return {scale, kLargestE4M3 / bound};
-  const std::uint32_t exponent = exponent_of(std::bit_cast<std::uint32_t>(scale) + 0x7f'ffff);
-  const std::uint32_t inverse = exponent < 255 ? 254 - exponent : 0;  // 1 / infinity is zero.
-  return {std::bit_cast<float>(exponent << 23U), std::bit_cast<float>(inverse << 23U)};
-}
-
-/// The bytes of a row's scales, which are whole 32-bit words.
-SHUTTLE_HD constexpr std::int64_t scale_bytes_of(Quantization kind, std::int64_t channels) {
-  const auto groups = ceil_div<std::int64_t>(channels, kGroupChannels);
-  return kind == Quantization::kUe8m0 ? round_up<std::int64_t>(groups, 4) : 4 * groups;
-}
-
-SHUTTLE_HD void store_scale(Quantization kind, std::byte* scales, int group, float scale) {
-  if (kind == Quantization::kUe8m0) {
-    scales[group] = static_cast<std::byte>(exponent_of(std::bit_cast<std::uint32_t>(scale)));
-  } else {
-    store_whole(scales + std::ptrdiff_t{4} * group, scale);
+  SHUTTLE_HD static Scale<Stored> scale(float largest, float /*global_scale*/) {
+    const float bound = max(1e-4F, largest);
+    return {bound * (1 / E4M3::kLargest), E4M3::kLargest / bound};
   }
-}
+};
+
+/// That, rounded up to a power of two, and stored as its biased exponent.
+template <>
+struct CodecOf<Quantization::kUe8m0> : Fp8Groups {
+  static constexpr Quantization kId = Quantization::kUe8m0;
+  using Stored = std::uint8_t;
+
+  SHUTTLE_HD static Scale<Stored> scale(float largest, float global_scale) {
+    const float plain = CodecOf<Quantization::kPlain>::scale(largest, global_scale).stored;
+    const std::uint32_t exponent = (std::bit_cast<std::uint32_t>(plain) + 0x7f'ffff) >> 23U;
+    const std::uint32_t inverse = exponent < 255 ? 254 - exponent : 0;  // 1 / infinity is zero.
+    return {static_cast<Stored>(exponent), std::bit_cast<float>(inverse << 23U)};
+  }
+};
+
+/// The same power of two, stored as a float.
+template <>
+struct CodecOf<Quantization::kPowerOfTwo> : Fp8Groups {
+  static constexpr Quantization kId = Quantization::kPowerOfTwo;
+  using Stored = float;
+
+  SHUTTLE_HD static Scale<Stored> scale(float largest, float global_scale) {
+    const auto [exponent, multiplier] = CodecOf<Quantization::kUe8m0>::scale(largest, global_scale);
+    return {std::bit_cast<float>(std::uint32_t{exponent} << 23U), multiplier};
+  }
+};
 
 }  // namespace shuttle::protocol

@@ -9,6 +9,8 @@
 
 namespace shuttle::protocol::logfmt {
 
+inline constexpr int kGroupChannels = 128;
+
 /// The least and the largest magnitude. As integers they keep their order, with NaN above all.
 struct alignas(4) Bounds {
   BFloat16::Stored least;

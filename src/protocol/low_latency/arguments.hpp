@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/format/scale_layout.hpp"
 #include "protocol/low_latency/mover.hpp"
 #include "protocol/low_latency/routes.hpp"
 #include "shuttle/types.hpp"
@@ -18,6 +19,7 @@ struct CommonArgs {
   FastDivisor by_topk;
   int hidden;
   int row_bytes;  // Of `x`.
+  Encoding encoding;
   const std::byte* x;
   IdArray<const void> ids;
   std::byte* x_out;
@@ -29,43 +31,54 @@ struct CommonArgs {
   bool receive;
 };
 
+/// In a slot a row's values are followed by the words of its scales, and then by its token's scale.
 struct DispatchArgs : CommonArgs {
-  Quantization quantization;
-  int data_bytes;  // Of a row of the output. On the wire, its FP32 scales follow.
-  int groups;      // Of channels with a scale; 0 without quantisation.
+  int data_bytes;                // Of a row's values, in a slot and in the output.
+  int scale_words;               // 0 if they are not quantised.
+  int extra_words;               // Those and the token's scale, if there is one.
+  std::uint32_t last_word_mask;  // The bytes of the last word that hold scales.
   DispatchStaging staging;
   std::array<RowSplit, kMaxSteps> token_splits;  // With pieces of one step, of two, and so on.
   RowSplit row_split;
 
+  // What the caller has quantised, or null. The words from `first_given` on come from these.
+  const std::uint32_t* scales;
+  const std::uint32_t* token_scales;
+  int first_given;
+
+  ScaleIndex scale_index;
   std::uint32_t* scales_out;
+  std::uint32_t* token_scales_out;
   std::int32_t* counts;
   std::int32_t* source_tokens;
   std::int64_t* runs;
   std::int32_t* total_counts;
 
-  [[nodiscard]] SHUTTLE_HD int wire_bytes() const { return data_bytes + 4 * groups; }
-  [[nodiscard]] SHUTTLE_HD int scale_columns() const {
-    return quantization == Quantization::kUe8m0 ? ceil_div(groups, 4) : groups;
-  }
+  [[nodiscard]] int wire_bytes() const { return data_bytes + kScaleWordBytes * extra_words; }
+};
+
+/// As the public `Gate`.
+struct GateArgs {
+  const std::uint32_t* counters;
+  std::uint32_t target;
+  bool by_expert;          // An expert's counter is then awaited even if it has no rows.
+  FastDivisor block_rows;  // By expert, the capacity.
+  FastDivisor by_capacity;
+  int blocks;  // Of one expert.
+  int sms;     // 0 without a gate.
 };
 
 struct CombineArgs : CommonArgs {
   Type type;
-  // If not, rows travel in LogFMT. The flag has this sense because the compiler puts the true
-  // branch first, so the usual case has no jump to instructions that are yet to be fetched.
-  bool verbatim;
   std::int64_t row_stride;  // In bytes.
   CombineStaging staging;
   RowSplit split;
+  int sent_extent;  // The offset in its slot at which a row's put ends.
   int send_buffer_slots;
+  const Return* to_send;  // The handle's `returns` or, with a gate, its `unsent`.
   const float* weights;
   bool* incomplete;
-
-  /// The offset in its slot at which a row's put ends.
-  [[nodiscard]] SHUTTLE_HD int sent_extent() const {
-    return packet_layout.extent(row_bytes + (verbatim ? 0 : CombineStaging::bounds_bytes(hidden)),
-                                kVectorBytes);
-  }
+  GateArgs gate;
 };
 
 }  // namespace shuttle::protocol::low_latency

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "protocol/low_latency/fp8_sum.hpp"
 #include "protocol/low_latency/logfmt.hpp"
 #include "protocol/low_latency/receive.hpp"
 
@@ -49,7 +50,7 @@ class WeightedReducer {
   /// land late, on top of a later call's row.
   [[nodiscard]] SHUTTLE_HD bool await_packets(const Receive<V>& receive) const {
     const Routes& routes = args_.routes;
-    const int packets = args_.sent_extent() / kPacketBytes;
+    const int packets = args_.sent_extent / kPacketBytes;
     SpinWait spin_wait;
     bool arrived = true;
     for (const int i : strided(block_, ceil_div(routes.tokens << halvings_, block_.count()) *
@@ -76,8 +77,11 @@ class WeightedReducer {
                                  one.first_vector,
                                  one.last_vector,
                                  args_.packet_layout.in<V>()};
-      if (args_.verbatim) {
+      const Quantization format = V::format(args_.encoding.format);
+      if (format == Quantization::kNone) {
         mover_.weighted_sum(args_.type, summands, output(one));
+      } else if (format != Quantization::kLogFmt) {
+        fp8_weighted_sum(block_, args_.hidden, summands, output(one));
       } else {
         logfmt::weighted_sum(block_, logfmt::Wire(args_.hidden, args_.packet_layout.in<V>()),
                              summands, output(one));

@@ -135,7 +135,7 @@ class Packer {
         if (args_.runs != nullptr) args_.runs[expert * context_.ranks + source] = packed_run;
         rows += run;
       }
-      args_.counts[expert] = rows;
+      args_.counts[expert] = args_.routes.counts[expert] = rows;
       if (args_.total_counts != nullptr) args_.total_counts[expert] += rows;
     }
     for (const int source : strided(warp, received && context_.masking() ? context_.ranks : 0)) {
@@ -210,9 +210,9 @@ class Packer {
     if (args_.source_tokens != nullptr) args_.source_tokens[row] = entry.token;
   }
 
-  /// A thread takes four groups' scales at a time, of which the last may lie past the row's end.
+  /// A thread takes four words at a time, of which the last may lie past the row's end.
   [[nodiscard]] SHUTTLE_HD Vector load_scales(const std::byte* slot, int quad) const {
-    return 4 * quad < args_.groups
+    return 4 * quad < args_.extra_words
                ? Vector::load(slot + in_packets(args_.data_bytes + quad * kVectorBytes))
                : Vector{};
   }
@@ -220,20 +220,18 @@ class Packer {
   /// `held` is this thread's first four.
   SHUTTLE_HD void copy_scales(const std::byte* slot, Vector held, int expert, int packed) const {
     const auto warp = block_.warp();
-    const std::int64_t column = args_.routes.capacity();
-    const bool as_exponents = args_.quantization == Quantization::kUe8m0;
-    for (const int quad : strided(warp, ceil_div(args_.groups, 4))) {
-      const int first = expert * args_.scale_columns() + (as_exponents ? quad : 4 * quad);
-      std::uint32_t* to = args_.scales_out + first * column + packed;
-      const auto scales = std::bit_cast<std::array<std::uint32_t, 4>>(held);
-      std::uint32_t exponents = 0;
+    const std::int64_t step = args_.scale_index.word_step();
+    for (const int quad : strided(warp, ceil_div(args_.extra_words, 4))) {
+      std::uint32_t* to =
+          args_.scales_out + args_.scale_index.first(expert, packed) + 4 * quad * step;
+      const auto words = std::bit_cast<std::array<std::uint32_t, 4>>(held);
+      const int left = args_.scale_words - 4 * quad;
       SHUTTLE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (4 * quad + i >= args_.groups) continue;
-        exponents |= exponent_of(scales[i]) << (8 * i);
-        if (!as_exponents) to[i * column] = scales[i];
+        if (i < left) to[i * step] = words[i] & (i + 1 == left ? args_.last_word_mask : ~0U);
+        if (i == left && args_.token_scales_out != nullptr)
+          args_.token_scales_out[expert * args_.routes.capacity() + packed] = words[i];
       }
-      if (as_exponents) *to = exponents;
       held = load_scales(slot, quad + warp.size());
     }
   }

@@ -1,4 +1,4 @@
-// A low-latency dispatch's send. Each warp reads a piece of a token once, quantises it, and writes
+// A low-latency dispatch's send. Each warp reads a piece of a token once, encodes it, and writes
 // it to the token's slot on each of its ranks. Meanwhile the index block lists the rows for their
 // receivers.
 #pragma once
@@ -47,13 +47,14 @@ class TokenSender {
 
   /// Returns whether it was allowed to send them all.
   SHUTTLE_HD bool run() {
-    const bool quantised = args_.quantization != Quantization::kNone;
     Progress progress;
     for (Ranks ranks{}; piece_.row() < args_.routes.tokens; piece_.advance()) {
       // No load here depends on another, so together they take one round trip to memory.
       const Ids ids = load_ids();
       mover_.fetch(args_.x + std::int64_t{piece_.row()} * args_.row_bytes + piece_.offset(),
-                   piece_.bytes(), quantised);
+                   piece_.bytes(), format() != Quantization::kNone);
+      const float global_scale =
+          format() == Quantization::kNone ? 0 : args_.encoding.load_global_scale();
       const Send send(context_, Operation::kLowLatencyDispatch, args_.pending_slot);
 
       if (!context_.spans_nodes()) {
@@ -62,18 +63,9 @@ class TokenSender {
         ranks = list_first_hops(send.call(), ids);
       }
       if (!warp_.all(send.allowed())) return false;
-      const auto slot = [&](int i) { return to_.slots[i]; };
-      int bytes = piece_.bytes();
-      const PacketLayout packet_layout = args_.packet_layout.in<V>();
-      if (quantised) {
-        const int channel = piece_.offset() / 2;
-        mover_.scatter_fp8(ranks.slots, slot, packet_layout, channel,
-                           args_.data_bytes + channel / kGroupChannels * 4,
-                           args_.quantization != Quantization::kPlain);
-        bytes = bytes / 2 + bytes / 2 / kGroupChannels * 4;
-      } else {
-        mover_.scatter(ranks.slots, slot, packet_layout(piece_.offset()));
-      }
+      int bytes = write_piece(ranks.slots, global_scale);
+      if (args_.first_given < args_.extra_words && piece_.ends_row())
+        bytes += write_given_scales(ranks.slots);
       traffic_ += static_cast<std::uint64_t>(ranks.remote) * bytes;
       if (context_.spans_nodes() && ranks.far > 0 && piece_.ends_row())
         put_token(send.call(), ranks.far);
@@ -93,6 +85,40 @@ class TokenSender {
     int remote;  // Of those, the ones on other ranks.
     int far;     // First hops in other nodes. They share one slot, in the send buffer.
   };
+
+  [[nodiscard]] SHUTTLE_HD Quantization format() const { return V::format(args_.encoding.format); }
+
+  /// These two write to the first `slots` that are listed, and return the bytes that each got.
+  SHUTTLE_HD int write_piece(int slots, float global_scale) const {
+    const auto slot = [&](int i) { return to_.slots[i]; };
+    const PacketLayout packet_layout = args_.packet_layout.in<V>();
+    int bytes = piece_.bytes();
+    if (format() == Quantization::kNone)
+      mover_.scatter(slots, slot, packet_layout(piece_.offset()));
+    with_codec(format(), [&]<typename C>(C /*codec*/) {
+      bytes = scatter_encoded<C>(mover_, *piece_, args_.data_bytes, packet_layout, slots, slot,
+                                 global_scale);
+    });
+    return bytes;
+  }
+
+  SHUTTLE_HD int write_given_scales(int slots) const {
+    const std::int64_t token = piece_.row();
+    const int words = args_.extra_words - args_.first_given;
+    pipeline(
+        warp_, words,
+        [&](int i) {
+          const int word = args_.first_given + i;
+          return word < args_.scale_words ? args_.scales[token * args_.scale_words + word]
+                                          : args_.token_scales[token];
+        },
+        [&](int i, std::uint32_t value) {
+          const int byte = args_.data_bytes + (args_.first_given + i) * kScaleWordBytes;
+          for (const int k : range(slots))
+            store_whole(to_.slots[k] + args_.packet_layout.in<V>()(byte), value);
+        });
+    return words * kScaleWordBytes;
+  }
 
   /// The split with the shortest pieces that gives no warp a second piece.
   SHUTTLE_HD static const RowSplit& shortest_split(const DispatchArgs& args, int warps) {

@@ -17,7 +17,7 @@
 namespace shuttle::protocol::low_latency::logfmt {
 
 inline constexpr int kValues = kVectorBytes / 2;  // In a vector.
-inline constexpr int kGroupVectors = kGroupChannels / kValues;
+inline constexpr int kGroupVectors = protocol::logfmt::kGroupChannels / kValues;
 inline constexpr int kMaxStretchVectors = 1024 / kValues;
 
 using Values = std::array<BFloat16::Stored, kValues>;

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "protocol/base/vector_access.hpp"
+#include "protocol/format/format.hpp"
 #include "protocol/low_latency/staging.hpp"
 #include "shuttle/types.hpp"
 
@@ -68,6 +69,12 @@ struct Summands {
   [[nodiscard]] SHUTTLE_HD const std::byte* row(int i) const { return slots + list[i].offset; }
 };
 
+struct Piece {
+  int offset;  // In its row.
+  int bytes;
+  bool ends_row;
+};
+
 /// Assigns the pieces of consecutive rows round-robin to `warps` warps, of which this is number
 /// `warp`. A row that may cross the network is one put, so one warp must have it `whole`.
 class PieceIterator {
@@ -83,6 +90,7 @@ class PieceIterator {
     return min(split_.piece_bytes, split_.row_bytes - offset());
   }
   [[nodiscard]] SHUTTLE_HD bool ends_row() const { return piece_ + 1 == split_.count; }
+  SHUTTLE_HD Piece operator*() const { return {offset(), bytes(), ends_row()}; }
   SHUTTLE_HD void advance() {
     if (!whole_) return skip(warps_);
     if (ends_row()) row_ += warps_;
@@ -107,15 +115,30 @@ class PieceIterator {
 template <typename T>
 concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), int count, int bytes,
                          Summands<AnyGroup> summands) {
-  // A warp starts to read one piece, and says whether it is to be quantised.
+  // A warp starts to read one piece, and says whether it is to be encoded.
   mover.fetch(address, bytes, true);
   // It writes the piece at an offset from each of `count` addresses,
   mover.scatter(count, list, bytes);
-  // or its E4M3 values at one offset and their scales, powers of two or not, at another.
-  mover.scatter_fp8(count, list, PacketLayout{}, bytes, bytes, true);
+  // or encodes it with a global scale, and writes its values at one offset and its scales at
+  // another.
+  mover.scatter_encoded(CodecOf<Quantization::kPlain>{}, 1.0F, count, list, PacketLayout{}, bytes,
+                        bytes);
   // A block multiplies and then adds, in FP32, from zero and in order, and rounds once.
   mover.weighted_sum(Type::kBFloat16, summands, address);
 };
+
+/// Encodes the piece that a mover has fetched into `count` slots, in which the row's scales follow
+/// its `row_value_bytes`. Returns the bytes that each slot got.
+template <Codec C, Mover M, typename SlotAt>
+SHUTTLE_HD int scatter_encoded(M& mover, Piece piece, int row_value_bytes,
+                               PacketLayout packet_layout, int count, SlotAt slot_at,
+                               float global_scale) {
+  const int first = piece.offset / 2;
+  const int channels = piece.bytes / 2;
+  mover.scatter_encoded(C{}, global_scale, count, slot_at, packet_layout, value_bytes<C>(first),
+                        row_value_bytes + scale_bytes<C>(first));
+  return value_bytes<C>(channels) + scale_bytes<C>(channels);
+}
 
 using Vector = Unit<kVectorBytes>;
 

@@ -26,6 +26,8 @@ struct alignas(16) Summary {
 };
 
 struct alignas(8) Return {
+  static constexpr int kSent = -1;  // In place of a row, in `Routes::unsent`.
+
   std::int32_t row;  // Of dispatch's output, counted through all local experts.
   std::uint16_t token;
   std::uint16_t rank_and_slot;
@@ -43,8 +45,10 @@ struct Routes : Shape {
   /// [tokens, topk]. Of the slots that repeat an expert, all but the one that its row comes back to
   /// hold it `flipped`.
   std::int16_t* ids;
-  Return* returns;  // In no fixed order.
-  bool* absent;     // With masks, [ranks]: the sources that the dispatch left out.
+  Return* returns;       // In no fixed order.
+  Return* unsent;        // The same, for the two stages of a gated send; see `gated_send.hpp`.
+  std::int32_t* counts;  // The rows of each local expert.
+  bool* absent;          // With masks, [ranks]: the sources that the dispatch left out.
   int max_rows;
   std::size_t bytes;
 
@@ -57,6 +61,8 @@ struct Routes : Shape {
     take(routes.summary, 1);
     take(routes.ids, static_cast<std::size_t>(shape.tokens) * shape.topk);
     take(routes.returns, routes.max_rows);
+    take(routes.unsent, routes.max_rows);
+    take(routes.counts, ceil_div<int>(shape.placement.experts, shape.placement.ranks));
     take(routes.absent, shape.placement.ranks);
     routes.bytes = take.bytes();
     return routes;

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "protocol/base/expert_placement.hpp"
-#include "protocol/format/fp8.hpp"
+#include "protocol/format/logfmt.hpp"
 #include "protocol/low_latency/packet_layout.hpp"
 
 namespace shuttle::protocol::low_latency {
@@ -150,7 +150,9 @@ class CombineStaging {
         bytes_((options.source_regions ? shape.placement.ranks : options.origins) *
                slot(shape.max_tokens, 0)) {}
 
-  SHUTTLE_HD static int bounds_bytes(int hidden) { return 4 * (hidden / kGroupChannels); }
+  SHUTTLE_HD static int bounds_bytes(int hidden) {
+    return 4 * (hidden / protocol::logfmt::kGroupChannels);
+  }
 
   /// Where the slots of the origin with that local rank start.
   template <Variant V = AnyGroup>

@@ -36,15 +36,13 @@ enum class Field : std::uint8_t {
   kTopK,
   kOrder,
   kAlignment,
-  kWeights,
+  kWeights,  // Whether they travel along; in the low-latency mode, whether token scales do.
   kMaxTokens,
-  kWireFormat,  // A Quantization, or kLogFmt.
+  kWireFormat,  // A Quantization.
   kBackward,    // Whether a backward pass is to follow.
   kPartialSums,
 };
 inline constexpr int kFields = static_cast<int>(Field::kPartialSums) + 1;
-
-inline constexpr std::int64_t kLogFmt = 4;
 
 /// The value of an offset whose tensor is not in the heap.
 inline constexpr std::int64_t kNotInHeap = -1;

@@ -8,7 +8,7 @@
 namespace shuttle::protocol {
 
 /// What a rank waits for.
-enum class Phase : std::uint8_t { kHeader, kRows, kCredit, kDone, kDelivery, kProxy };
+enum class Phase : std::uint8_t { kHeader, kRows, kCredit, kDone, kDelivery, kProxy, kGate };
 
 enum class Cause : std::uint8_t {
   kTimeout,      // In `phase`, after `value` nanoseconds of waiting for `other_rank`.

@@ -15,6 +15,21 @@ enum class Mask : std::uint8_t { kNone, kByCaller, kEnded, kTimedOut, kOutOfStep
 /// process to continue, but for no longer than this.
 inline constexpr std::uint64_t kLongestStopNanos = 86'400'000'000'000;
 
+/// The counter for which a gated combine has waited long. Each word is one of the structs.
+struct GateReport {
+  struct Awaited {
+    std::int32_t counter;  // Plus 1. The word is 0 while there is no such wait.
+    std::uint32_t value;
+  };
+  struct Terms {
+    std::uint32_t target;
+    std::int32_t blocks;  // The counters of one expert.
+  };
+
+  Signal awaited;
+  RelaxedWord terms;
+};
+
 /// Host memory in which the stages report, and in which a long wait reads the watchdog's answers.
 struct HostStatus {
   Signal planned;  // The number of the plan that `rows` and `counts` belong to.
@@ -29,6 +44,7 @@ struct HostStatus {
   PerRank<RelaxedWord> wait_reports;  // A WaitReport, renewed for as long as the peer is awaited.
   PerRank<RelaxedWord> masks;         // A Mask.
   RelaxedWord progress;  // Changes while a long call moves rows; see `sync/progress.hpp`.
+  GateReport gate;
 
   // The host writes these.
   RelaxedWord aborted;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "protocol/base/limits.hpp"
+#include "protocol/format/format.hpp"
 #include "protocol/state/call_header.hpp"
 #include "shuttle/types.hpp"
 
@@ -21,18 +22,20 @@ struct alignas(32) PackedHeader {
   SHUTTLE_HD static constexpr int bits_of(Field field) {
     switch (field) {
       case Field::kOperation:
-      case Field::kWireFormat:
         return 3;
       case Field::kType:
         return 2;
       case Field::kHidden:
-        return 21;
+        return 20;
       case Field::kExperts:
-        return 13;
+        return 12;
       case Field::kTopK:
-        return 6;
+      case Field::kWireFormat:
+        return 5;
+      case Field::kWeights:
+        return 1;
       case Field::kMaxTokens:
-        return 16;
+        return 15;
       default:
         return 0;
     }
@@ -44,21 +47,31 @@ struct alignas(32) PackedHeader {
     return bit;
   }
 
+  /// Sizes are stored less 1, which saves each a bit.
+  SHUTTLE_HD static constexpr int least_of(Field field) {
+    return field == Field::kHidden || field == Field::kExperts || field == Field::kTopK ||
+                   field == Field::kMaxTokens
+               ? 1
+               : 0;
+  }
+
   static constexpr std::uint64_t pack(Field field, std::int64_t value) {
-    return static_cast<std::uint64_t>(value) << first_bit(field);
+    return static_cast<std::uint64_t>(value - least_of(field)) << first_bit(field);
   }
 
   [[nodiscard]] SHUTTLE_HD std::int64_t operator[](Field field) const {
     if (field == Field::kSequence) return static_cast<std::int64_t>(sequence);
     if (field == Field::kHandle) return static_cast<std::int64_t>(handle);
-    return static_cast<std::int64_t>(fields >> first_bit(field) & ((1U << bits_of(field)) - 1));
+    return static_cast<std::int64_t>(fields >> first_bit(field) & ((1U << bits_of(field)) - 1)) +
+           least_of(field);
   }
 };
 
 static_assert(PackedHeader::first_bit(static_cast<Field>(kFields)) <= 64);
-static_assert(kMaxLowLatencyHidden < 1 << PackedHeader::bits_of(Field::kHidden));
-static_assert(kMaxExperts < 1 << PackedHeader::bits_of(Field::kExperts));
-static_assert(kMaxTopK < 1 << PackedHeader::bits_of(Field::kTopK));
-static_assert(kMaxLowLatencyTokens < 1 << PackedHeader::bits_of(Field::kMaxTokens));
+static_assert(kMaxLowLatencyHidden <= 1 << PackedHeader::bits_of(Field::kHidden));
+static_assert(kFormatCount <= 1 << PackedHeader::bits_of(Field::kWireFormat));
+static_assert(kMaxExperts <= 1 << PackedHeader::bits_of(Field::kExperts));
+static_assert(kMaxTopK <= 1 << PackedHeader::bits_of(Field::kTopK));
+static_assert(kMaxLowLatencyTokens <= 1 << PackedHeader::bits_of(Field::kMaxTokens));
 
 }  // namespace shuttle::protocol

@@ -151,18 +151,19 @@ class Call {
 
   /// The port's `put` and `put_each`. If the port is stuck, the call fails.
   SHUTTLE_HD void send(const Put& request) const {
-    if (!put(*context_, request)) blame_proxy();
+    if (!put(*context_, request)) blame_itself(Phase::kProxy);
   }
   template <Warp W, typename PutAt>
   SHUTTLE_HD void send_each(const W& warp, int count, PutAt put_at) const {
     if (!put_each(warp, *context_, count, put_at) && is_leader(warp)) {
-      blame_proxy();
+      blame_itself(Phase::kProxy);
     }
   }
 
-  SHUTTLE_HD void blame_proxy() const {
+  /// For a wait past its deadline that needed no peer.
+  SHUTTLE_HD void blame_itself(Phase phase) const {
     raise({.cause = Cause::kTimeout,
-           .phase = Phase::kProxy,
+           .phase = phase,
            .culprit = context_->rank,
            .other_rank = context_->rank,
            .value = static_cast<std::int64_t>(context_->timeout_ns)});

@@ -22,10 +22,10 @@ concept DevicePort = requires(const P port, const Put request, const SomeWarp& w
   { port.flush(keep_waiting) } -> std::same_as<bool>;
 };
 
-/// The deadline of a wait that needs only this rank's proxy, which a stop of the process stops too.
+/// The deadline of a wait that needs only this rank's own process, whose stops do not count.
 /// On the CPU a stop is a long gap between two polls. A kernel polls on, so it also waits until the
 /// watchdog has been seen to run.
-class ProxyDeadline {
+class LocalDeadline {
  public:
   template <Variant V>
   [[nodiscard]] SHUTTLE_HD bool passed(const Context<V>& context) {
@@ -39,6 +39,7 @@ class ProxyDeadline {
     return running == 0 || running > running_at_timeout_ + kResumptionNanos ||
            waited_ > context.timeout_ns + kLongestStopNanos;
   }
+  [[nodiscard]] SHUTTLE_HD std::uint64_t waited_ns() const { return waited_; }
 
  private:
   std::uint64_t polled_ = 0;
@@ -53,7 +54,7 @@ namespace detail {
 template <Variant V>
 SHUTTLE_COLD bool await_room(const Context<V>& context, std::uint64_t count) {
   NetworkState& state = context.state().network;
-  ProxyDeadline deadline;
+  LocalDeadline deadline;
   for (std::uint64_t polls = 0; !state.taken.reached(count); back_off(++polls)) {
     // One thread at a time reads the host's word. Thousands would queue for it.
     if (state.asking.read() == 0 && state.asking.swap(1) == 0) {

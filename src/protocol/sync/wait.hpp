@@ -82,9 +82,7 @@ class HostCheck {
 
   /// Returns what `SlowWaitState::endings` becomes.
   [[nodiscard]] SHUTTLE_HD int run(Awaited awaited, int endings) const {
-#ifndef __CUDA_ARCH__
-    Interruptible::poll();
-#endif
+    poll_interrupt();
     if (context_.host_status->aborted.read() != 0) {
       call_.raise({.cause = Cause::kAborted, .culprit = context_.rank});
       return SlowWaitState::kOver;
@@ -263,7 +261,7 @@ class SpinWait {
 template <Variant V>
 [[nodiscard]] SHUTTLE_HD bool await_delivery(const Call<V>& call) {
   SpinWait spin_wait;
-  ProxyDeadline deadline;
+  LocalDeadline deadline;
   int awaited = -1;
   return flush(call.context(), [&](int peer) {
     if (peer != awaited) spin_wait.renew();
@@ -271,7 +269,7 @@ template <Variant V>
     // Masking ends the wait for a peer only once the proxy abandons its puts, which a stuck proxy
     // never does.
     if (call.ignores(peer) && deadline.passed(call.context())) {
-      call.blame_proxy();
+      call.blame_itself(Phase::kProxy);
       return false;
     }
     return spin_wait.keep_waiting(call, peer, Phase::kDelivery);

@@ -6,7 +6,7 @@
 
 #include "protocol/base/fast_divisor.hpp"
 #include "protocol/base/limits.hpp"
-#include "shuttle/types.hpp"
+#include "protocol/format/format.hpp"
 
 namespace shuttle::protocol::throughput {
 
@@ -36,9 +36,10 @@ concept Mover = requires(T mover, std::byte* address, std::byte* (*list)(int), i
   mover.copy(count, bytes, list, list);
   // Writes each of `count` pieces to those of its `count` addresses that are not null.
   mover.fan_out(count, bytes, list, count, table);
-  // The same for one piece of bfloat16, which becomes `bytes` of E4M3. The whole warp then sees its
-  // scales at the last address.
-  mover.fan_out_fp8(Quantization::kPlain, address, bytes, count, list, address);
+  // The same for one piece of `count` bfloat16 channels, which it encodes with a global scale. The
+  // whole warp then sees their scales at the last address.
+  mover.fan_out_encoded(CodecOf<Quantization::kPlain>{}, 1.0F, address, count, count, list,
+                        address);
   // Writes one piece to up to 32 rows, each time multiplied by the row's factor. For a row with
   // an `other`, one thread then gets their dot product, in FP32 and in a fixed order.
   mover.weigh(Type::kBFloat16, address, bytes, count, rows, dot);

@@ -8,7 +8,7 @@
 #include "common/failure.hpp"
 #include "protocol/base/expert_placement.hpp"
 #include "protocol/base/limits.hpp"
-#include "protocol/format/fp8.hpp"
+#include "protocol/format/format.hpp"
 #include "runtime/health/messages.hpp"
 
 namespace shuttle::runtime {
@@ -51,6 +51,9 @@ inline constexpr Limit kAlignmentLimit{"the alignment", 1, kMaxAlignment};
 inline constexpr Limit kRowsLimit{"the number of rows to receive", 0, INT32_MAX - 1};
 inline constexpr Limit kMaxRowsLimit{"max_rows", kRowsLimit.min, kRowsLimit.max};
 inline constexpr Limit kSmsLimit{"the number of SMs", 1, INT32_MAX - 1};
+inline constexpr Limit kGateSmsLimit{"the gate's number of SMs", kSmsLimit.min, kSmsLimit.max};
+inline constexpr Limit kGateTargetLimit{"the gate's target", 0, UINT32_MAX};
+inline constexpr Limit kBlockRowsLimit{"the number of rows in a gate's block", 1, INT32_MAX};
 inline constexpr Limit kMaxTokensLimit{"max_tokens", 1, kMaxLowLatencyTokens};
 inline constexpr Limit kLowLatencyHiddenLimit{"the hidden size", 1, kMaxLowLatencyHidden};
 
@@ -77,11 +80,32 @@ inline protocol::IdArray<const void> id_array(const ExpertIds& ids) {
   return {ids.data, ids.type == Type::kInt64};
 }
 
-inline void expect_quantisable(Quantization kind, Type type, std::int64_t hidden) {
-  expect(kind <= Quantization::kUe8m0, "the quantisation is unknown; pass a named one");
-  expect(type == Type::kBFloat16, "x is ", name_of(type), "; pass bfloat16 for FP8");
-  expect(hidden % protocol::kGroupChannels == 0, "the hidden size is ", hidden,
-         "; FP8 needs a multiple of ", protocol::kGroupChannels, ", so pad it or send bfloat16");
+/// The row of a format that a dispatch, or else a low-latency combine, can send such rows in.
+inline const protocol::Format& checked_format(Quantization id, bool dispatches, Type type,
+                                              std::int64_t hidden) {
+  expect(static_cast<std::size_t>(id) < protocol::kFormatCount,
+         "the quantisation is unknown; pass a named one");
+  const protocol::Format& format = protocol::format_of(id);
+  if (id == Quantization::kNone) return format;
+  expect(dispatches ? format.in_dispatch : format.in_combine, "a ",
+         dispatches ? "dispatch" : "combine", " cannot send ", format.words, "; pass ",
+         dispatches ? "a format with scales" : "'fp8' or 'logfmt'");
+  expect(type == Type::kBFloat16, "x is ", name_of(type), "; pass bfloat16 for ", format.words);
+  expect(hidden % format.grain() == 0, "the hidden size is ", hidden, "; ", format.words,
+         " needs a multiple of ", format.grain(), ", so pad it or send bfloat16");
+  return format;
+}
+
+inline protocol::Encoding checked_encoding(const protocol::Format& format,
+                                           const float* global_scale) {
+  if (format.has_global_scale) {
+    expect(global_scale != nullptr, format.words, " needs a global scale; pass one float32");
+    expect_array("the global scale", global_scale, 1, sizeof(float));
+  } else {
+    expect(global_scale == nullptr,
+           "there is a global scale, but no rows are quantised with one; leave it out");
+  }
+  return {format.id, global_scale};
 }
 
 inline std::int64_t checked_row_bytes(std::int64_t hidden, Type type) {

@@ -66,4 +66,15 @@ TensorRef take_weights(Framework& framework, Object weights, const InputShape& s
   return take(framework, "the tensor of weights", weights, shape, kWeightDTypes, access);
 }
 
+const float* take_global_scale(Framework& framework, Object global_scale) {
+  if (global_scale == nullptr) return nullptr;
+  const char* const name = "the global scale";
+  const TensorRef tensor = framework.read(name, global_scale, /*in_place=*/false);
+  expect_dtype(framework, name, tensor, kWeightDTypes);
+  const auto* sizes = tensor.shape.begin();
+  expect(tensor.dims <= kMaxDims && std::count(sizes, sizes + tensor.dims, 0) == 0, name,
+         " has shape [", listed(tensor.shape, tensor.dims), "]; pass one element");
+  return tensor.as<float>();
+}
+
 }  // namespace shuttle::runtime

@@ -57,6 +57,9 @@ TensorRef take_ids(Framework& framework, Object ids, const InputShape& shape,
 TensorRef take_weights(Framework& framework, Object weights, const InputShape& shape,
                        Access access = Access::kRows);
 
+/// Null if it was left out. It is the tensor's first element, whatever its shape.
+const float* take_global_scale(Framework& framework, Object global_scale);
+
 /// An empty tensor's pointer is null, so the C++ API is told apart from it whether it was given.
 template <typename T>
 std::optional<const T*> if_given(const TensorRef& tensor) {

@@ -1,6 +1,6 @@
 #include "runtime/calls/low_latency.hpp"
 
-#include "protocol/format/fp8.hpp"
+#include "protocol/format/scale_layout.hpp"
 #include "runtime/calls/checks.hpp"
 #include "runtime/calls/inputs.hpp"
 #include "runtime/calls/outputs.hpp"
@@ -28,13 +28,95 @@ Sizes packed_sizes(const Communicator& communicator, const LowLatencyHandle& han
 }
 
 /// Combine's input, whose rows need only be aligned and evenly spaced.
-TensorRef take_packed_rows(Framework& framework, Object object, const Sizes& sizes) {
+TensorRef take_packed_rows(Framework& framework, Object object, const Sizes& sizes, bool gated) {
+  // A copy would read the rows before they are written.
+  if (gated) framework.read("x", object, /*in_place=*/true);
   const TensorRef x = take(framework, "x", object, {sizes.local_experts, sizes.rows, kAnySize},
                            kSumDTypes, Access::kStrided);
   const std::int64_t step = x.strides[1];
   const bool even = x.strides[2] == 1 && step > 0 && x.strides[0] == sizes.rows * step &&
                     step * x.item_bytes % kRowAlignment == 0;
-  return (x.contiguous() || even) && x.aligned() ? x : framework.contiguous_copy(x);
+  if ((x.contiguous() || even) && x.aligned()) return x;
+  expect(!gated,
+         "with a gate x is read in place, but its rows are not evenly spaced on 16 bytes;"
+         " make it contiguous");
+  return framework.contiguous_copy(x);
+}
+
+std::optional<Gate> take_gate(Framework& framework, const std::optional<GateRequest>& request,
+                              const Sizes& sizes) {
+  if (!request) return std::nullopt;
+  Gate gate = request->gate;
+  const TensorRef counters = take(framework, "the tensor of counters", request->counters,
+                                  {kAnySize}, {DType::kInt32, DType::kUInt32}, Access::kInPlace);
+  const std::int64_t blocks =
+      gate.block_rows == 0 ? 1 : protocol::ceil_div<std::int64_t>(sizes.rows, gate.block_rows);
+  expect(counters.shape[0] >= sizes.local_experts * blocks, "there are ", counters.shape[0],
+         " counters; pass ", blocks, " for each of the ", sizes.local_experts, " local experts");
+  gate.counters = counters.as<std::uint32_t>();
+  return gate;
+}
+
+/// A dispatch's rows and scales, which the caller may have quantised.
+struct Rows {
+  TensorRef x;
+  LowLatencyDispatchInput input;
+};
+
+Rows take_rows(Framework& framework, const LowLatencyDispatchRequest& request) {
+  const protocol::Format& format = protocol::format_of(request.quantization);
+  const bool quantised = request.scales != nullptr && format.group > 0;
+  const TensorRef x = take(framework, "x", request.x, {kAnySize, kAnySize},
+                           request.scales != nullptr ? kAnyDType : kSumDTypes);
+  expect(quantised || request.scales == nullptr,
+         "there are scales but no format that has them;"
+         " name the format of x");
+  LowLatencyDispatchInput input{.x = x.data,
+                                .hidden = x.shape[1],
+                                .type = x.type(),
+                                .quantization = format.id,
+                                .global_scale = take_global_scale(framework, request.global_scale)};
+  if (quantised) {
+    if (x.item_bytes != 1) {
+      throw BadArgument(concat("x has scales, and dtype ", framework.dtype_name(x.dtype, x.object),
+                               "; pass its bytes in ", format.words, ", or leave the scales out"));
+    }
+    input.hidden = x.shape[1] * 8 / format.element_bits;
+    input.type = Type::kBFloat16;
+    checked_format(format.id, /*dispatches=*/true, input.type, input.hidden);
+    const TensorRef scales =
+        take(framework, "the tensor of scales", request.scales, {x.shape[0], kAnySize});
+    const std::int64_t bytes = format.scale_words(input.hidden) * protocol::kScaleWordBytes;
+    expect(scales.shape[1] * scales.item_bytes == bytes, "a row of the scales has ",
+           scales.shape[1] * scales.item_bytes, " bytes; for ", input.hidden, " channels in ",
+           format.words, ", pass ", bytes);
+    input.scales = scales.data;
+  }
+  input.token_scales = if_given<float>(take(framework, "the tensor of token scales",
+                                            request.token_scales, {x.shape[0]}, kWeightDTypes));
+  return {x, input};
+}
+
+void allocate_rows(Framework& framework, const Rows& rows, std::optional<ScaleLayout> asked,
+                   Sizes sizes, LowLatencyDispatchResult& result) {
+  const protocol::Format& format = protocol::format_of(rows.input.quantization);
+  if (format.group == 0) {
+    result.x = allocate(framework, outputs::kPackedX, sizes, rows.x);
+    return;
+  }
+  const QuantisedLike like(format, sizes.hidden);
+  sizes.hidden = like.x.shape[1];
+  result.x = allocate(framework, outputs::kPackedX, sizes, like.x);
+  if (rows.input.token_scales)
+    result.token_scales = allocate(framework, outputs::kPackedTokenScales, sizes);
+
+  const ScaleLayout layout = asked.value_or(format.layout);
+  sizes.rows = protocol::ScaleIndex::rows_held(layout, static_cast<int>(sizes.rows));
+  sizes.scale_columns = like.scales.shape[1];
+  result.scales = allocate(framework,
+                           layout == ScaleLayout::kColumnMajor ? outputs::kPackedColumnMajorScales
+                                                               : outputs::kPackedScales,
+                           sizes, like.scales);
 }
 
 }  // namespace
@@ -43,11 +125,13 @@ LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
                                               const LowLatencyDispatchRequest& request) {
   Framework& framework = call.framework;
   expect_in_order(call.launch);
-  const TensorRef x = take(framework, "x", request.x, {kAnySize, kAnySize}, kSumDTypes);
-  const TensorRef ids = take_ids(framework, request.ids, {x.shape[0], kAnySize});
-  LowLatencyHandle handle{nullptr, x.shape[0], request.max_tokens, request.experts, ids.ids().topk};
+  Rows rows = take_rows(framework, request);
+  const std::int64_t tokens = rows.x.shape[0];
+  rows.input.ids = take_ids(framework, request.ids, {tokens, kAnySize}).ids();
+  LowLatencyHandle handle{nullptr, tokens, request.max_tokens, request.experts,
+                          rows.input.ids.topk};
   Sizes sizes = packed_sizes(call.communicator, handle);
-  sizes.hidden = kLowLatencyHiddenLimit.check(x.shape[1]);
+  sizes.hidden = kLowLatencyHiddenLimit.check(rows.input.hidden);
   sizes.route_words =
       static_cast<std::int64_t>(call.communicator.low_latency_handle_bytes(handle) / 4);
   const TensorRef total_counts = take(framework, "the receive statistics", request.total_counts,
@@ -55,14 +139,7 @@ LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
   const TensorRef waits = take_waits(call, request.waits);
 
   LowLatencyDispatchResult result;
-  if (request.quantization == Quantization::kNone) {
-    result.x = allocate(framework, outputs::kPackedX, sizes, x);
-  } else {
-    const QuantisedLike quantised(request.quantization, sizes.hidden);
-    sizes.scale_columns = quantised.scales.shape[1];
-    result.x = allocate(framework, outputs::kPackedX, sizes, quantised.x);
-    result.scales = allocate(framework, outputs::kPackedScales, sizes, quantised.scales);
-  }
+  allocate_rows(framework, rows, request.scale_layout, sizes, result);
   result.counts = allocate(framework, outputs::kCounts, sizes);
   result.source_tokens = allocate(framework, outputs::kPackedSources, sizes);
   result.runs = allocate(framework, outputs::kRuns, sizes);
@@ -71,16 +148,17 @@ LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
 
   const Ticket ticket = call.unlocked([&] {
     return call.communicator.low_latency_dispatch(
-        handle, {x.data, x.hidden(), x.type(), ids.ids(), request.quantization},
+        handle, rows.input,
         {result.x.data, result.scales.data, result.counts.as<std::int32_t>(),
          result.source_tokens.as<std::int32_t>(), result.runs.as<std::int64_t>(),
-         total_counts.as<std::int32_t>(), waits.as<std::int64_t>()},
+         total_counts.as<std::int32_t>(), waits.as<std::int64_t>(), request.scale_layout,
+         result.token_scales.as<float>()},
         call.launch);
   });
   result.handle = {routes.object, handle.tokens, handle.max_tokens, handle.experts, handle.topk};
   result.pending = {ticket,
-                    {routes, result.x, result.scales, result.counts, result.source_tokens,
-                     result.runs, total_counts, waits}};
+                    {routes, result.x, result.scales, result.token_scales, result.counts,
+                     result.source_tokens, result.runs, total_counts, waits}};
   return result;
 }
 
@@ -96,7 +174,8 @@ LowLatencyCombineResult low_latency_combine(const TensorCall& call,
   const LowLatencyHandle opened{routes.data, handle.tokens, handle.max_tokens, handle.experts,
                                 handle.topk};
   Sizes sizes = packed_sizes(call.communicator, opened);
-  const TensorRef x = take_packed_rows(framework, request.x, sizes);
+  const TensorRef x = take_packed_rows(framework, request.x, sizes, request.gate.has_value());
+  const std::optional<Gate> gate = take_gate(framework, request.gate, sizes);
   sizes.hidden = x.shape[2];
   const InputShape slots{handle.tokens, handle.topk};
   const TensorRef weights = take_weights(framework, request.weights, slots, at_receive);
@@ -115,7 +194,7 @@ LowLatencyCombineResult low_latency_combine(const TensorCall& call,
     return call.communicator.low_latency_combine(
         opened,
         {x.data, x.hidden(), x.type(), x.contiguous() ? 0 : x.strides[1], weights.as<float>(),
-         ids_if_given(ids).value_or(ExpertIds{}), request.logfmt},
+         ids_if_given(ids).value_or(ExpertIds{}), /*logfmt=*/false, request.quantization, gate},
         {result.x.data, waits.as<std::int64_t>(), result.incomplete.as<bool>()}, call.launch);
   });
   result.pending = {ticket, {routes, weights, ids, result.x, waits, result.incomplete}};

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "runtime/calls/framework.hpp"
 
@@ -20,7 +21,7 @@ struct LowLatencyTensorHandle {
 /// What is left of a call that only sent: its ticket, and the tensors that its receive will touch.
 struct PendingReceive {
   Ticket ticket = Ticket::kNone;
-  std::array<TensorRef, 8> touched{};
+  std::array<TensorRef, 9> touched{};
 };
 
 struct LowLatencyDispatchRequest {
@@ -31,11 +32,16 @@ struct LowLatencyDispatchRequest {
   Quantization quantization = Quantization::kNone;
   Object total_counts = nullptr;
   Object waits = nullptr;
+  Object global_scale = nullptr;
+  std::optional<ScaleLayout> scale_layout{};
+  Object scales = nullptr;
+  Object token_scales = nullptr;
 };
 
 struct LowLatencyDispatchResult {
   TensorRef x;
   TensorRef scales;
+  TensorRef token_scales;
   TensorRef counts;
   TensorRef source_tokens;
   TensorRef runs;
@@ -46,14 +52,21 @@ struct LowLatencyDispatchResult {
 LowLatencyDispatchResult low_latency_dispatch(const TensorCall& call,
                                               const LowLatencyDispatchRequest& request);
 
+/// A `Gate` whose counters are a tensor.
+struct GateRequest {
+  Object counters = nullptr;
+  Gate gate;
+};
+
 struct LowLatencyCombineRequest {
   Object x = nullptr;
   Object weights = nullptr;
   Object ids = nullptr;
   Object out = nullptr;
   Object waits = nullptr;
-  bool logfmt = false;
+  Quantization quantization = Quantization::kNone;
   bool marks_incomplete = false;
+  std::optional<GateRequest> gate{};
 };
 
 struct LowLatencyCombineResult {

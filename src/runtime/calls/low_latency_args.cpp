@@ -104,6 +104,91 @@ protocol::IdArray<const void> checked_ids(const ExpertIds& ids, const LowLatency
   return id_array(ids);
 }
 
+const std::uint32_t* checked_words(const char* name, const void* data, std::int64_t count) {
+  expect_array(name, data, count, protocol::kScaleWordBytes);
+  return static_cast<const std::uint32_t*>(data);
+}
+
+/// Fills in what follows from the format, and from who quantises.
+void add_format(stages::DispatchArgs& args, const LowLatencyDispatchInput& input) {
+  const protocol::Format& format =
+      checked_format(input.quantization, /*dispatches=*/true, input.type, input.hidden);
+  const bool quantised = format.id != Quantization::kNone;
+  expect(quantised || !(input.scales || input.token_scales),
+         "there are scales but no format; name the format of x");
+  args.encoding = checked_encoding(input.scales ? protocol::format_of(Quantization::kNone) : format,
+                                   input.global_scale);
+  args.fields |= PackedHeader::pack(Field::kWireFormat, static_cast<std::int64_t>(format.id)) |
+                 PackedHeader::pack(Field::kWeights, input.token_scales ? 1 : 0);
+
+  args.data_bytes = quantised ? static_cast<int>(format.value_bytes(args.hidden)) : args.row_bytes;
+  args.scale_words = static_cast<int>(format.scale_words(args.hidden));
+  args.extra_words = args.scale_words + (input.token_scales ? 1 : 0);
+  const auto spare = args.scale_words * protocol::kScaleWordBytes - format.scale_bytes(args.hidden);
+  args.last_word_mask = UINT32_MAX >> (8 * spare);
+  args.first_given = input.scales ? 0 : args.scale_words;
+  if (input.scales) {
+    args.row_bytes = args.data_bytes;
+    args.scales = checked_words("the array of scales", *input.scales, args.routes.tokens);
+  }
+  if (input.token_scales) {
+    args.token_scales =
+        checked_words("the array of token scales", *input.token_scales, args.routes.tokens);
+  }
+}
+
+void add_scale_outputs(stages::DispatchArgs& args, const LowLatencyDispatchInput& input,
+                       const LowLatencyDispatchOutput& output, int local_experts) {
+  const protocol::Format& format = protocol::format_of(input.quantization);
+  const ScaleLayout layout = output.scale_layout.value_or(format.layout);
+  expect(layout <= ScaleLayout::kTiled, "the scale layout is unknown; pass a named one");
+  expect(!output.scale_layout || args.scale_words > 0,
+         "there is a scale layout but no format; pass both or neither");
+  expect(layout != ScaleLayout::kTiled || format.stored_scale_bytes == 1, format.words,
+         " has float scales, and only those of one byte are tiled; pass another layout");
+  if (args.scale_words == 0) return;
+  expect_array("the output for scales", output.scales, local_experts, protocol::kScaleWordBytes);
+  args.scale_index = {layout, args.routes.capacity(), args.scale_words};
+  args.scales_out = static_cast<std::uint32_t*>(output.scales);
+  if (!input.token_scales) return;
+  expect_array("the output for token scales", output.token_scales, local_experts, sizeof(float));
+  args.token_scales_out = reinterpret_cast<std::uint32_t*>(output.token_scales);
+}
+
+/// Fills in how a combine's rows are split and encoded.
+void add_format(stages::CombineArgs& args, const LowLatencyCombineInput& input) {
+  expect(!input.logfmt || input.quantization == Quantization::kNone ||
+             input.quantization == Quantization::kLogFmt,
+         "there are two formats; pass logfmt or a quantisation");
+  const protocol::Format& format =
+      checked_format(input.logfmt ? Quantization::kLogFmt : input.quantization,
+                     /*dispatches=*/false, input.type, input.hidden);
+  args.encoding = {format.id};
+  args.fields |= PackedHeader::pack(Field::kWireFormat, static_cast<std::int64_t>(format.id));
+  std::int64_t sent = args.row_bytes;
+  if (format.id == Quantization::kLogFmt) {
+    const int stretch = stages::logfmt::Wire(args.hidden, args.packet_layout).stretch();
+    args.split = {args.row_bytes, stretch * protocol::kVectorBytes};
+    sent += stages::CombineStaging::bounds_bytes(args.hidden);
+  } else if (format.id == Quantization::kNone) {
+    args.split = stages::RowSplit::to_copy(args.row_bytes, args.packet_layout);
+  } else {
+    args.split = stages::RowSplit::to_copy(args.row_bytes, {});  // Encoding steps over any flags.
+    sent = format.value_bytes(args.hidden) + format.scale_bytes(args.hidden);
+  }
+  args.sent_extent = args.packet_layout.extent(static_cast<int>(sent), protocol::kVectorBytes);
+}
+
+stages::GateArgs gate_args(const Gate& gate, int capacity, int local_experts) {
+  kBlockRowsLimit.check(gate.block_rows == 0 ? 1 : gate.block_rows);
+  kGateSmsLimit.check(gate.sms);
+  expect_array("the array of counters", gate.counters, local_experts, sizeof(std::uint32_t));
+  const int block_rows = gate.block_rows == 0 ? capacity : std::min(gate.block_rows, capacity);
+  return {gate.counters, gate.target, gate.block_rows == 0,
+          block_rows,    capacity,    protocol::ceil_div(capacity, block_rows),
+          gate.sms};
+}
+
 }  // namespace
 
 std::size_t staging_bytes_for(const StagingShape& shape) {
@@ -137,19 +222,11 @@ stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHa
   static_cast<stages::CommonArgs&>(args) = common_args(
       context, Operation::kLowLatencyDispatch, handle, input.hidden, input.type, output.waits);
   const int local = args.routes.placement.count(context.rank);
-  args.quantization = input.quantization;
-  args.fields |=
-      PackedHeader::pack(Field::kWireFormat, static_cast<std::int64_t>(input.quantization));
-  args.data_bytes = args.row_bytes;
-  if (input.quantization != Quantization::kNone) {
-    expect_quantisable(input.quantization, input.type, input.hidden);
-    expect_array("the output for scales", output.scales, local, 4);
-    args.data_bytes = args.hidden;
-    args.groups = args.hidden / protocol::kGroupChannels;
-  }
+  add_format(args, input);
+  add_scale_outputs(args, input, output, local);
   for (int i = 0; i < stages::kMaxSteps; ++i)
     args.token_splits[i] = {args.row_bytes, (i + 1) * stages::kStepBytes};
-  if (args.packet_layout.flagged && args.groups == 0)
+  if (args.packet_layout.flagged && args.encoding.format == Quantization::kNone)
     args.token_splits.back() = stages::RowSplit::to_copy(args.row_bytes, args.packet_layout);
   args.row_split = stages::RowSplit::to_copy(args.data_bytes, args.packet_layout);
   args.staging = {args.routes, args.wire_bytes(), stages::StagingOptions::of(context)};
@@ -165,7 +242,6 @@ stages::DispatchArgs low_latency_task(const Context& context, const LowLatencyHa
   expect_array("the output for counts", output.counts, local, 4);
   args.x = static_cast<const std::byte*>(input.x);
   args.x_out = static_cast<std::byte*>(output.x);
-  args.scales_out = static_cast<std::uint32_t*>(output.scales);
   args.counts = output.counts;
   args.source_tokens = output.source_tokens;
   args.runs = output.runs;
@@ -179,15 +255,8 @@ stages::CombineArgs low_latency_task(const Context& context, const LowLatencyHan
   stages::CombineArgs args{};
   static_cast<stages::CommonArgs&>(args) = common_args(
       context, Operation::kLowLatencyCombine, handle, input.hidden, input.type, output.waits);
-  expect(!input.logfmt || input.type == Type::kBFloat16, "x is ", name_of(input.type),
-         "; pass bfloat16 for LogFMT");
   args.type = input.type;
-  args.verbatim = !input.logfmt;
-  args.fields |= PackedHeader::pack(Field::kWireFormat, input.logfmt ? protocol::kLogFmt : 0);
-  const int stretch =
-      stages::logfmt::Wire(args.hidden, args.packet_layout).stretch() * protocol::kVectorBytes;
-  args.split = input.logfmt ? stages::RowSplit{args.row_bytes, stretch}
-                            : stages::RowSplit::to_copy(args.row_bytes, args.packet_layout);
+  add_format(args, input);
   args.staging = {args.routes, args.hidden, args.row_bytes, stages::StagingOptions::of(context)};
   expect_room(context, args, input.type, args.staging.bytes());
   if (context.spans_nodes()) {
@@ -208,6 +277,11 @@ stages::CombineArgs low_latency_task(const Context& context, const LowLatencyHan
   args.x_out = static_cast<std::byte*>(output.x);
   args.weights = input.weights;
   args.incomplete = output.incomplete;
+  args.to_send = input.gate ? args.routes.unsent : args.routes.returns;
+  if (input.gate) {
+    args.gate =
+        gate_args(*input.gate, args.routes.capacity(), args.routes.placement.count(context.rank));
+  }
   return args;
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "protocol/base/expert_placement.hpp"
-#include "protocol/format/fp8.hpp"
+#include "protocol/format/format.hpp"
 #include "runtime/calls/framework.hpp"
 
 namespace shuttle::runtime {
@@ -79,7 +79,14 @@ inline constexpr OutputSpec kOverflowed{"overflowed", DType::kBool, {}};
 // Low-latency dispatch.
 inline constexpr OutputSpec kPackedX{"packed_x", kLikeInput, {kLocal, kRows, kHidden}};
 inline constexpr OutputSpec kPackedScales{
-    "packed_scales", kLikeInput, {kLocal, kRows, kScaleColumns}, Placing::kOrdinary, true};
+    "packed_scales", kLikeInput, {kLocal, kRows, kScaleColumns}};
+inline constexpr OutputSpec kPackedColumnMajorScales{"packed_column_major_scales",
+                                                     kLikeInput,
+                                                     {kLocal, kRows, kScaleColumns},
+                                                     Placing::kOrdinary,
+                                                     true};
+inline constexpr OutputSpec kPackedTokenScales{
+    "packed_token_scales", DType::kFloat32, {kLocal, kRows}};
 inline constexpr OutputSpec kPackedSources{"packed_sources", DType::kInt32, {kLocal, kRows}};
 inline constexpr OutputSpec kRuns{"runs", DType::kInt64, {kLocal, kRanks}};
 
@@ -121,13 +128,15 @@ inline TensorRef allocate(Framework& framework, const OutputSpec& spec, const Si
 
 /// What quantised rows and their scales are like, for `allocate`.
 struct QuantisedLike {
-  TensorRef x{.dtype = DType::kFloat8E4M3};
+  TensorRef x;
   TensorRef scales;
 
-  QuantisedLike(Quantization kind, std::int64_t hidden)
-      : scales{.dtype = kind == Quantization::kUe8m0 ? DType::kInt32 : DType::kFloat32,
-               .item_bytes = 4,
-               .shape = {0, protocol::scale_bytes_of(kind, hidden) / 4}} {}
+  QuantisedLike(const protocol::Format& format, std::int64_t hidden)
+      : x{.dtype = format.element_bits == 8 ? DType::kFloat8E4M3 : DType::kUInt8,
+          .shape = {0, format.value_bytes(hidden)}},
+        scales{.dtype = format.stored_scale_bytes == 1 ? DType::kInt32 : DType::kFloat32,
+               .item_bytes = protocol::kScaleWordBytes,
+               .shape = {0, format.scale_words(hidden)}} {}
 };
 
 /// The sizes that follow from a communicator and a number of experts.

@@ -22,6 +22,8 @@ enum class DType : std::uint8_t {
   kInt32,
   kInt64,
   kBool,
+  kUInt8,
+  kUInt32,
   kOther,
 };
 static_assert(static_cast<int>(DType::kBool) == static_cast<int>(Type::kByte));

@@ -54,7 +54,8 @@ CheckedPayload take_payload(Framework& framework, const Payload& payload, std::i
            .ids = ids_if_given(ids),
            .weights = if_given<float>(weights),
            .backward = payload.backward,
-           .quantization = payload.quantization},
+           .quantization = payload.quantization,
+           .global_scale = take_global_scale(framework, payload.global_scale)},
           payload.column_major_scales};
 }
 
@@ -78,17 +79,19 @@ ReceivedRows allocate_rows(Framework& framework, const CheckedPayload& payload,
                            const Handle& handle, bool is_new) {
   const bool expert_major = handle.order == Order::kExpertMajor;
   const bool quantises = payload.input.quantization != Quantization::kNone;
-  const QuantisedLike quantised(payload.input.quantization, payload.x.shape[1]);
+  const QuantisedLike quantised(protocol::format_of(payload.input.quantization),
+                                payload.x.shape[1]);
+  const TensorRef& x = quantises ? quantised.x : payload.x;
   const TensorRef& scales = quantises ? quantised.scales : payload.scales;
   const Sizes sizes{.rows = handle.rows,
-                    .hidden = payload.x.shape[1],
+                    .hidden = x.shape[1],
                     .scale_columns = scales.shape[1],
                     .topk = handle.topk};
   const auto make = [&](bool wanted, const OutputSpec& spec, const TensorRef& like = {}) {
     return wanted ? allocate(framework, spec, sizes, like) : TensorRef{};
   };
   return {
-      make(true, outputs::kX, quantises ? quantised.x : payload.x),
+      make(true, outputs::kX, x),
       make(quantises || payload.scales,
            payload.column_major_scales ? outputs::kColumnMajorScales : outputs::kScales, scales),
       make(payload.ids && !expert_major, outputs::kIds, payload.ids),

@@ -43,6 +43,7 @@ struct Payload {
   bool clear_spare_rows = false;
   Quantization quantization = Quantization::kNone;
   bool column_major_scales = false;
+  Object global_scale = nullptr;
 };
 
 /// As in `RowFactors`.

@@ -97,12 +97,16 @@ protocol::throughput::ScaleSource scale_source(const Scales& scales, std::int64_
   return {data, row_stride, unit, unit};
 }
 
+protocol::Encoding encoding_of(const DispatchInput& input) {
+  const protocol::Format& format =
+      checked_format(input.quantization, /*dispatches=*/true, input.type, input.hidden);
+  expect(format.id == Quantization::kNone || !input.scales,
+         "x is to be quantised but has scales already; pass one or the other");
+  return checked_encoding(format, input.global_scale);
+}
+
 /// Notes the terms of a payload on which ranks must agree.
 void describe_payload(protocol::CallHeader& header, const DispatchInput& input) {
-  if (input.quantization != Quantization::kNone) {
-    expect_quantisable(input.quantization, input.type, input.hidden);
-    expect(!input.scales, "x is to be quantised but has scales already; pass one or the other");
-  }
   header[Field::kWireFormat] = static_cast<std::int64_t>(input.quantization);
   header[Field::kType] = static_cast<std::int64_t>(input.type);
   header[Field::kHidden] = input.hidden;
@@ -128,15 +132,18 @@ void expect_plans_ids(const ExpertIds& ids, const Handle& handle) {
   expect(handle.experts > 0, "the handle has no number of experts; pass it as plan returned it");
 }
 
-/// Rows that are quantised as they leave travel just as if they had come in E4M3, with scales. Only
-/// their pieces differ: each must have whole groups, and the scales of those.
-void split_quantised(protocol::throughput::DispatchArgs& args, Quantization kind) {
-  const auto piece =
-      static_cast<int>(std::min<std::int64_t>(args.split.row_bytes, protocol::kPieceBytes));
-  args.quantization = kind;
-  args.split.piece_bytes = piece;
-  args.scale_split = {protocol::scale_bytes_of(kind, args.split.row_bytes), args.split.pieces,
-                      static_cast<int>(protocol::scale_bytes_of(kind, piece))};
+/// Rows that are encoded as they leave travel just as if they had come encoded, with scales. Only
+/// their pieces differ: each must have whole groups, and whole words of scales.
+void split_encoded(protocol::throughput::DispatchArgs& args, const protocol::Format& format,
+                   std::int64_t hidden) {
+  const auto channels = std::min<std::int64_t>(hidden, protocol::kPieceBytes);
+  const auto scale_bytes = [&](std::int64_t of) {
+    return format.scale_words(of) * protocol::kScaleWordBytes;
+  };
+  args.input_ratio = 8 * size_of(Type::kBFloat16) / format.element_bits;
+  args.split.piece_bytes = static_cast<int>(format.value_bytes(channels));
+  args.scale_split = {scale_bytes(hidden), args.split.pieces,
+                      static_cast<int>(scale_bytes(channels))};
 }
 
 /// `size` is that of one scale.
@@ -324,6 +331,7 @@ protocol::throughput::PlanArgs plan_task(const Context& context, const Routing& 
   }
   if (routing.payload) {
     std::ignore = checked_row_bytes(routing.payload->hidden, routing.payload->type);
+    std::ignore = encoding_of(*routing.payload);
     describe_payload(args.header, *routing.payload);
   }
   args.overflowed = routing.overflowed;
@@ -347,12 +355,16 @@ protocol::throughput::DispatchArgs dispatch_task(const Context& context, const H
   const Scales scales = input.scales.value_or(Scales{});
   args.scales = scale_source(scales, handle.tokens);
   const std::int64_t scale_bytes = scales.columns * size_of(scales.type);
-  const bool quantises = input.quantization != Quantization::kNone;
-  if (quantises) expect_quantisable(input.quantization, input.type, input.hidden);
-  static_cast<protocol::throughput::CommonArgs&>(args) = common_args(
-      context, handle, input.hidden, quantises ? Type::kFloat8E4M3 : input.type, scale_bytes);
+  args.encoding = encoding_of(input);
+  const protocol::Format& format = protocol::format_of(input.quantization);
+  const bool encodes = format.id != Quantization::kNone;
+  static_cast<protocol::throughput::CommonArgs&>(args) =
+      encodes ? common_args(context, handle, format.value_bytes(input.hidden), Type::kByte,
+                            input.hidden)
+              : common_args(context, handle, input.hidden, input.type, scale_bytes);
+  args.input_ratio = 1;
   args.scale_split = RowSplit::into(scale_bytes, args.split.pieces);
-  if (quantises) split_quantised(args, input.quantization);
+  if (encodes) split_encoded(args, format, input.hidden);
   describe_payload(args.header, input);
   args.call_record = call_record_of(protocol::Operation::kDispatch, args.header, args.routes);
 
@@ -367,7 +379,7 @@ protocol::throughput::DispatchArgs dispatch_task(const Context& context, const H
   // Only the receiver can write a token to several rows, or weigh it.
   if (args.routes.expert_major || output.factors) args.header.x_offset = kNotInHeap;
   if (output.factors)
-    add_factors(args, handle, quantises ? Type::kFloat8E4M3 : input.type, *output.factors);
+    add_factors(args, handle, encodes ? Type::kFloat8E4M3 : input.type, *output.factors);
   shape_rings(context, args);
   return args;
 }

@@ -140,7 +140,10 @@ std::optional<Error> failure_of(const Context& context) {
   protocol::HostStatus& host_status = *context.host_status;
   if (host_status.failed.reached(1)) {
     const Error error = describe(context.rank, host_status.fault, host_status.reason);
-    return Error(error.code(), error.culprit(), error.what() + last_calls(context));
+    const auto counter = awaited_counter(host_status.gate);
+    return Error(error.code(), error.culprit(),
+                 concat(error.what(), counter ? " This rank was waiting for " + *counter + "." : "",
+                        last_calls(context)));
   }
   if (host_status.aborted.read() != 0) return describe_abort(context.rank);
   return std::nullopt;

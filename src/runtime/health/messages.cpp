@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -51,8 +52,9 @@ std::string value_of(Field field, std::int64_t value) {
     case Field::kOrder:
       return value == 0 ? "rank-major" : "expert-major";
     case Field::kWireFormat:
-      return pick(value, std::array{"unquantised", "FP8", "FP8 with power-of-two scales",
-                                    "FP8 with UE8M0 scales", "LogFMT"});
+      return static_cast<std::size_t>(value) < protocol::kFormatCount
+                 ? protocol::kFormats.at(value).words
+                 : "unknown";
     case Field::kPartialSums:
       return pick(value, std::array{"on", "on in ranks only", "off"});
     case Field::kWeights:
@@ -84,9 +86,10 @@ std::string mismatch(const Fault& fault) {
                   " is from another dispatch than that of rank ", fault.other_rank,
                   "; pass the handle of the same dispatch on every rank");
   }
-  return concat("the ", name_of(fault.field), " is ", value_of(fault.field, fault.value),
-                " on rank ", fault.culprit, " but ", value_of(fault.field, fault.expected),
-                " on rank ", fault.other_rank,
+  const bool token_scales = fault.field == Field::kWeights && is_low_latency(fault.operation);
+  return concat("the ", token_scales ? "token_scales argument" : name_of(fault.field), " is ",
+                value_of(fault.field, fault.value), " on rank ", fault.culprit, " but ",
+                value_of(fault.field, fault.expected), " on rank ", fault.other_rank,
                 "; make the same calls, with the same shapes, on every rank");
 }
 
@@ -99,6 +102,11 @@ std::string wait_of(int rank, const Fault& fault, const std::string& how_long) {
 }
 
 std::string timeout(int rank, const Fault& fault) {
+  if (fault.phase == Phase::kGate) {
+    return concat("rank ", fault.culprit, " waited ", static_cast<double>(fault.value) / 1e9,
+                  " s for a counter of its gate, and timed out; check the kernel that writes its"
+                  " combine's input");
+  }
   const std::string wait =
       wait_of(rank, fault, concat(static_cast<double>(fault.value) / 1e9, " s ")) +
       ", and timed out";
@@ -230,6 +238,15 @@ std::string describe_wait(int rank, int peer, const protocol::WaitReport& wait_r
     text += concat("; rank ", blame.culprit, " is the one that is late");
   }
   return message(rank, name_of(wait_report.operation), text);
+}
+
+std::optional<std::string> awaited_counter(protocol::GateReport& gate) {
+  const auto awaited = std::bit_cast<protocol::GateReport::Awaited>(gate.awaited.read());
+  if (awaited.counter == 0) return std::nullopt;
+  const auto terms = std::bit_cast<protocol::GateReport::Terms>(gate.terms.read());
+  const int counter = awaited.counter - 1;
+  return concat("counter ", counter, " of its gate, for local expert ", counter / terms.blocks,
+                ", which is ", awaited.value, " and must become ", terms.target);
 }
 
 std::string describe_loss(int rank, int peer, protocol::Mask why) {

@@ -1,6 +1,7 @@
 // Puts what the stages recorded into words.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,8 @@ protocol::Reason to_reason(std::string_view text);
 Error describe(int rank, const protocol::Fault& fault, const protocol::Reason& reason);
 /// For an abort that no stage has seen.
 Error describe_abort(int rank);
+/// "counter 3 of its gate, ...", if a gated combine has waited long for one.
+std::optional<std::string> awaited_counter(protocol::GateReport& gate);
 // Warnings.
 std::string describe_wait(int rank, int peer, const protocol::WaitReport& wait_report,
                           const protocol::Blame& blame, double seconds);

@@ -65,6 +65,7 @@ void Watchdog::watch(const std::stop_token& stop) {
       waits_ = blame_tracker_.waits();
     }
     if (!failed) warn_of_waits();
+    if (!failed) warn_of_gate();
     report_losses();
     const auto error = host_status.halted.reached(1) ? failure_of(context_) : std::nullopt;
     if (error && host_status.aborted.read() == 0) {
@@ -132,6 +133,16 @@ void Watchdog::warn_of_waits() {
     const std::chrono::duration<double> waited = now - wait.since;
     print(describe_wait(context_.rank, wait.peer, wait.wait_report, wait.blame, waited.count()));
   }
+}
+
+void Watchdog::warn_of_gate() {
+  const auto now = BlameTracker::Clock::now();
+  const auto counter = awaited_counter(context_.host_status->gate);
+  if (counter && now < gate_quiet_since_ + std::chrono::nanoseconds(context_.warning_ns)) return;
+  gate_quiet_since_ = now;
+  if (!counter) return;
+  print(message(context_.rank, name_of(protocol::Operation::kLowLatencyCombine),
+                "warning: still waiting for " + *counter));
 }
 
 void Watchdog::report_losses() {

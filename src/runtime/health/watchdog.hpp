@@ -35,6 +35,7 @@ class Watchdog {
   void watch(const std::stop_token& stop);
   void report_ended_if_aborted();
   void warn_of_waits();
+  void warn_of_gate();
   void report_losses();
   void deliver_error();
   void save(const std::string& folder) const;
@@ -47,6 +48,7 @@ class Watchdog {
   Heartbeat heartbeat_;
   BlameTracker blame_tracker_;
   std::vector<BlameTracker::Clock::time_point> warned_;  // By peer, as is the next.
+  BlameTracker::Clock::time_point gate_quiet_since_ = BlameTracker::Clock::now();
   std::vector<protocol::Mask> masks_;
   std::optional<BlameTracker::Clock::time_point> aborted_since_;
   std::future<void> delivery_;  // Of `on_fault_`.

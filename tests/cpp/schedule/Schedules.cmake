@@ -8,6 +8,7 @@ set(faults
   slot_published_before_its_fp8_row
   batch_published_before_its_rows
   chunk_sent_before_its_sums
+  row_sent_before_its_counter
   signal_without_release
   signal_counts_only_the_header
   # A credit too early.
@@ -32,6 +33,7 @@ set(faults
   staging_reused_too_soon
   rdma_staging_reused_too_soon
   send_buffer_reused_too_soon
+  send_buffer_not_freed_after_the_gate
   # A rank that has made fewer calls rejoins at the wrong one.
   point_of_another_rejoin_used
   barrier_overtakes_rejoin_point
@@ -48,7 +50,7 @@ list(JOIN faults "\",\"" fault_names)
 add_library(scheduled_library OBJECT)
 shuttle_compile_together(scheduled_library scheduled_cpu
   ${PROJECT_SOURCE_DIR}/src/backend/cpu/executor.cpp
-  ${PROJECT_SOURCE_DIR}/src/backend/cpu/quantise.cpp
+  ${PROJECT_SOURCE_DIR}/src/backend/cpu/encode.cpp
   ${PROJECT_SOURCE_DIR}/src/backend/cpu/sum.cpp)
 shuttle_compile_together(scheduled_library scheduled_runtime
   ${PROJECT_SOURCE_DIR}/src/memory/host_memory.cpp

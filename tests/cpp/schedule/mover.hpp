@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 
-#include "backend/cpu/quantise.hpp"
+#include "backend/cpu/encode.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/base/limits.hpp"
 #include "schedule/hooks.hpp"
@@ -28,12 +28,12 @@ class LateMover {
     }
   }
 
-  template <typename To>
-  void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count, To to,
-                   std::byte* scales) {
-    cpu::quantise_piece(kind, from, bytes, result_.data(), scales);
+  template <protocol::Codec C, typename To>
+  void fan_out_encoded(C /*codec*/, float global_scale, const std::byte* from, int channels,
+                       int count, To to, std::byte* scales) {
+    cpu::encode(C::kId, global_scale, from, channels, result_.data(), scales);
     fan_out(
-        1, bytes, [&](int /*only*/) { return result_.data(); }, count,
+        1, protocol::value_bytes<C>(channels), [&](int /*only*/) { return result_.data(); }, count,
         [&](int /*only*/, int k) { return to(k); });
   }
 

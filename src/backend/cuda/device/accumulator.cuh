@@ -1,7 +1,6 @@
 // FP32 totals for one 16-byte vector of a row.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <array>
@@ -69,8 +68,7 @@ class Accumulator {
     if constexpr (kType == Type::kFloat32) {
       return __float_as_uint(totals_[i]);
     } else if constexpr (kType == Type::kBFloat16) {
-      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(totals_[2 * i], totals_[2 * i + 1]);
-      return pair.x | std::uint32_t{pair.y} << 16U;
+      return protocol::BFloat16::narrow(totals_[2 * i], totals_[2 * i + 1]);
     } else {
       const __half2_raw pair = __floats2half2_rn(totals_[2 * i], totals_[2 * i + 1]);
       return pair.x | std::uint32_t{pair.y} << 16U;

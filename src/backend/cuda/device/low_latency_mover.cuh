@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "backend/cuda/device/accumulator.cuh"
-#include "backend/cuda/device/quantise.cuh"
+#include "backend/cuda/device/encode.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "protocol/low_latency/mover.hpp"
 
@@ -17,11 +17,11 @@ namespace shuttle::cuda_backend {
 template <int kPieceBytes, int kThreads>
 class LowLatencyMover {
  public:
-  /// To be quantised, a lane's two vectors of a step are adjacent, and become one. Otherwise they
+  /// To be encoded, a lane's two vectors of a step are adjacent. Otherwise they
   /// lie a warp apart, so that each store fills whole sectors.
-  __device__ void fetch(const std::byte* from, int bytes, bool quantised) {
+  __device__ void fetch(const std::byte* from, int bytes, bool encoded) {
     vectors_ = bytes / kVectorBytes;
-    if (quantised) {
+    if (encoded) {
       load<2, 1>(from);
     } else {
       load<1, kWarpSize>(from);
@@ -39,21 +39,22 @@ class LowLatencyMover {
     }
   }
 
-  template <typename To>
-  __device__ void scatter_fp8(int count, To to, protocol::low_latency::PacketLayout packet_layout,
-                              int offset, int scales_offset, bool power_of_two) const {
+  template <protocol::Codec C, typename To>
+  __device__ void scatter_encoded(C /*codec*/, float global_scale, int count, To to,
+                                  protocol::low_latency::PacketLayout packet_layout, int offset,
+                                  int scales_offset) const {
 #pragma unroll
     for (int step = 0; step < kHeld / 2; ++step) {
       if (step * kStepVectors >= vectors_) break;
-      const Fp8Vector made = quantise(held_[2 * step], held_[2 * step + 1], power_of_two);
-      const int vector = step * kWarpSize + Warp::thread_rank();
-      for (const int index : protocol::range(2 * vector < vectors_ ? count : 0)) {
+      const Encoded<C> made = encode<C>(held_[2 * step], held_[2 * step + 1], global_scale);
+      const int unit = step * kWarpSize + Warp::thread_rank();
+      const int values_at = packet_layout(offset + unit * sizeof(made.values));
+      const int scale_at =
+          packet_layout(scales_offset + unit / kGroupLanes<C> * sizeof(made.scale));
+      for (const int index : protocol::range(2 * unit < vectors_ ? count : 0)) {
         std::byte* slot = to(index);
-        *reinterpret_cast<uint4*>(slot + packet_layout(offset + vector * kVectorBytes)) =
-            made.values;
-        if (vector % kGroupLanes != 0) continue;
-        *reinterpret_cast<float*>(slot + packet_layout(scales_offset + vector / kGroupLanes * 4)) =
-            made.scale;
+        *reinterpret_cast<Encoded<C>::Values*>(slot + values_at) = made.values;
+        if (unit % kGroupLanes<C> == 0) *reinterpret_cast<C::Stored*>(slot + scale_at) = made.scale;
       }
     }
   }

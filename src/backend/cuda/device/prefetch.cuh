@@ -49,7 +49,7 @@ __device__ __forceinline__ void prefetch_for(protocol::stage::DispatchReceive, c
   prefetch_state(context);
 }
 
-__device__ __forceinline__ void prefetch_for(protocol::stage::CombineSend, const auto& context,
+__device__ __forceinline__ void prefetch_for(protocol::stage::ReturnsRows, const auto& context,
                                              const auto& args) {
   const protocol::low_latency::Routes& routes = args.routes;
   prefetch(routes.summary, sizeof(*routes.summary));

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "backend/cuda/device/column_sum.cuh"
-#include "backend/cuda/device/quantise.cuh"
+#include "backend/cuda/device/encode.cuh"
 #include "backend/cuda/device/threads.cuh"
 #include "backend/cuda/device/tma.cuh"
 #include "backend/cuda/device/vector_mover.cuh"
@@ -64,10 +64,10 @@ class TmaMover {
     Warp::sync();
   }
 
-  template <typename To>
-  __device__ static void fan_out_fp8(Quantization kind, const std::byte* from, int bytes, int count,
-                                     To to, std::byte* scales) {
-    fan_out_quantised(kind, from, bytes, count, to, scales);
+  template <protocol::Codec C, typename To>
+  __device__ static void fan_out_encoded(C /*codec*/, float global_scale, const std::byte* from,
+                                         int channels, int count, To to, std::byte* scales) {
+    encode_and_fan_out<C>(global_scale, from, channels, count, to, scales);
   }
 
   template <typename RowAt, typename TakeDot>

@@ -15,7 +15,7 @@ namespace shuttle::cuda_backend {
 
 using protocol::AcrossNodes;
 using protocol::OneNode;
-using protocol::OneNodeWithoutMasks;
+using protocol::Unmasked;
 
 template <typename Stage, protocol::Variant V, CopyPath kPath = CopyPath::kVector>
 class KernelBody {

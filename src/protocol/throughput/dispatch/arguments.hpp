@@ -101,8 +101,8 @@ struct DispatchArgs : CommonArgs {
   std::int64_t records_offset;  // In the window, after the send rings.
 
   const std::byte* x;
-  Quantization
-      quantization;  // With one, `split` is of the E4M3 rows, and `x` has twice their size.
+  Encoding encoding;  // With a format, `split` is of the encoded rows,
+  int input_ratio;    // and `x` is so many times their size.
   ScaleSource scales;
   IdArray<const void> ids;       // Rank-major only.
   const std::uint32_t* weights;  // FP32 bits, or null.

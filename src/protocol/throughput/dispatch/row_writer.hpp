@@ -6,11 +6,18 @@
 #include <cstdint>
 
 #include "protocol/base/vector_access.hpp"
-#include "protocol/format/fp8.hpp"
+#include "protocol/format/format.hpp"
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/worker.hpp"
 
 namespace shuttle::protocol::throughput {
+
+/// A piece that is encoded has at most kPieceBytes channels.
+inline constexpr auto kMaxPieceScaleBytes = [] {
+  std::int64_t words = 0;
+  for (const Format& format : kFormats) words = max(words, format.scale_words(kPieceBytes));
+  return words * kScaleWordBytes;
+}();
 
 /// One warp's lists. All but its claims last for one step.
 template <Variant V>
@@ -28,8 +35,8 @@ struct DispatchScratch {
   std::array<std::int32_t, max(kMaxRanksPerNode, 64)> positions;  // [piece][local rank]
   union {
     std::array<Pulled, kMaxBatch> pulled;
-    /// Of the pieces that the Sender has just quantised.
-    alignas(16) std::array<std::byte, 2 * scale_bytes_of(Quantization::kPlain, kPieceBytes)> scales;
+    /// Of the pieces that the Sender has just encoded.
+    alignas(16) std::array<std::byte, kMaxPieceScaleBytes> scales;
   };
 };
 

@@ -19,8 +19,8 @@ struct Pieces {
   int piece;
   int index;  // Of the first in the send ring, or -1 if they take no slots there.
   const std::byte* x;
-  ScaleSource scales;                               // From the first piece's first.
-  Quantization quantization = Quantization::kNone;  // That `x` has yet to undergo.
+  ScaleSource scales;                         // From the first piece's first.
+  Quantization format = Quantization::kNone;  // In which `x` has yet to be encoded.
 };
 
 /// Its threads list and write the small data of all pieces together, so that those share each trip
@@ -44,7 +44,7 @@ class Scatterer : public RowWriter<W, M, V> {
     const auto fit = [](const auto& list, int each) {
       return static_cast<int>(list.size()) / max(each, 1);
     };
-    const bool quantises = args_.quantization != Quantization::kNone;
+    const bool quantises = args_.encoding.format != Quantization::kNone;
     return min(min(fit(scratch_.topk_entries, args_.record.topk),
                    fit(scratch_.positions, context_.local_ranks())),
                quantises ? fit(scratch_.scales, args_.scale_split.piece_bytes) : kMaxBatch);
@@ -72,7 +72,7 @@ class Scatterer : public RowWriter<W, M, V> {
   SHUTTLE_HD void publish(int node, int first, int count) const {
     const bool early = SHUTTLE_FAULT(slot_published_before_its_row) ||
                        (SHUTTLE_FAULT(slot_published_before_its_fp8_row) &&
-                        args_.quantization != Quantization::kNone);
+                        args_.encoding.format != Quantization::kNone);
     if (!early) mover_.flush();
     const FastDivisor ranks = context_.by_node_size;
     for (const int job : strided(warp_, first < 0 ? 0 : count * ranks)) {
@@ -134,8 +134,7 @@ class Scatterer : public RowWriter<W, M, V> {
     return in_place(local_rank) ? number(pieces, i, local_rank) : -1;
   }
   [[nodiscard]] SHUTTLE_HD const std::byte* input(const Pieces& pieces, int i) const {
-    return pieces.x +
-           args_.split.row_bytes * (pieces.quantization == Quantization::kNone ? i : 2 * i);
+    return pieces.x + args_.split.row_bytes * (i * args_.input_ratio);
   }
   [[nodiscard]] SHUTTLE_HD std::byte* ring_slot(const Pieces& pieces, int i) const {
     return send_slot(context_, args_.ring, pieces.node, context_.local_rank(),
@@ -195,20 +194,23 @@ class Scatterer : public RowWriter<W, M, V> {
       const int row = pushed_row(pieces, i, local_rank);
       return row < 0 ? nullptr : peers_.tensors[local_rank].x + args_.split.offset(row, piece);
     };
-    if (pieces.quantization == Quantization::kNone) {
+    if (pieces.format == Quantization::kNone) {
       mover_.fan_out(pieces.count, bytes, [&](int i) { return input(pieces, i); }, copies, to);
       return pieces.scales;
     }
     ScaleSource made = ScaleSource::packed(scratch_.scales.data(), args_.scale_split);
     made.row_stride = args_.scale_split.piece_bytes;
+    const float global_scale = args_.encoding.load_global_scale();
     for (const int i : range(pieces.count)) {
       std::byte* const scales = scratch_.scales.data() + i * made.row_stride;
-      // Exponents may not fill their last word.
+      // One-byte scales may not fill their last word.
       if (is_leader(warp_)) store_whole(scales + args_.scale_split.bytes(piece) - 4, 0U);
       warp_.sync();
-      mover_.fan_out_fp8(
-          pieces.quantization, input(pieces, i), bytes, copies, [&](int j) { return to(i, j); },
-          scales);
+      with_codec(pieces.format, [&](auto codec) {
+        mover_.fan_out_encoded(
+            codec, global_scale, input(pieces, i), bytes * args_.input_ratio / 2, copies,
+            [&](int j) { return to(i, j); }, scales);
+      });
     }
     return made;
   }

@@ -58,16 +58,16 @@ class Sender : public Scatterer<W, M, V> {
   SHUTTLE_HD bool send_pieces(int index, int count) {
     const int token = claim_.token();
     const int piece = claim_.piece();
-    const bool quantises = args_.quantization != Quantization::kNone;
+    const bool quantises = args_.encoding.format != Quantization::kNone;
     const Pieces pieces{
         context_.node(),
         token,
         count,
         piece,
         index,
-        args_.x + args_.split.offset(token, piece) * (quantises ? 2 : 1),
+        args_.x + args_.split.offset(token, piece) * args_.input_ratio,
         quantises ? ScaleSource{} : args_.scales.from(token, args_.scale_split.offset(0, piece)),
-        args_.quantization};
+        args_.encoding.format};
     const bool valid = this->scatter(
         pieces,
         [&](int i, int local_rank) { return position(token + i, context_.node(), local_rank); },

@@ -102,7 +102,7 @@ TEST(Arguments, OfADispatchThatQuantizes) {
        {"multiple of 128", [](auto& round) { round.dispatch.input.hidden = 192; }},
        {"is unknown",
         [](auto& round) {
-          round.dispatch.input.quantization = std::bit_cast<Quantization>(std::uint8_t{4});
+          round.dispatch.input.quantization = std::bit_cast<Quantization>(std::uint8_t{200});
         }},
        {"has scales already",
         [](auto& round) {
