@@ -7,7 +7,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <tuple>
 #include <utility>
 
 #include "protocol/low_latency/row_returner.hpp"
@@ -152,12 +151,13 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
     start = wrap(start + found + 1, rows);
     gate.note_row_sent();
   }
+  gate.withdraw_report();
+  // The next stage uses the send buffer from its start.
+  if (!SHUTTLE_FAULT(send_buffer_not_freed_after_the_gate) && !returner.free_all_slots(call))
+    return;
   // No sooner: the next stage's blocks would take the SMs of the kernel that this one awaits.
   pdl_launch_dependents();
-  gate.withdraw_report();
   if (is_leader(warp)) count_traffic(context, returner.traffic());
-  if (!SHUTTLE_FAULT(send_buffer_not_freed_after_the_gate))
-    std::ignore = returner.free_all_slots(call);
 }
 
 }  // namespace shuttle::protocol::low_latency
