@@ -84,7 +84,7 @@ class Model {
         LowLatencyCombineInput{.x = unread_, .hidden = kHidden, .weights = unread<float>()},
         {unread_});
     const double far = static_cast<double>(topology_.ranks - kNodeSize) / topology_.ranks;
-    return kDecodeTokens * kTopK * far * task.sent_extent();
+    return kDecodeTokens * kTopK * far * task.sent_extent;
   }
 
  private:
