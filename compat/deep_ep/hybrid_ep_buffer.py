@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deep_ep.buffers import _hybrid_calls as calls
 from deep_ep.buffers._hybrid_calls import HybridHandle
-from deep_ep.buffers._routing import explain_too_many_experts, slots_of_ids
+from deep_ep.buffers._routing import Slots
 from shuttle_ep import Error
 from shuttle_ep._interop import ANY, COMBINE, DISPATCH, Engine, Launch, as_group
 
@@ -25,7 +25,7 @@ def indices_to_map(
         raise _misshapen("topk_idx", topk_idx, f"[{num_of_tokens}, any]")
     if topk_weights is not None and topk_weights.shape != topk_idx.shape:
         raise _misshapen("topk_weights", topk_weights, str(list(topk_idx.shape)))
-    slots = slots_of_ids(topk_idx, num_of_experts)
+    slots = Slots(topk_idx, num_of_experts, may_repeat=True)
     routing_map = slots.scatter(torch.ones_like(topk_idx, dtype=torch.bool))
     if topk_weights is None:
         return routing_map, None
@@ -118,36 +118,32 @@ class HybridEPBuffer:
         and the counts are those of the dispatch that made it.
         """
         engine, rows = self._engine, num_permuted_tokens
-        try:
-            with engine.open(DISPATCH, self._dispatch_launch) as call:
-                if num_dispatched_tokens is not None:
-                    _warn_deprecated("num_dispatched_tokens", "leave it out")
-                if use_host_meta is not None:
-                    _warn_deprecated("use_host_meta", "pass its opposite as non_blocking")
-                    non_blocking = not use_host_meta
+        with engine.open(DISPATCH, self._dispatch_launch) as call:
+            if num_dispatched_tokens is not None:
+                _warn_deprecated("num_dispatched_tokens", "leave it out")
+            if use_host_meta is not None:
+                _warn_deprecated("use_host_meta", "pass its opposite as non_blocking")
+                non_blocking = not use_host_meta
 
-                plan = None if handle is None else calls.plan_of(handle, pad_multiple, rows)
-                tokens = ANY if plan is None else plan.routes.tokens
-                x, scales = calls.take_payload(call, hidden, scaling_factor, use_fp8, tokens)
-                if plan is None:
-                    slots, ids = calls.take_routing(
-                        call, len(x), routing_map, topk_idx, num_of_experts
-                    )
-                else:
-                    slots = plan.slots
-                calls.expect_local_experts(num_of_experts_per_rank, slots.experts, engine.ranks)
+            plan = None if handle is None else calls.plan_of(handle, pad_multiple, rows)
+            tokens = ANY if plan is None else plan.routes.tokens
+            x, scales = calls.take_payload(call, hidden, scaling_factor, use_fp8, tokens)
+            if plan is None:
+                slots, weights = calls.take_routing(
+                    engine, call, len(x), routing_map, probs, topk_idx, num_of_experts
+                )
+            else:
+                slots, weights = plan.slots, None
+            calls.expect_local_experts(num_of_experts_per_rank, slots.experts, engine.ranks)
+            if weights is None:
                 by_ids = plan is None and routing_map is None
                 weights = calls.take_weights(call, slots, probs, topk_idx, topk_weights, by_ids)
-                if plan is None:
-                    inputs = x, scales, ids, weights
-                    got, handle = calls.dispatch(
-                        engine, call, inputs, slots, rows, pad_multiple, non_blocking
-                    )
-                else:
-                    got = engine.dispatch_again(x, scales, plan.routes, call, weights=weights)
-        except Error as error:
-            explain_too_many_experts(error)
-            raise
+            if plan is None:
+                got, handle = calls.dispatch(
+                    engine, call, (x, scales, weights), slots, rows, pad_multiple, non_blocking
+                )
+            else:
+                got = engine.dispatch_again(x, scales, plan.routes, call, weights=weights)
         assert handle is not None
         counts = handle[0].counts
         self.configurer.buffer_config.grow(x.shape[1], len(x), len(counts))
@@ -165,15 +161,10 @@ class HybridEPBuffer:
     ) -> tuple[Tensor, Tensor | None]:
         """Gives each token's unweighted sum, and the rows' `probs` as [tokens, experts]."""
         engine = self._engine
-        try:
-            with engine.open(COMBINE, self._combine_launch) as call:
-                if num_dispatched_tokens is not None:
-                    _warn_deprecated("num_dispatched_tokens", "leave it out")
-                plan = calls.plan_of(handle, pad_multiple)
-                return calls.combine(engine, call, hidden, probs, plan)
-        except Error as error:  # On a GPU it can be that of a non-blocking dispatch before.
-            explain_too_many_experts(error)
-            raise
+        with engine.open(COMBINE, self._combine_launch) as call:
+            if num_dispatched_tokens is not None:
+                _warn_deprecated("num_dispatched_tokens", "leave it out")
+            return calls.combine(engine, call, hidden, probs, calls.plan_of(handle, pad_multiple))
 
 
 def _warn_deprecated(name: str, remedy: str) -> None:

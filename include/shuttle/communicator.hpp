@@ -98,6 +98,21 @@ struct LayoutOutput {
   std::int32_t* tokens_per_node = nullptr;    // Optional, [ranks / ranks_per_node].
 };
 
+/// A routing with a column for each expert, as Megatron-Core keeps it.
+struct RoutingMap {
+  const bool* chosen = nullptr;  // [tokens, experts]
+  const float* probs = nullptr;  // Optional, [tokens, experts]; read only where chosen.
+  std::int64_t tokens = 0;
+  int experts = 0;
+};
+
+/// Each token's experts in ascending order, and then -1.
+struct ExpertLists {
+  std::int64_t* ids = nullptr;  // [tokens, topk]
+  float* weights = nullptr;     // With probs, [tokens, topk]; 0 beside -1.
+  int topk = kMaxTopK;
+};
+
 /// Quantisation scales, [tokens, columns]. Strides count elements.
 struct Scales {
   const void* data = nullptr;
@@ -151,6 +166,7 @@ struct Routing {
   /// `tokens_per_expert`. A peer's, like a combine's `order_by`, is used as it is given.
   Overflow overflow = Overflow::kError;
   bool* overflowed = nullptr;  // Optional: gets whether any rank of the group dropped a row.
+  std::int32_t* overflowed_here = nullptr;  // Optional: gets 1 if this rank did, and else 0.
 };
 
 /// A planned routing. It lives in the caller's memory, can be used any number of times and in any
@@ -278,6 +294,10 @@ class Communicator {
   /// Counts where this rank's tokens go. Local, and not needed before `plan`.
   void layout(const ExpertIds& ids, std::int64_t tokens, int experts, const LayoutOutput& output,
               const Launch& launch = {});
+
+  /// Makes the ids and weights that `plan` and `dispatch` take. It is local, but a token with more
+  /// than `topk` experts fails the plan that follows.
+  void list_experts(const RoutingMap& map, const ExpertLists& lists, const Launch& launch = {});
 
   /// The size of the memory that `plan` needs for its handle.
   [[nodiscard]] std::size_t handle_bytes(const Routing& routing) const;

@@ -68,6 +68,14 @@ nb::object layout(Engine& engine, handle ids, handle experts, handle launch) {
   });
 }
 
+nb::object list_experts(Engine& engine, handle map, handle probs, handle launch) {
+  return run(engine, activities().dispatch, launch,
+             [&](const TensorCall& call, CallScope& /*scope*/) {
+               const auto result = runtime::list_experts(call, map.ptr(), unless_none(probs));
+               return nb::make_tuple(object_of(result.ids), object_of(result.weights));
+             });
+}
+
 /// Within an open call, that gives the one event for all of its parts.
 nb::object done(const CallScope& scope, handle launch) {
   return scope.launch().wait || nb::isinstance<OpenCall>(launch) ? nb::none() : scope.done();
@@ -78,7 +86,7 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
                     handle max_rows, handle token_in_rank, handle tokens_per_expert,
                     handle total_counts, bool counts, bool source_ends, bool backward,
                     bool clear_spare_rows, handle format, handle global_scale,
-                    handle column_major_scales, handle overflow) {
+                    handle column_major_scales, handle overflow, bool overflowed_here) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     runtime::expect(!experts.is_none() && !(ids.is_none() && token_in_rank.is_none()),
                     "there is no routing; pass expert_ids and num_experts, or a handle");
@@ -91,7 +99,7 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
          number<int>(runtime::kAlignmentLimit, alignment),
          number_or_none(runtime::kMaxRowsLimit, max_rows), unless_none(token_in_rank),
          unless_none(tokens_per_expert), unless_none(total_counts), counts, source_ends,
-         overflow_of(overflow)},
+         overflow_of(overflow), overflowed_here},
         engine.row_guess());
     return make_result(result, done(scope, launch));
   });
@@ -247,13 +255,15 @@ void bind_activities(nb::module_& module) {
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
   bind_activities(module);
   engine.def("layout", layout, any("ids"), any("experts"), optional("launch"))
+      .def("list_experts", list_experts, any("routing_map"), any("probs"), optional("launch"))
       .def("dispatch", dispatch, any("x"), any("scales"), any("ids"), any("weights"),
            any("experts"), optional("launch"), nb::kw_only(), any("expert_major") = false,
            any("alignment") = 1, optional("max_rows"), optional("token_in_rank"),
            optional("tokens_per_expert"), optional("total_counts"), nb::arg("counts") = true,
            nb::arg("source_ends") = false, nb::arg("backward") = false,
            nb::arg("clear_spare_rows") = false, optional("format"), optional("global_scale"),
-           any("column_major_scales") = false, optional("overflow"))
+           any("column_major_scales") = false, optional("overflow"),
+           nb::arg("overflowed_here") = false)
       .def("dispatch_again", dispatch_again, any("x"), any("scales"), any("routes"),
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),
            nb::arg("backward") = false, nb::arg("clear_spare_rows") = false, optional("format"),
@@ -281,6 +291,7 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
   Hook::bind(module);
 
   module.attr("FORMATS") = formats();
+  module.attr("MAX_ROWS") = runtime::kRowsLimit.max;
   module.attr("ROUTE_STEP") = runtime::kRouteStep;
   module.def("output_specs", output_specs);
   module.def("worst_case_rows", [](int ranks, std::int64_t max_tokens, int experts, int topk,

@@ -100,6 +100,7 @@ nb::object make_result(const runtime::DispatchResult& result, nb::handle done) {
             {"counts"_name, object_of(result.counts)},
             {"host_counts"_name, routes.has_spare_rows ? nb::none() : nb::cast(result.host_counts)},
             {"overflowed"_name, object_of(result.overflowed)},
+            {"_overflowed_here"_name, object_of(result.overflowed_here)},
             {"_source_ends"_name, object_of(result.source_ends)}});
   return make_result(result.received, handle, done);
 }

@@ -24,6 +24,7 @@ MAX_LOW_LATENCY_HIDDEN: int
 MAX_EXPERTS: int
 MAX_TOPK: int
 MAX_RANKS: int
+MAX_ROWS: int
 MAX_ALIGNMENT: int
 SMALL_BYTES: int  # A GPU's heap holds no tensor of this size or less.
 FORMATS: dict[str, tuple[int, int, int]]  # A value's bits, a group's channels, a scale's bytes.
@@ -134,6 +135,9 @@ class Engine:
     def in_heap(self, address: int, size: int, /) -> bool: ...
     def open(self, activity: Activity, launch: Launch | None = None) -> OpenCall: ...
     def layout(self, ids: Tensor, experts: int, launch: _Launch = None) -> Layout: ...
+    def list_experts(
+        self, routing_map: Tensor, probs: Tensor | None, launch: _Launch = None
+    ) -> tuple[Tensor, Tensor | None]: ...
     def dispatch(
         self,
         x: Any,
@@ -157,6 +161,7 @@ class Engine:
         global_scale: Tensor | None = None,
         column_major_scales: bool = False,
         overflow: str = "error",
+        overflowed_here: bool = False,
     ) -> Dispatched: ...
     def dispatch_again(
         self,

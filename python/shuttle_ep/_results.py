@@ -49,6 +49,7 @@ class Handle(Routes):
     counts: Tensor
     host_counts: list[int] | None
     overflowed: Tensor | None = None
+    _overflowed_here: Tensor | None = None  # int32: whether this rank dropped a row.
     _source_ends: Tensor | None = None  # [s][d]: the tokens that d receives from ranks 0 to s.
 
 

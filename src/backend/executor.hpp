@@ -16,15 +16,17 @@
 #include "protocol/throughput/combine/arguments.hpp"
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/layout.hpp"
+#include "protocol/throughput/list_experts.hpp"
 #include "protocol/throughput/plan/plan.hpp"
 #include "shuttle/communicator.hpp"
 
 namespace shuttle::backend {
 
 /// The arguments of one call. `protocol/stages.hpp` lists the stages that each runs.
-using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::PlanArgs,
-                          protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
-                          protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,
+using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::ListExpertsArgs,
+                          protocol::throughput::PlanArgs, protocol::throughput::DispatchArgs,
+                          protocol::throughput::CombineArgs, protocol::RefuseArgs,
+                          protocol::ConnectCheckArgs, protocol::MaskArgs,
                           protocol::low_latency::DispatchArgs, protocol::low_latency::CombineArgs>;
 
 /// Its methods throw a Failure.

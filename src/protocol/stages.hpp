@@ -16,6 +16,7 @@
 #include "protocol/throughput/dispatch/deliver.hpp"
 #include "protocol/throughput/dispatch/dispatch.hpp"
 #include "protocol/throughput/layout.hpp"
+#include "protocol/throughput/list_experts.hpp"
 #include "protocol/throughput/plan/plan.hpp"
 
 namespace shuttle::protocol::stage {
@@ -53,6 +54,9 @@ struct Transfer : Stage<A, throughput::Peers, Moves::kThroughputRows> {
 
 struct Layout : Stage<throughput::LayoutArgs, throughput::LayoutScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_layout(all...); }
+};
+struct ListExperts : Stage<throughput::ListExpertsArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_list_experts(all...); }
 };
 struct Plan : Stage<throughput::PlanArgs, throughput::PlanScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_plan(all...); }
@@ -140,6 +144,10 @@ void for_transfer(const GroupContext& context, auto stage, const auto& args, aut
 
 void for_each(const GroupContext& /*context*/, const throughput::LayoutArgs& args, auto run) {
   run(Layout{}, args, Work{args.ids.tokens, 512});
+}
+
+void for_each(const GroupContext& /*context*/, const throughput::ListExpertsArgs& args, auto run) {
+  run(ListExperts{}, args, Work{args.tokens, 32});
 }
 
 void for_each(const GroupContext& /*context*/, const throughput::PlanArgs& args, auto run) {

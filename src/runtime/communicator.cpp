@@ -105,6 +105,12 @@ void Communicator::layout(const ExpertIds& ids, std::int64_t tokens, int experts
   });
 }
 
+void Communicator::list_experts(const RoutingMap& map, const ExpertLists& lists,
+                                const Launch& launch) {
+  own().local_call("dispatch",
+                   [&] { impl_->start(runtime::list_experts_task(map, lists), launch); });
+}
+
 std::size_t Communicator::handle_bytes(const Routing& routing) const {
   try {
     return protocol::throughput::Routes::at(nullptr,

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep.buffers._routing import Slots, slots_of_ids, slots_of_map
+from deep_ep.buffers._routing import Slots
 from shuttle_ep import Dispatched, Handle
 from shuttle_ep._interop import (
     ANY,
+    FORMATS,
     ID_TYPES,
     MAX_ALIGNMENT,
     MAX_EXPERTS,
+    MAX_ROWS,
     SUM_TYPES,
     WEIGHT_TYPES,
     BadArgumentError,
@@ -29,8 +31,7 @@ from shuttle_ep._interop import (
 HybridHandle = tuple[Any, ...]
 
 _HANDLE_MEMBERS = 11
-_MAX_ROWS = 2**31 - 2
-_CHANNELS_PER_SCALE = 128
+_, _CHANNELS_PER_SCALE, _ = FORMATS["fp8"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,21 +89,27 @@ def take_payload(
 
 
 def take_routing(
-    call: OpenCall, tokens: int, routing_map: Tensor | None, ids: Tensor | None, experts: int | None
-) -> tuple[Slots, Tensor]:
-    """Also gives the ids to dispatch by."""
+    engine: Engine,
+    call: OpenCall,
+    tokens: int,
+    routing_map: Tensor | None,
+    probs: Tensor | None,
+    ids: Tensor | None,
+    experts: int | None,
+) -> tuple[Slots, Tensor | None]:
+    """Also gives the slots' weights, if they come from `probs` by way of a map."""
     if experts is not None:
         experts = checked_number("num_of_experts", experts, 1, MAX_EXPERTS)
     if routing_map is not None:
         routing_map = call.take("routing_map", routing_map, (tokens, experts or ANY), (torch.bool,))
-        checked_number("the width of routing_map", routing_map.shape[1], 1, MAX_EXPERTS)
-        return slots_of_map(routing_map)
+        experts = checked_number("the width of routing_map", routing_map.shape[1], 1, MAX_EXPERTS)
+        ids, weights = engine.list_experts(routing_map, probs, call)
+        return Slots(ids, experts, may_repeat=False), weights
     if ids is None or experts is None:
         raise BadArgumentError(
             "there is no routing; pass routing_map, or topk_idx and num_of_experts, or a handle"
         )
-    ids = _take_ids(call, ids, tokens)
-    return slots_of_ids(ids, experts), ids
+    return Slots(_take_ids(call, ids, tokens), experts, may_repeat=True), None
 
 
 def expect_local_experts(given: int | None, experts: int, ranks: int) -> None:
@@ -122,7 +129,7 @@ def take_weights(
     routed_by_ids: bool,
 ) -> Tensor | None:
     """[tokens, slots], from `probs` or else from the `weights` of `ids`."""
-    tokens = len(slots.columns)
+    tokens = len(slots.ids)
     if probs is not None:
         return slots.gather(call.take("probs", probs, (tokens, slots.experts), WEIGHT_TYPES))
     if weights is None:
@@ -133,19 +140,20 @@ def take_weights(
         return call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
     ids = _take_ids(call, ids, tokens)
     weights = call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
-    return slots.gather(slots_of_ids(ids, slots.experts).scatter(weights.detach(), add=True))
+    return slots.gather(Slots(ids, slots.experts, True).scatter(weights.detach(), add=True))
 
 
 def dispatch(
     engine: Engine,
     call: OpenCall,
-    inputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+    inputs: tuple[Tensor, Tensor | None, Tensor | None],
     slots: Slots,
     rows: Any,
     pad_multiple: int | None,
     non_blocking: bool,
 ) -> tuple[Dispatched, HybridHandle]:
-    """`inputs` are the data, scales, ids and weights."""
+    """`inputs` are the data, scales and weights."""
+    x, scales, weights = inputs
     alignment, rows = _alignment(pad_multiple or 0), None if rows is None else _rows(rows)
     on_gpu = engine.stream is not None
     if non_blocking and rows is None:
@@ -159,28 +167,30 @@ def dispatch(
             "a capture cannot wait for the counts; pass non_blocking and num_permuted_tokens"
         )
     got = engine.dispatch(
-        *inputs,
+        x,
+        scales,
+        slots.ids,
+        weights,
         slots.experts,
         call,
         expert_major=True,
         alignment=alignment,
         max_rows=rows,
         overflow="drop" if non_blocking else "error",
+        overflowed_here=True,
     )
     routes = got.handle
-    if routes.overflowed is not None:
+    if non_blocking:
         counts = routes.counts.long()
         counts = counts if alignment == 1 else round_up(counts, alignment)
-        # Shuttle's flag is the group's. A rank that has dropped rows has filled all that it has.
-        overflowed = ((counts.sum(0, keepdim=True) == rows) & routes.overflowed).int()
     else:
         if (listed := routes.host_counts) is None:
             engine.wait_for_calls()  # It raises a failure, whose counts would be zeros.
             listed = routes.counts.tolist()
         padded = [round_up(count, alignment) for count in listed]
         counts = torch.tensor(padded, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-        overflowed = routes.counts.new_zeros(1)
-    return got, make_handle(HybridPlan(routes, slots, counts), overflowed)
+    assert routes._overflowed_here is not None
+    return got, make_handle(HybridPlan(routes, slots, counts), routes._overflowed_here)
 
 
 def combine(
@@ -204,4 +214,4 @@ def _alignment(pad_multiple: int) -> int:
 
 
 def _rows(given: Any) -> int:
-    return checked_number("num_permuted_tokens", given, 0, _MAX_ROWS)
+    return checked_number("num_permuted_tokens", given, 0, MAX_ROWS)

@@ -4,28 +4,24 @@ Nothing here makes the host wait, or can index out of range whatever the ids are
 would end the CUDA context.
 """
 
-import re
 from dataclasses import dataclass
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from shuttle_ep import Error
-from shuttle_ep._interop import MAX_TOPK
 
-# A token with more experts than slots gets this id, less its number of experts. So the kernel's
-# check of ids fails the call on every rank, also in a graph's replay.
-_TOO_MANY = -1_000_000
-_BAD_ID = re.compile(r"has expert id (-\d+) in slot \d+; use ids from 0 to \d+, or -1 for none")
-
-
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Slots:
     """Each token's experts."""
 
-    columns: Tensor  # int64 [tokens, slots]: an expert, or `experts` for none.
+    ids: Tensor  # [tokens, slots]. One that is out of range names no expert here.
     experts: int
     may_repeat: bool
+
+    @cached_property
+    def columns(self) -> Tensor:
+        """int64, like `ids`: an expert, or `experts` for none."""
+        return self.ids.long().clamp(-1, self.experts).remainder_(self.experts + 1)
 
     def gather(self, probs: Tensor) -> Tensor:
         """Each slot's entry of [tokens, experts]. A slot with no expert gets any value."""
@@ -41,32 +37,3 @@ class Slots:
         table = values.new_zeros(len(values), self.experts + 1)
         write = table.scatter_add_ if add else table.scatter_
         return write(1, self.columns, values)[:, :-1].contiguous()
-
-
-def slots_of_ids(ids: Tensor, experts: int) -> Slots:
-    """An id that is out of range names no expert here. Dispatch checks the ids themselves."""
-    return Slots(ids.long().clamp(-1, experts).remainder_(experts + 1), experts, may_repeat=True)
-
-
-def slots_of_map(routing_map: Tensor) -> tuple[Slots, Tensor]:
-    """Also gives the ids to dispatch by: a token's experts in ascending order, and then -1.
-
-    Ranks must agree on the number of slots, and the host does not know how many the map needs.
-    """
-    tokens, experts = routing_map.shape
-    chosen = routing_map.cumsum(1, dtype=torch.int32)
-    nth = torch.arange(1, min(experts, MAX_TOPK) + 1, dtype=torch.int32, device=chosen.device)
-    columns = torch.searchsorted(chosen, nth.expand(tokens, -1).contiguous())
-    ids = torch.where(columns < experts, columns, -1)
-    if experts > MAX_TOPK:
-        totals, last = chosen[:, -1], ids[:, -1]
-        last.copy_(torch.where(totals > MAX_TOPK, _TOO_MANY - totals, last))
-    return Slots(columns, experts, may_repeat=False), ids
-
-
-def explain_too_many_experts(error: Error) -> None:
-    """Rewords the error for an id that `slots_of_map` made, and leaves any other alone."""
-    found = _BAD_ID.search(str(error))
-    if found and (count := _TOO_MANY - int(found[1])) > MAX_TOPK:
-        problem = f"has {count} experts in routing_map; route a token to at most {MAX_TOPK}"
-        error.args = (str(error).replace(found[0], problem),)

@@ -11,17 +11,18 @@ namespace shuttle::protocol {
 enum class Phase : std::uint8_t { kHeader, kRows, kCredit, kDone, kDelivery, kProxy, kGate };
 
 enum class Cause : std::uint8_t {
-  kTimeout,      // In `phase`, after `value` nanoseconds of waiting for `other_rank`.
-  kBadId,        // `value`, at `token` and `slot`; there are `expected` experts.
-  kNewId,        // `value`, at `token` and `slot` of a combine, was not dispatched.
-  kMismatch,     // `field` is `value` on the culprit and `expected` on `other_rank`.
-  kCapacity,     // The culprit holds `value` rows and needs `expected`.
-  kRefused,      // The culprit's reason is text, kept apart from this record.
-  kStaleHandle,  // The culprit's handle is not from a dispatch that it completed.
-  kOutOfOrder,   // Graph replays ran the culprit's sends and receives in a wrong order.
-  kEnded,        // The culprit's process or communicator ended before it had done its part.
-  kAborted,      // The culprit's caller gave up.
-  kCorrupt,      // The culprit sent an offset or a count that is out of range.
+  kTimeout,         // In `phase`, after `value` nanoseconds of waiting for `other_rank`.
+  kBadId,           // `value`, at `token` and `slot`; there are `expected` experts.
+  kNewId,           // `value`, at `token` and `slot` of a combine, was not dispatched.
+  kTooManyExperts,  // A routing map gives `token` `value` experts, and it has `expected` slots.
+  kMismatch,        // `field` is `value` on the culprit and `expected` on `other_rank`.
+  kCapacity,        // The culprit holds `value` rows and needs `expected`.
+  kRefused,         // The culprit's reason is text, kept apart from this record.
+  kStaleHandle,     // The culprit's handle is not from a dispatch that it completed.
+  kOutOfOrder,      // Graph replays ran the culprit's sends and receives in a wrong order.
+  kEnded,           // The culprit's process or communicator ended before it had done its part.
+  kAborted,         // The culprit's caller gave up.
+  kCorrupt,         // The culprit sent an offset or a count that is out of range.
 };
 
 /// What the host has learned about a rank that a stage waits for.

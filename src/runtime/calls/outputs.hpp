@@ -22,6 +22,7 @@ struct Sizes {
   std::int64_t ranks = 0;
   std::int64_t nodes = 0;
   std::int64_t route_words = 0;
+  std::int64_t one = 1;
 };
 
 struct Dim {
@@ -51,12 +52,16 @@ inline constexpr Dim kLocal{"local_experts", &Sizes::local_experts};
 inline constexpr Dim kRanks{"ranks", &Sizes::ranks};
 inline constexpr Dim kNodes{"nodes", &Sizes::nodes};
 inline constexpr Dim kRouteWords{"route_words", &Sizes::route_words};
+inline constexpr Dim kOne{"one", &Sizes::one};
 
 // Layout.
 inline constexpr OutputSpec kPerRank{"tokens_per_rank", DType::kInt32, {kRanks}};
 inline constexpr OutputSpec kPerNode{"tokens_per_node", DType::kInt32, {kNodes}};
 inline constexpr OutputSpec kPerExpert{"tokens_per_expert", DType::kInt32, {kExperts}};
 inline constexpr OutputSpec kInRank{"token_in_rank", DType::kBool, {kTokens, kRanks}};
+
+// A routing map's ids. Its weights are kTokenWeights.
+inline constexpr OutputSpec kListedIds{"listed_ids", DType::kInt64, {kTokens, kTopK}};
 
 // Both dispatches. No tensor that a caller may edit shares the storage of the routes.
 inline constexpr OutputSpec kRoutes{"routes", DType::kInt32, {kRouteWords}};
@@ -75,6 +80,7 @@ inline constexpr OutputSpec kRowWeights{"row_weights", DType::kFloat32, {kRows}}
 inline constexpr OutputSpec kSourceTokens{"source_tokens", DType::kInt32, {kRows}};
 inline constexpr OutputSpec kSourceEnds{"source_ends", DType::kInt32, {kRanks, kRanks}};
 inline constexpr OutputSpec kOverflowed{"overflowed", DType::kBool, {}};
+inline constexpr OutputSpec kOverflowedHere{"overflowed_here", DType::kInt32, {kOne}};
 
 // Low-latency dispatch.
 inline constexpr OutputSpec kPackedX{"packed_x", kLikeInput, {kLocal, kRows, kHidden}};

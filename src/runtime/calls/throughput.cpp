@@ -168,6 +168,25 @@ LayoutResult layout(const TensorCall& call, Object ids, int experts) {
   return result;
 }
 
+ListedExperts list_experts(const TensorCall& call, Object map, Object probs) {
+  Framework& framework = call.framework;
+  const TensorRef chosen =
+      take(framework, "routing_map", map, {kAnySize, kAnySize}, {DType::kBool});
+  const auto experts = static_cast<int>(kExpertsLimit.check(chosen.shape[1]));
+  const int topk = std::min(experts, kMaxTopK);
+  const Sizes sizes{.tokens = kTokensLimit.check(chosen.shape[0]), .topk = topk};
+  const TensorRef table = take(framework, "probs", probs, {sizes.tokens, experts}, kWeightDTypes);
+  const ListedExperts result{
+      allocate(framework, outputs::kListedIds, sizes),
+      table ? allocate(framework, outputs::kTokenWeights, sizes) : TensorRef{}};
+  call.unlocked([&] {
+    call.communicator.list_experts(
+        {chosen.as<bool>(), table.as<float>(), sizes.tokens, experts},
+        {result.ids.as<std::int64_t>(), result.weights.as<float>(), topk}, call.launch);
+  });
+  return result;
+}
+
 DispatchResult dispatch(const TensorCall& call, const Payload& payload,
                         const RoutingRequest& request, RowGuess* guess) {
   Communicator& communicator = call.communicator;
@@ -184,7 +203,10 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
   DispatchResult result;
   if (request.overflow == Overflow::kDrop)
     result.overflowed = allocate(framework, outputs::kOverflowed, sizes);
+  if (request.overflowed_here)
+    result.overflowed_here = allocate(framework, outputs::kOverflowedHere, sizes);
   routing.overflowed = result.overflowed.as<bool>();
+  routing.overflowed_here = result.overflowed_here.as<std::int32_t>();
   Handle handle =
       call.unlocked([&] { return communicator.plan(routing, routes.data, call.launch); });
 

@@ -20,6 +20,15 @@ struct LayoutResult {
 
 LayoutResult layout(const TensorCall& call, Object ids, int experts);
 
+/// As in `ExpertLists`, with as many slots as a token can fill: ranks must agree on their number,
+/// and no host knows how many the map needs.
+struct ListedExperts {
+  TensorRef ids;
+  TensorRef weights;
+};
+
+ListedExperts list_experts(const TensorCall& call, Object map, Object probs);
+
 /// A `Handle` whose memory is in tensors.
 struct TensorHandle {
   Object routes = nullptr;
@@ -65,6 +74,7 @@ struct RoutingRequest {
   bool counts = true;
   bool source_ends = false;
   Overflow overflow = Overflow::kError;
+  bool overflowed_here = false;  // Whether to give that flag.
 };
 
 struct ReceivedRows {
@@ -84,6 +94,7 @@ struct DispatchResult {
   TensorRef counts;
   TensorRef source_ends;
   TensorRef overflowed;  // Only if rows may be dropped.
+  TensorRef overflowed_here;
   std::vector<std::int32_t> host_counts;
 };
 

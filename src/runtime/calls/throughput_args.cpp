@@ -279,6 +279,25 @@ protocol::throughput::LayoutArgs layout_task(const Context& context, const Exper
           output.tokens_per_node};
 }
 
+protocol::throughput::ListExpertsArgs list_experts_task(const RoutingMap& map,
+                                                        const ExpertLists& lists) {
+  kTokensLimit.check(map.tokens);
+  kExpertsLimit.check(map.experts);
+  kTopKLimit.check(lists.topk);
+  expect_array("the routing map", map.chosen, map.tokens, 1);
+  expect_array("the output for ids", lists.ids, map.tokens, 8);
+  const std::int64_t weighted = map.probs == nullptr ? 0 : map.tokens;
+  expect_array("the array of probs", map.probs, weighted, 4);
+  expect_array("the output for weights", lists.weights, weighted, 4);
+  return {static_cast<int>(map.tokens),
+          map.experts,
+          lists.topk,
+          map.chosen,
+          map.probs,
+          lists.ids,
+          lists.weights};
+}
+
 protocol::throughput::RouteShape route_shape(const Context& context, const Routing& routing) {
   const bool expert_major = routing.order == Order::kExpertMajor;
   kTokensLimit.check(routing.tokens);
@@ -335,6 +354,7 @@ protocol::throughput::PlanArgs plan_task(const Context& context, const Routing& 
     describe_payload(args.header, *routing.payload);
   }
   args.overflowed = routing.overflowed;
+  args.overflowed_here = routing.overflowed_here;
   args.header.*PlanHeader::kTokens = routing.tokens;
   args.header.*PlanHeader::kRowsKept =
       routing.overflow == Overflow::kDrop

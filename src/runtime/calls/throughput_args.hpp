@@ -12,6 +12,8 @@ protocol::throughput::LayoutArgs layout_task(const protocol::GroupContext& conte
                                              const ExpertIds& ids, std::int64_t tokens, int experts,
                                              const LayoutOutput& output);
 
+protocol::throughput::ListExpertsArgs list_experts_task(const RoutingMap& map,
+                                                        const ExpertLists& lists);
 protocol::throughput::RouteShape route_shape(const protocol::GroupContext& context,
                                              const Routing& routing);
 

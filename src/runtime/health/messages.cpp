@@ -157,6 +157,10 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
               concat("token ", fault.token, " of rank ", culprit, " has expert id ", fault.value,
                      " in slot ", fault.slot,
                      ", to which it was not dispatched; pass the ids of the dispatch, or -1")};
+    case Cause::kTooManyExperts:
+      return {ErrorCode::kBadExpertId,
+              concat("token ", fault.token, " of rank ", culprit, " has ", fault.value,
+                     " experts in routing_map; route a token to at most ", fault.expected)};
     case Cause::kOutOfOrder:
       return {ErrorCode::kInvalidArgument,
               concat("graph replays on rank ", culprit,

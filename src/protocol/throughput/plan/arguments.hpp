@@ -28,7 +28,8 @@ struct PlanArgs {
   const bool* token_in_rank;              // If not null, it decides the routing.
   const std::int32_t* tokens_per_expert;  // If not null, it replaces a count of the ids.
   std::uint64_t plan_number;              // If not 0, the host waits for the counts.
-  bool* overflowed;                       // May be null.
+  bool* overflowed;                       // Either may be null.
+  std::int32_t* overflowed_here;
 };
 
 template <Variant V>

@@ -43,12 +43,16 @@ SHUTTLE_HD std::int64_t tokens_of(const Call<V>& call, int source) {
   return call.header_message(source).header.*PlanHeader::kTokens;
 }
 
+SHUTTLE_HD std::int64_t rows_kept_by(const CallHeader& header) {
+  const std::int64_t rows = header.*PlanHeader::kRowsKept;
+  return rows < 0 ? INT64_MAX : rows;
+}
+
 template <Variant V>
 SHUTTLE_HD std::int64_t rows_kept_by(const Call<V>& call, int rank) {
-  const std::int64_t rows = call.header_message(rank).header.*PlanHeader::kRowsKept;
   if (SHUTTLE_FAULT(only_the_full_rank_plans_again) && rank != call.context().rank)
     return INT64_MAX;
-  return rows < 0 ? INT64_MAX : rows;
+  return rows_kept_by(call.header_message(rank).header);
 }
 
 /// Fails the call unless every count from which a row number will be computed is in range. In

@@ -68,6 +68,9 @@ SHUTTLE_HD void run_plan(const B& block, const Context<V>& context, const PlanAr
       return;
     }
     if (is_leader(block) && args.overflowed != nullptr) *args.overflowed = dropping;
+    if (is_leader(block) && args.overflowed_here != nullptr)  // The summary is the first round's.
+      *args.overflowed_here =
+          dropping && routes.summary->rows_used > detail::rows_kept_by(args.header);
     if (!detail::exchange_counts(block, call, args, scratch)) {
       invalidate_routes(block, context.rank, routes);
       if (is_leader(block)) hold_stream(context);

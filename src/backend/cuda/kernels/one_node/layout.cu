@@ -3,5 +3,6 @@
 namespace shuttle::cuda_backend {
 
 SHUTTLE_KERNEL(shuttle_layout, stage::Layout, OneNode)
+SHUTTLE_KERNEL(shuttle_list_experts, stage::ListExperts, OneNode)
 
 }  // namespace shuttle::cuda_backend
