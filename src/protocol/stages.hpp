@@ -124,6 +124,7 @@ struct Work {
   /// Such a stage leaves one SM free, where another communicator's send can run. Two ranks that
   /// start their streams in different orders would otherwise wait for each other.
   bool awaits_sends = false;
+  int max_blocks = INT32_MAX;  // A limit that the caller has set for this stage alone.
 };
 /// In place of that, for a stage that must run on exactly one block.
 struct OneBlock {};
@@ -204,7 +205,8 @@ void for_each(const GroupContext& context, const low_latency::CombineArgs& args,
   const std::int64_t pieces = std::int64_t{args.routes.max_rows} * args.split.count;
   const std::int64_t parts = max(args.row_bytes / kVectorBytes / low_latency::kMinPartVectors, 1);
   const auto send = [&] {
-    if (args.gate.sms > 0) run(GatedSend{}, args, Work{args.gate.sms});
+    if (args.gate.sms > 0)
+      run(GatedSend{}, args, Work{.items = pieces, .max_blocks = args.gate.sms});
     run(CombineSend{}, args, Work{pieces});
   };
   for_each_half(context, args, run, send, CombineReceive{}, args.routes.tokens * parts);

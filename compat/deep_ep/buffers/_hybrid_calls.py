@@ -109,7 +109,8 @@ def take_routing(
         raise BadArgumentError(
             "there is no routing; pass routing_map, or topk_idx and num_of_experts, or a handle"
         )
-    return Slots(_take_ids(call, ids, tokens), experts, may_repeat=True), None
+    # A copy, since the handle keeps them and the caller may write to its own.
+    return Slots(_take_ids(call, ids, tokens).clone(), experts, may_repeat=True), None
 
 
 def expect_local_experts(given: int | None, experts: int, ranks: int) -> None:

@@ -1,5 +1,6 @@
 #include "backend/cpu/executor.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
@@ -67,11 +68,12 @@ class Executor final : public backend::Executor {
 
   void run(const GroupContext& context, const backend::Task& task, const Launch& /*launch*/,
            int blocks, std::optional<bool> /*capturing*/) override {
-    const auto run_stage = [&]<typename Stage, typename Work>(Stage, const auto& args, Work) {
+    const auto run_stage = [&]<typename Stage, typename Work>(Stage, const auto& args, Work work) {
       if constexpr (std::is_same_v<Work, stage::OneBlock>) {
         run_block<Stage>(Thread(0, 1), context, args);
       } else {
-        run_on_threads(blocks, [&](Thread thread) { run_block<Stage>(thread, context, args); });
+        run_on_threads(std::min(blocks, work.max_blocks),
+                       [&](Thread thread) { run_block<Stage>(thread, context, args); });
       }
     };
     std::visit([&](const auto& args) { stage::for_each(context, args, run_stage); }, task);

@@ -108,6 +108,7 @@ const Kernel& choose(const Loaded<Stage>& loaded, bool masks, const typename Sta
 int blocks_for(stage::OneBlock /*work*/, int /*max_blocks*/, int /*sms*/) { return 1; }
 
 int blocks_for(const stage::Work& work, int max_blocks, int sms) {
+  max_blocks = std::min(max_blocks, work.max_blocks);
   if (work.awaits_sends) max_blocks = std::max(std::min(max_blocks, sms - 1), 1);
   return static_cast<int>(
       std::clamp<std::int64_t>(protocol::ceil_div(work.items, work.per_block), 1, max_blocks));

@@ -34,7 +34,10 @@ class GateWatcher {
   [[nodiscard]] SHUTTLE_HD bool is_open() {
     const int closed = first_unready(warp_, experts_ - expert_,
                                      [&](int i) { return missing_block(expert_ + i) < 0; });
-    if (closed > 0) deadline_ = {};  // There was progress.
+    if (closed != 0) {  // The counter that was awaited has come.
+      deadline_ = {};
+      if (std::exchange(reported_, false)) call_.context().host_status->gate.awaited.post(0);
+    }
     expert_ += closed;
     return closed < 0;
   }
@@ -45,11 +48,6 @@ class GateWatcher {
     return polls_ % kPollsPerCheck != 0 || warp_.all(!is_leader(warp_) || check());
   }
   SHUTTLE_HD void note_row_sent() { polls_ = 0; }
-
-  /// Once the gate is open.
-  SHUTTLE_HD void withdraw_report() const {
-    if (reported_) call_.context().host_status->gate.awaited.post(0);
-  }
 
  private:
   // A check takes a GPU as long as a poll. A CPU's polls end up sleeping, which takes far longer.
@@ -120,8 +118,12 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
   const Summary summary = *routes.summary;
   const Send send(context, Operation::kLowLatencyCombine, args.pending_slot);
   const Call<V>& call = send.call();
-  // The next stage finds the same, and fails the call.
-  if (!warp.all(send.allowed() && routes.matches(summary, context) && returner.sends())) return;
+  // The next stage trusts `unsent` unless the call has failed.
+  const bool valid = routes.matches(summary, context);
+  if (is_leader(warp) && !send.in_order()) raise_out_of_order(call);
+  if (is_leader(warp) && !valid)
+    call.raise({.cause = Cause::kStaleHandle, .culprit = context.rank});
+  if (!warp.all(send.allowed() && valid && returner.sends())) return;
 
   const int rows = ceil_div(max(summary.rows - warp_index(block), 0), returner.warps());
   const auto number = [&](int i) { return warp_index(block) + i * returner.warps(); };
@@ -151,7 +153,6 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
     start = wrap(start + found + 1, rows);
     gate.note_row_sent();
   }
-  gate.withdraw_report();
   // The next stage uses the send buffer from its start.
   if (!SHUTTLE_FAULT(send_buffer_not_freed_after_the_gate) && !returner.free_all_slots(call))
     return;

@@ -23,6 +23,10 @@ class Send {
 
   [[nodiscard]] SHUTTLE_HD const Call<V>& call() const { return call_; }
   [[nodiscard]] SHUTTLE_HD bool allowed() const { return failed_ == 0 && in_order(); }
+  /// Whether the pending slot is free, and the call before the last has been received.
+  [[nodiscard]] SHUTTLE_HD bool in_order() const {
+    return (in_flight_ & flight_bits(pending_slot_, call_.epoch() + kStagingBuffers - 2)) == 0;
+  }
 
   /// For the index block. Writes the header for every rank, this one included, or fails a call that
   /// is out of order.
@@ -37,11 +41,6 @@ class Send {
   }
 
  private:
-  /// Whether the pending slot is free, and the call before the last has been received.
-  [[nodiscard]] SHUTTLE_HD bool in_order() const {
-    return (in_flight_ & flight_bits(pending_slot_, call_.epoch() + kStagingBuffers - 2)) == 0;
-  }
-
   std::uint32_t in_flight_;
   std::uint32_t failed_;
   Call<V> call_;
