@@ -2,10 +2,11 @@
 
 from shuttle_ep._communicator import Communicator, staging_bytes
 from shuttle_ep._error import Error
-from shuttle_ep._fp8 import Fp8Rows
+from shuttle_ep._fp8 import Fp8Rows, MxFp8Rows
 from shuttle_ep._results import (
     Combined,
     Dispatched,
+    Gate,
     Handle,
     Layout,
     LowLatencyCombined,
@@ -24,11 +25,13 @@ __all__ = [
     "Error",
     "ExpertParallel",
     "Fp8Rows",
+    "Gate",
     "Handle",
     "Layout",
     "LowLatencyCombined",
     "LowLatencyDispatched",
     "LowLatencyHandle",
+    "MxFp8Rows",
     "clip_grad_norm_",
     "combine",
     "dispatch",

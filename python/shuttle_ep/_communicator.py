@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _native
+from shuttle_ep._error import BadArgumentError
+from shuttle_ep._formats import Format, Fp8, ScaleLayout, named_format
 from shuttle_ep._group import as_group
-from shuttle_ep._native import COMBINE, DISPATCH, Launch
+from shuttle_ep._native import COMBINE, DISPATCH, LOW_LATENCY_COMBINE, LOW_LATENCY_DISPATCH, Launch
 from shuttle_ep._results import (
     Combined,
     Dispatched,
+    Gate,
     Handle,
     Layout,
     LowLatencyCombined,
@@ -20,7 +23,7 @@ from shuttle_ep._results import (
 )
 from shuttle_ep._startup import Engine
 from shuttle_ep._training import functions
-from shuttle_ep._training.op_meta import Fp8, Overflow
+from shuttle_ep._training.op_meta import Overflow
 
 Topology = Literal["mesh", "rails"]
 
@@ -38,7 +41,7 @@ def staging_bytes(
     masks: bool = False,
     num_experts: int | None = None,
 ) -> int:
-    """The `staging_bytes` for low-latency calls up to this shape, with or without FP8.
+    """The `staging_bytes` for low-latency calls up to this shape, in any format.
 
     Rails and eager delivery take more. The keywords are the communicator's, and come from the same
     variables if they are not given. Rails count on nodes of 8 unless they are given a size.
@@ -198,7 +201,9 @@ class Communicator:
         alignment: int = 1,
         max_rows: int | None = None,
         overflow: Overflow = "error",
+        format: Format | None = None,
         fp8: Fp8 | None = None,
+        global_scale: Tensor | None = None,
         column_major_scales: bool = False,
         handle: Handle | None = None,
         after: torch.cuda.Event | None = None,
@@ -208,7 +213,7 @@ class Communicator:
         """Carries each token to the ranks of its experts.
 
         While autograd is recording, `x` and `weights` get gradients. If either requires them,
-        `scales` and `after` are refused, and spare rows are zeros.
+        `scales`, `after` and NVFP4 are refused, and spare rows are zeros.
 
         Args:
             x: [tokens, hidden] of any dtype. A row must be a multiple of 16 bytes.
@@ -223,8 +228,8 @@ class Communicator:
                 which a CUDA graph cannot do.
             overflow: More rows than `max_rows` are an error, or are dropped: the last ones, as if
                 their ids had been -1. `handle.overflowed` then tells whether any rank dropped one.
-            fp8: Turn bfloat16 into E4M3 on the way, as `low_latency_dispatch` does. The rows'
-                gradient then goes through the result's `placeholder` or `dequantize()`.
+            format, fp8, global_scale: Quantise bfloat16 on the way, as `low_latency_dispatch` does.
+                The rows' gradient then goes through the result's `placeholder` or `dequantize()`.
             column_major_scales: The scales arrive with each column on 16 bytes, as TMA needs.
             handle: Send `x` the way that an earlier dispatch went, with no host wait. It takes
                 the place of all arguments about routing.
@@ -236,28 +241,38 @@ class Communicator:
             if shaped or any(value is not None for value in routed):
                 problem = "a handle fixes the routing; pass only x and scales with it"
                 raise engine.refusal(DISPATCH, problem)
+        if fp8 is not None:
+            format = self._named_format(DISPATCH, format, fp8)
         options: dict[str, Any] = {
             "expert_major": expert_major,
             "alignment": alignment,
             "max_rows": max_rows,
             "overflow": overflow,
-            "fp8": fp8,
+            "format": format,
             "column_major_scales": column_major_scales,
         }
         if functions.is_recording(x, weights, scales):
-            self._expect_a_backward_pass(DISPATCH, after, scales)
+            stray_scale = None if format == "nvfp4" else global_scale  # NVFP4 has its own refusal.
+            self._expect_a_backward_pass(
+                DISPATCH, scales=scales, global_scale=stray_scale, after=after
+            )
             if handle is not None:
                 return functions.dispatch_again(
-                    self, x, handle, fp8, column_major_scales, wait, sms
+                    self, x, handle, format, column_major_scales, wait, sms
                 )
             options.update(expert_ids=expert_ids, num_experts=num_experts)
             return functions.dispatch(self, x, weights=weights, wait=wait, sms=sms, **options)
         launch = Launch(after=after, wait=wait, sms=sms)
-        if handle is not None:
-            return engine.dispatch_again(
-                x, scales, handle, launch, fp8=fp8, column_major_scales=column_major_scales
+        if handle is None:
+            routing = expert_ids, weights, num_experts
+            got = engine.dispatch(x, scales, *routing, launch, global_scale=global_scale, **options)
+        else:
+            form: dict[str, Any] = {"format": format, "column_major_scales": column_major_scales}
+            got = engine.dispatch_again(
+                x, scales, handle, launch, global_scale=global_scale, **form
             )
-        return engine.dispatch(x, scales, expert_ids, weights, num_experts, launch, **options)
+        got.format = format
+        return got
 
     def combine(
         self,
@@ -297,7 +312,7 @@ class Communicator:
         """
         biases = bias if isinstance(bias, (tuple, list)) else (bias,)
         if functions.is_recording(x, weights, factors, *biases):
-            self._expect_a_backward_pass(COMBINE, after)
+            self._expect_a_backward_pass(COMBINE, after=after)
             return functions.combine_all(
                 self, x, handle, factors, weights, biases, partial_sums, wait, sms
             )
@@ -313,7 +328,12 @@ class Communicator:
         *,
         num_experts: int,
         max_tokens: int,
+        format: Format | None = None,
         fp8: Fp8 | None = None,
+        global_scale: Tensor | None = None,
+        scale_layout: ScaleLayout | None = None,
+        scales: Tensor | None = None,
+        token_scales: Tensor | None = None,
         hook: bool = False,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
@@ -326,13 +346,21 @@ class Communicator:
             expert_ids: int32 or int64 [tokens, topk]; -1 means none, and an id may repeat.
             num_experts: Over all ranks.
             max_tokens: The most tokens that any rank sends. It is the same on every rank.
-            fp8: Turn bfloat16 into E4M3, with this kind of scale for each 128 channels.
+            format: Quantise bfloat16 to any format but "logfmt"; the same on every rank.
+            fp8: A short form of "fp8", "fp8_power_of_two" and "fp8_ue8m0".
+            global_scale: float32, for quantising to "nvfp4". The device reads its first element.
+            scale_layout: How the scales arrive: by default column-major, or for "nvfp4" tiled.
+            scales: [tokens, any], whole words. With them, `x` holds bytes already in `format`.
+            token_scales: float32 [tokens], which travel with quantised rows; on all ranks or none.
             hook: Only send, which waits for no peer. The result's `receive()` does the rest, and
                 no SM is held in between. Two calls can be in flight.
         """
+        if fp8 is not None:
+            format = self._named_format(LOW_LATENCY_DISPATCH, format, fp8)
         launch = Launch(after=after, wait=wait, sms=sms)
+        call = x, expert_ids, num_experts, max_tokens, format, hook, launch, None, None
         return self._engine.low_latency_dispatch(
-            x, expert_ids, num_experts, max_tokens, fp8, hook, launch
+            *call, global_scale, scale_layout, scales, token_scales
         )
 
     def low_latency_combine(
@@ -343,7 +371,9 @@ class Communicator:
         *,
         expert_ids: Tensor | None = None,
         out: Tensor | None = None,
+        format: Format | None = None,
         logfmt: bool = False,
+        gate: Gate | None = None,
         hook: bool = False,
         after: torch.cuda.Event | None = None,
         wait: bool = True,
@@ -360,12 +390,16 @@ class Communicator:
             weights: float32 [tokens, topk], for this rank's own tokens.
             expert_ids: Those of the dispatch, with -1 in the slots to leave out.
             out: A contiguous [tokens, hidden] tensor for the result.
-            logfmt: Send bfloat16 values below 1 in ten bits, which loses up to 2.2%.
+            format: Send bfloat16 as "fp8", which loses up to 1/16 of a value, or as "logfmt": ten
+                bits for values below 1, which loses up to 2.2%. `logfmt=True` is short for that.
+            gate: Send each row of `x` once its counter says that it has been written.
             hook: As in dispatch. `weights` and `expert_ids` are read by `receive()`.
         """
+        if logfmt:
+            format = self._named_format(LOW_LATENCY_COMBINE, format, None, logfmt)
         engine, launch = self._engine, Launch(after=after, wait=wait, sms=sms)
         return engine.low_latency_combine(
-            x, handle, weights, expert_ids, out, logfmt, hook, launch, marks_incomplete=engine.masks
+            x, handle, weights, expert_ids, out, format, hook, launch, None, engine.masks, gate
         )
 
     def set_mask(self, rank: int, masked: bool = True) -> None:
@@ -415,14 +449,17 @@ class Communicator:
         """Waits for this rank's calls and releases the communicator. Results stay valid."""
         self._engine.close()
 
-    def _expect_a_backward_pass(
-        self, activity: _native.Activity, after: Any, scales: Tensor | None = None
-    ) -> None:
-        if scales is None and after is None:
-            return
-        option = "after" if scales is None else "scales"
-        raise self._engine.refusal(
-            activity,
-            f"an input requires gradients, and a call with {option} has no backward pass; leave"
-            " that out, detach the inputs, or use torch.no_grad()",
-        )
+    def _named_format(self, activity: _native.Activity, *names: Any) -> Format | None:
+        try:
+            return named_format(*names)
+        except BadArgumentError as error:
+            raise self._engine.refusal(activity, error) from None
+
+    def _expect_a_backward_pass(self, activity: _native.Activity, **options: Any) -> None:
+        for option, value in options.items():
+            if value is not None:
+                raise self._engine.refusal(
+                    activity,
+                    f"an input requires gradients, and a call with {option} has no backward pass;"
+                    " leave that out, detach the inputs, or use torch.no_grad()",
+                )

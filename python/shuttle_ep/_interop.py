@@ -1,6 +1,7 @@
 """All that `deep_ep` uses of Shuttle besides its public names."""
 
 from shuttle_ep._error import BadArgumentError
+from shuttle_ep._formats import group_of
 from shuttle_ep._group import Group, as_group
 from shuttle_ep._native import (
     COMBINE,
@@ -52,6 +53,7 @@ __all__ = [
     "as_group",
     "checked_number",
     "find_ranks_per_node",
+    "group_of",
     "is_capturing",
     "reinterpret",
     "round_up",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shuttle_ep._error import Error
-from shuttle_ep._fp8 import Fp8Rows, can_dequantize
+from shuttle_ep._fp8 import fp8_rows, not_dequantizable
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -74,7 +74,7 @@ class Layout(_Result):
     tokens_per_node: Tensor | None = None  # int32 [nodes]; None on one node.
 
 
-@dataclass(eq=False)  # Without slots, so that the field that C++ leaves out has its default.
+@dataclass(eq=False)  # Without slots, so that fields that C++ leaves out have their defaults.
 class Dispatched(_Result):
     """The rows that this rank's experts must process."""
 
@@ -84,17 +84,20 @@ class Dispatched(_Result):
     weights: Tensor | None  # Rank-major: [rows, topk], 0 beside -1. Expert-major: [rows].
     handle: Handle
     done: torch.cuda.Event | None
-    placeholder: Tensor | None = None  # With `fp8` and autograd: takes x's gradient; see `Fp8Rows`.
+    placeholder: Tensor | None = None  # With a format and autograd: takes x's gradient.
+    format: str | None = None  # That to which the call quantised.
 
     def dequantize(self) -> Tensor:
-        """The rows of a dispatch with `fp8` as bfloat16, whose gradient goes back to the tokens."""
-        if self.scales is None or not can_dequantize(self.x, self.scales):
+        """The rows of an E4M3 format as bfloat16, whose gradient goes back to the tokens."""
+        if self.format == "nvfp4":
             message = (
-                "shuttle: dequantize: the rows are not E4M3 with scales of a kind that fp8 gives;"
-                " dispatch with fp8, or apply your own scales yourself"
+                "shuttle: dequantize: NVFP4 rows need the global scale of the rank that sent them;"
+                " multiply each value by its scale and divide by that yourself"
             )
             raise Error(message, "invalid_argument")
-        return Fp8Rows(self.x, self.scales, self.placeholder).dequantize()
+        if self.scales is None:
+            raise not_dequantizable()
+        return fp8_rows(self.format, self.x, self.scales, self.placeholder).dequantize()
 
 
 @dataclass(slots=True, eq=False)

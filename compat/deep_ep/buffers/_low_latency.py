@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import shuttle_ep
+from deep_ep.buffers import _forks as forks
 from deep_ep.buffers._base import BufferBase, Payload, event_of
 from deep_ep.buffers._scratch import Scratch
 from deep_ep.utils.event import EventOverlap
-from shuttle_ep import LowLatencyHandle
+from shuttle_ep import LowLatencyDispatched, LowLatencyHandle
 from shuttle_ep._interop import LOW_LATENCY_COMBINE as _COMBINE
 from shuttle_ep._interop import LOW_LATENCY_DISPATCH as _DISPATCH
 from shuttle_ep._interop import MAX_TOPK, Activity, Launch
@@ -29,27 +30,6 @@ _FOREIGN_HANDLE = (
 
 _USUAL_EXPERTS = 256
 _ROOM_FOR_COUNTS = 1 << 20
-
-_NVFP4 = "unset VLLM_DEEPEPLL_NVFP4_DISPATCH in vLLM, or SGLANG_MOE_NVFP4_DISPATCH in SGLang"
-_OVERLAP = "start SGLang without --enable-single-batch-overlap"
-# The keywords of DeepEP's forks that turn a feature on, with how to turn it off,
-_FORK_SWITCHES = {
-    _DISPATCH: {"use_nvfp4": _NVFP4, "topk_weights": "leave it out"},
-    _COMBINE: {"overlap": _OVERLAP},
-}
-# and those that have no effect until it is on.
-_FORK_SETTINGS = {
-    _DISPATCH: {"x_global_scale", "use_ue8m0_for_sf"},
-    _COMBINE: {
-        "src_signals",
-        "src_signal_expect_value",
-        "packed_recv_count",
-        "comp_signal",
-        "block_m",
-        "threshold",
-        "num_sms",
-    },
-}
 
 
 class _Number(int):
@@ -126,30 +106,65 @@ class LowLatencyCalls(BufferBase):
     ) -> tuple[Payload, Tensor, HandleTuple, EventOverlap, Hook]:
         self._check_call(_DISPATCH, async_finish, return_recv_hook, unknown)
         self._rdma_scratch.zeroed = False
-        fp8 = None
-        if use_fp8:
+        format = global_scale = None
+        if unknown and unknown.get("use_nvfp4"):
+            format, global_scale = "nvfp4", forks.global_scale(self._engine, use_fp8, unknown)
+        elif use_fp8:
             if use_ue8m0 and not round_scale:
                 raise self._engine.refusal(
                     _DISPATCH, "UE8M0 holds only powers of two; pass round_scale"
                 )
-            fp8 = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "plain"
+            format = "fp8_ue8m0" if use_ue8m0 else "fp8_power_of_two" if round_scale else "fp8"
         got = self._engine.low_latency_dispatch(
             x,
             topk_idx,
             num_experts,
             num_max_dispatch_tokens_per_rank,
-            fp8,
+            format,
             return_recv_hook,
             _ASYNCHRONOUS if async_finish else None,
             cumulative_local_expert_recv_stats,
             dispatch_wait_recv_cost_stats,
+            global_scale,
         )
-        sources, max_tokens = got.source_tokens, _Number(num_max_dispatch_tokens_per_rank)
-        setattr(sources, _ROUTES, got.handle)
-        setattr(max_tokens, _ROUTES, got.handle)
-        handle = (sources, got.runs, max_tokens, x.shape[1], num_experts)
-        event = event_of(got.done, async_finish, x, topk_idx)
-        payload = got.x if got.scales is None else (got.x, got.scales)
+        payload: Payload = got.x if got.scales is None else (got.x, got.scales)
+        if global_scale is not None:
+            payload = got.x.permute(1, 2, 0), forks.tiled_scales(got, torch.float8_e4m3fn)
+        handle = _handle_of(got, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts)
+        return payload, got.counts, handle, event_of(got.done, async_finish, x, topk_idx), got._hook
+
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        per_token_scale: Tensor | None = None,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor, HandleTuple, EventOverlap, Hook]:
+        """Carries rows that are already NVFP4, bit for bit. It is from SGLang's fork."""
+        self._check_call(_DISPATCH, async_finish, return_recv_hook, {})
+        self._rdma_scratch.zeroed = False
+        scales = forks.fp4_scales(self._engine, x, x_scales, per_token_scale)
+        got = self._engine.low_latency_dispatch(
+            x,
+            topk_idx,
+            num_experts,
+            num_max_dispatch_tokens_per_rank,
+            "nvfp4",
+            return_recv_hook,
+            _ASYNCHRONOUS if async_finish else None,
+            scale_layout="tiled" if swizzle_scales else "row_major",
+            scales=scales,
+            token_scales=per_token_scale,
+        )
+        view = forks.tiled_scales if swizzle_scales else forks.row_major_scales
+        payload = got.x, view(got, x_scales.dtype), got.token_scales
+        handle = _handle_of(got, num_max_dispatch_tokens_per_rank, 2 * x.shape[1], num_experts)
+        event = event_of(got.done, async_finish, x, x_scales, topk_idx, per_token_scale)
         return payload, got.counts, handle, event, got._hook
 
     def low_latency_combine(
@@ -170,6 +185,9 @@ class LowLatencyCalls(BufferBase):
         routes = _routes_of(handle)
         if routes is None:
             raise self._assertion(_COMBINE, _FOREIGN_HANDLE)
+        gate = None
+        if unknown and unknown.get("overlap"):
+            gate = forks.gate(self._engine, routes, return_recv_hook, unknown)
         if zero_copy:
             if use_logfmt:
                 raise self._engine.refusal(
@@ -182,10 +200,12 @@ class LowLatencyCalls(BufferBase):
             topk_weights,
             topk_idx,
             out,
-            use_logfmt,
+            "logfmt" if use_logfmt else None,
             return_recv_hook,
             _ASYNCHRONOUS if async_finish else None,
             combine_wait_recv_cost_stats,
+            False,
+            gate,
         )
         event = event_of(combined.done, async_finish, x, topk_idx, topk_weights)
         return combined.x, event, combined._hook
@@ -230,20 +250,22 @@ class LowLatencyCalls(BufferBase):
     def _check_call(
         self, activity: Activity, async_finish: bool, hook: bool, unknown: dict[str, Any]
     ) -> None:
-        for name, value in unknown.items():
-            if name in _FORK_SETTINGS[activity]:
-                continue
-            remedy = _FORK_SWITCHES[activity].get(name)
-            if remedy is None:
-                error = TypeError(f"{activity.name} got an unexpected keyword argument {name!r}")
-                raise self._engine.refusal(activity, error)
-            if isinstance(value, Tensor) or value:
-                raise self._engine.refusal(activity, f"only forks of DeepEP take {name}; {remedy}")
+        if unknown:
+            forks.check_keywords(self._engine, activity, unknown)
         if not self.low_latency_mode:
             problem = "this buffer has no low-latency mode; create it with low_latency_mode=True"
             raise self._engine.refusal(activity, problem)
         if async_finish and hook:
             raise self._engine.refusal(activity, "async_finish excludes a hook; pass one of them")
+
+
+def _handle_of(
+    got: LowLatencyDispatched, max_tokens: int, hidden: int, experts: int
+) -> HandleTuple:
+    sources, number = got.source_tokens, _Number(max_tokens)
+    setattr(sources, _ROUTES, got.handle)
+    setattr(number, _ROUTES, got.handle)
+    return sources, got.runs, number, hidden, experts
 
 
 def _routes_of(handle: Any) -> LowLatencyHandle | None:

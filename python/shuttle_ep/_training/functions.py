@@ -16,12 +16,14 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from shuttle_ep._error import BadArgumentError
+from shuttle_ep._formats import Format, Fp8, named_format
 from shuttle_ep._native import DISPATCH, Launch
 from shuttle_ep._results import Combined, Dispatched, Handle
 from shuttle_ep._torch import SUM_TYPES, is_traced
 from shuttle_ep._training import operators
 from shuttle_ep._training.gradients import EagerDispatch
-from shuttle_ep._training.op_meta import FP8_CHOICES, NONE, OVERFLOW_CHOICES, Fp8, OpMeta, Overflow
+from shuttle_ep._training.op_meta import FORMAT_CHOICES, NONE, OVERFLOW_CHOICES, OpMeta, Overflow
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
@@ -51,6 +53,7 @@ def dispatch(
     alignment: int = 1,
     max_rows: int | None = None,
     overflow: Overflow = "error",
+    format: Format | None = None,
     fp8: Fp8 | None = None,
     column_major_scales: bool = False,
     wait: bool = True,
@@ -61,10 +64,14 @@ def dispatch(
     Spare rows are zeros. With `max_rows` the host never waits, and `torch.compile` needs no graph
     break.
     """
+    try:
+        format = named_format(format, fp8)
+    except BadArgumentError as error:
+        raise comm._engine.refusal(DISPATCH, error) from None
     backward = is_recording(x, weights)
     experts, step = _number(num_experts, 1), _number(alignment, 1)
     most_rows, most_sms = _number(max_rows, 0), _number(sms, 1)
-    on_overflow, quantization = _choice(overflow, OVERFLOW_CHOICES), _choice(fp8, FP8_CHOICES)
+    on_overflow, quantization = _choice(overflow, OVERFLOW_CHOICES), _format_index(comm, format)
     if (
         not _are_matrices(comm, x, expert_ids, x if weights is None else weights)
         or min(experts, step) < 1
@@ -82,7 +89,7 @@ def dispatch(
             alignment=alignment,
             max_rows=max_rows,
             overflow=overflow,
-            fp8=fp8,
+            format=format,
         )
         raise AssertionError("the native call has raised")
     if backward:
@@ -100,7 +107,7 @@ def dispatch(
         most_sms,
         int(backward),
         wait=_waits(wait),
-        fp8=quantization,
+        format=quantization,
         column_major_scales=1 if column_major_scales else 0,
         overflow=on_overflow,
     )
@@ -152,18 +159,18 @@ def dispatch_again(
     comm: "Communicator",
     x: Tensor,
     handle: Handle,
-    fp8: Fp8 | None,
+    format: Format | None,
     column_major_scales: bool,
     wait: bool,
     sms: int | None,
 ) -> Dispatched:
     """`Communicator.dispatch` by a handle, with a gradient for `x`."""
-    quantization = _choice(fp8, FP8_CHOICES)
+    quantization = _format_index(comm, format)
     if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms) and quantization != _BAD):
-        comm._engine.dispatch_again(x, None, handle, Launch(sms=sms), fp8=fp8)
+        comm._engine.dispatch_again(x, None, handle, Launch(sms=sms), format=format)
         raise AssertionError("the native call has raised")
     _expect_gradients(comm, x)
-    options = {"fp8": quantization, "column_major_scales": 1 if column_major_scales else 0}
+    options = {"format": quantization, "column_major_scales": 1 if column_major_scales else 0}
     routes, meta = _flatten(comm, handle, sms, True, wait=_waits(wait), **options)
     results = _once(operators.dispatch_again, x, None, routes, list(meta))
     return _dispatched(comm, meta, results, None, None, handle)
@@ -178,9 +185,10 @@ def _dispatched(
     handle: Handle,
 ) -> Dispatched:
     """From the results of either dispatch operator."""
-    scales = results[2] if meta.fp8 else None
-    placeholder = results[1] if meta.fp8 and meta.backward else None
-    return Dispatched(results[0], scales, ids, weights, handle, _done(comm, meta), placeholder)
+    scales = results[2] if meta.format else None
+    placeholder = results[1] if meta.format and meta.backward else None
+    done, format = _done(comm, meta), FORMAT_CHOICES[meta.format]
+    return Dispatched(results[0], scales, ids, weights, handle, done, placeholder, format)
 
 
 def combine(
@@ -294,6 +302,16 @@ def _once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _saving_everything() -> Any:
     return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+
+def _format_index(comm: "Communicator", format: Any) -> int:
+    if isinstance(format, str) and format == "nvfp4":
+        raise comm._engine.refusal(
+            DISPATCH,
+            "NVFP4 rows have no backward pass, since only E4M3 rows get a placeholder for their"
+            " gradient; pass 'mxfp8', or use Communicator.dispatch with detached inputs",
+        )
+    return _choice(format, FORMAT_CHOICES)
 
 
 def _choice(value: Any, choices: Sequence[str | None]) -> int:

@@ -66,14 +66,14 @@ def _rows_gradient(
     ctx: Any, of_x: Tensor | None, of_placeholder: Tensor | None, sources: Tensor
 ) -> Tensor:
     """A rank that made no use of its rows still takes part in the combine."""
-    if ctx.meta.fp8 and of_x is not None:
+    if ctx.meta.format and of_x is not None:
         raise _refusal(
             ctx,
             "a gradient has reached a dispatch's E4M3 rows, and autograd has rounded it to that"
             " type; use dequantize(), or return the gradient for the placeholder. Rows that leave"
             " a compiled graph count as having one, so detach those",
         )
-    gradient = of_placeholder if ctx.meta.fp8 else of_x
+    gradient = of_placeholder if ctx.meta.format else of_x
     if gradient is None:
         return sources.new_zeros(sources.shape[0], ctx.hidden, dtype=ctx.dtype)
     return gradient

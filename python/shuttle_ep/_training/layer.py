@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from shuttle_ep import _native
 from shuttle_ep._communicator import Communicator
 from shuttle_ep._error import BadArgumentError
-from shuttle_ep._fp8 import Fp8Rows
+from shuttle_ep._formats import Format, Fp8, bad_choice, named_format
+from shuttle_ep._fp8 import fp8_rows
 from shuttle_ep._native import COMBINE, DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
@@ -19,7 +20,7 @@ from shuttle_ep._training.functions import combine, dispatch
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
 from shuttle_ep._training.module_state import name_experts
-from shuttle_ep._training.op_meta import FP8_CHOICES, OVERFLOW_CHOICES, Fp8, Overflow
+from shuttle_ep._training.op_meta import FORMAT_CHOICES, OVERFLOW_CHOICES, Overflow
 from shuttle_ep._training.optimizer_state import watch_optimizers
 from shuttle_ep._training.placement import Placement
 from shuttle_ep._training.plain_tensors import plain_tensors
@@ -50,7 +51,9 @@ class ExpertParallel(nn.Module):
         max_rows: Always give the experts this many rows, of which the last are zeros, so that the
             host never waits. It needs one module for all.
         overflow: More rows than `max_rows` are an error, or are dropped and set `overflowed`.
-        fp8: As in `Communicator.dispatch`. The experts then get `Fp8Rows` in place of a tensor.
+        format: An E4M3 format of `Communicator.dispatch`. The experts then get `Fp8Rows` in place
+            of a tensor.
+        fp8: As in `Communicator.dispatch`.
         column_major_scales: As in `Communicator.dispatch`.
         partial_sums: As in `Communicator.combine`. Without them the output has the same bits for
             any ranks and placement, if the experts' outputs have.
@@ -75,6 +78,7 @@ class ExpertParallel(nn.Module):
         alignment: int = 1,
         max_rows: int | None = None,
         overflow: Overflow = "error",
+        format: Format | None = None,
         fp8: Fp8 | None = None,
         column_major_scales: bool = False,
         partial_sums: bool = True,
@@ -83,7 +87,7 @@ class ExpertParallel(nn.Module):
         super().__init__()
         experts = experts if isinstance(experts, nn.Module) else nn.ModuleList(experts)
         self._comm, self._max_rows, self._sms = comm, max_rows, sms
-        self._overflow, self._fp8 = overflow, fp8
+        self._overflow = overflow
         self._column_major_scales = bool(column_major_scales)
         self._partial_sums = bool(partial_sums)
         self._average: GradientAverage | None = None
@@ -91,7 +95,8 @@ class ExpertParallel(nn.Module):
         try:
             total = checked_number("the number of experts", num_experts, 1, _native.MAX_EXPERTS)
             self._alignment = checked_number("the alignment", alignment, 1, _native.MAX_ALIGNMENT)
-            _check_choices(overflow, max_rows, fp8)
+            self._format = named_format(format, fp8)
+            _check_choices(overflow, max_rows, self._format)
             self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
             collective = None if placement is None else DISPATCH  # In which ranks compare theirs.
@@ -143,7 +148,7 @@ class ExpertParallel(nn.Module):
             alignment=self._alignment,
             max_rows=self._max_rows,
             overflow=self._overflow,
-            fp8=self._fp8,
+            format=self._format,
             column_major_scales=self._column_major_scales,
             wait=shared is None,
             sms=self._sms,
@@ -230,10 +235,10 @@ class ExpertParallel(nn.Module):
         if x.dtype not in SUM_TYPES or not torch.is_autocast_enabled(kind):
             return x.dtype
         dtype = torch.get_autocast_dtype(kind)
-        if self._fp8 is not None and dtype != torch.bfloat16:
+        if self._format is not None and dtype != torch.bfloat16:
             raise BadArgumentError(
-                f"autocast makes the rows {dtype}, and fp8 needs bfloat16; autocast to that, or"
-                " leave fp8 out"
+                f"autocast makes the rows {dtype}, and FP8 needs bfloat16; autocast to that, or"
+                " leave the format out"
             )
         return dtype
 
@@ -254,7 +259,8 @@ class ExpertParallel(nn.Module):
 
     def _run_experts(self, got: Dispatched) -> Tensor:
         experts, local = self.experts, len(self._local.ids)
-        rows = got.x if got.scales is None else Fp8Rows(got.x, got.scales, got.placeholder)
+        x, scales = got.x, got.scales
+        rows = x if scales is None else fp8_rows(self._format, x, scales, got.placeholder)
         if not isinstance(experts, nn.ModuleList):
             counts = got.handle.counts if self._placement is None else got.handle.counts[:local]
             if self._alignment > 1:
@@ -301,11 +307,11 @@ def _new_flag(device: torch.device) -> Tensor:
     return flag
 
 
-def _check_choices(overflow: Any, max_rows: int | None, fp8: Any) -> None:
-    for name, value, known in (("overflow", overflow, OVERFLOW_CHOICES), ("fp8", fp8, FP8_CHOICES)):
-        if value not in known:
-            choices = ", ".join(map(repr, known))
-            raise BadArgumentError(f"{name} is {value!r}; pass one of {choices}")
+def _check_choices(overflow: Any, max_rows: int | None, format: Any) -> None:
+    if overflow not in OVERFLOW_CHOICES:
+        raise bad_choice("overflow", overflow, OVERFLOW_CHOICES)
+    if format not in FORMAT_CHOICES:
+        raise bad_choice("format", format, FORMAT_CHOICES)
     if overflow == "drop" and max_rows is None:
         raise BadArgumentError("overflow is 'drop', but every row fits; pass max_rows too")
 

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
 
+from shuttle_ep._formats import E4M3_FORMATS
 from shuttle_ep._native import Launch
 from shuttle_ep._results import Routes
 
-Fp8 = Literal["plain", "power_of_two", "ue8m0"]
 Overflow = Literal["error", "drop"]
 
 NONE = -1  # For a number that was not given.
-FP8_CHOICES: tuple[Fp8 | None, ...] = (None, *get_args(Fp8))
+FORMAT_CHOICES: tuple[str | None, ...] = (None, *E4M3_FORMATS)
 OVERFLOW_CHOICES: tuple[Overflow, ...] = get_args(Overflow)
 
 
@@ -30,7 +30,7 @@ class OpMeta(NamedTuple):
     backward: int  # Whether autograd is recording the forward call.
     partial_sums: int = 1
     wait: int = 1
-    fp8: int = 0  # An index into FP8_CHOICES.
+    format: int = 0  # An index into FORMAT_CHOICES.
     column_major_scales: int = 0
     overflow: int = 0  # An index into OVERFLOW_CHOICES.
 
@@ -45,4 +45,4 @@ class OpMeta(NamedTuple):
 
     def for_gradients(self) -> "OpMeta":
         """Autograd uses a gradient at once, and in the type of its tensor."""
-        return self._replace(wait=1, fp8=0, column_major_scales=0)
+        return self._replace(wait=1, format=0, column_major_scales=0)

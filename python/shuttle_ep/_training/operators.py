@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _native, _torch
-from shuttle_ep._fp8 import EXPONENTS_PER_WORD, GROUP
+from shuttle_ep._formats import scale_words
 from shuttle_ep._native import ROUTE_STEP
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
 from shuttle_ep._startup import find_engine
-from shuttle_ep._training.op_meta import FP8_CHOICES, NONE, OVERFLOW_CHOICES, OpMeta
+from shuttle_ep._training.op_meta import FORMAT_CHOICES, NONE, OVERFLOW_CHOICES, OpMeta
 
 _OUTPUTS = _native.output_specs()
 _SCALES_IN_16_BYTES = 4
@@ -34,12 +34,13 @@ def native_dispatch(x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta
         alignment=meta.alignment or 1,
         max_rows=None if meta.max_rows == NONE else meta.max_rows,
         overflow=OVERFLOW_CHOICES[meta.overflow],
-        fp8=FP8_CHOICES[meta.fp8],
+        format=FORMAT_CHOICES[meta.format],
         column_major_scales=bool(meta.column_major_scales),
         backward=bool(meta.backward),
         clear_spare_rows=True,  # They would reach any gradient that is a sum over rows.
     )
     got.placeholder = _placeholder(x, got.handle.rows, meta)
+    got.format = FORMAT_CHOICES[meta.format]
     return got
 
 
@@ -52,7 +53,7 @@ def route_tensors(got: Dispatched) -> tuple[Tensor, Tensor, Tensor]:
 
 def _placeholder(x: Tensor, rows: int, meta: OpMeta) -> Tensor | None:
     """It is NaN so that using its values by mistake shows."""
-    if not (meta.fp8 and meta.backward):
+    if not (meta.format and meta.backward):
         return None
     return x.new_full((1, 1), torch.nan).as_strided((rows, x.shape[1]), (0, 0))
 
@@ -76,16 +77,15 @@ def _fake(output: str, like: Tensor | None, x: Tensor, **sizes: int) -> Tensor:
 
 def _fake_rows(x: Tensor, rows: int, meta: OpMeta) -> tuple[Tensor, Tensor, Tensor]:
     """A dispatch's rows, their placeholder and their scales."""
-    if not meta.fp8:
+    format = FORMAT_CHOICES[int(meta.format)]
+    if format is None:
         return _fake("x", x, x, rows=rows), _nothing(x), _nothing(x)
-    packed = FP8_CHOICES[int(meta.fp8)] == "ue8m0"
-    channels = GROUP * EXPONENTS_PER_WORD if packed else GROUP
-    columns = round_up(x.shape[1], channels) // channels
+    columns, dtype = scale_words(format, x.shape[1])
     strides = (1, round_up(rows, _SCALES_IN_16_BYTES)) if meta.column_major_scales else (columns, 1)
     return (
         x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn),
         _or_nothing(_placeholder(x, rows, meta), x),
-        x.new_empty_strided((rows, columns), strides, dtype=torch.int32 if packed else torch.float),
+        x.new_empty_strided((rows, columns), strides, dtype=dtype),
     )
 
 
@@ -151,7 +151,7 @@ def dispatch_again(
         meta.routes(routes),
         meta.launch(),
         weights=weights,
-        fp8=FP8_CHOICES[meta.fp8],
+        format=FORMAT_CHOICES[meta.format],
         column_major_scales=bool(meta.column_major_scales),
         backward=bool(meta.backward),
         clear_spare_rows=True,
@@ -160,7 +160,7 @@ def dispatch_again(
     return (
         got.x,
         _or_nothing(_placeholder(x, len(got.x), meta), x),
-        _or_nothing(got.scales if meta.fp8 else None, x),
+        _or_nothing(got.scales if meta.format else None, x),
         _or_nothing(None if slots is None else of_rows, x),
     )
 
