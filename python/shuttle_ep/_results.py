@@ -157,7 +157,7 @@ class LowLatencyDispatched(_LowLatencyResult):
     """Each local expert's rows, packed from 0 by source rank and token. The rest is undefined."""
 
     x: Tensor  # [local experts, ranks * max_tokens, hidden]
-    scales: Tensor | None  # Like x, with a column for 128 channels (ue8m0: 512); column-major.
+    scales: Tensor | None  # [local experts, rows, words of scales], in the call's `scale_layout`.
     counts: Tensor  # int32 [local experts]
     source_tokens: Tensor  # int32 [local experts, ranks * max_tokens]: a row's index on its source.
     runs: Tensor  # int64 [local experts, ranks]: a source's first row << 32 | its rows.

@@ -39,7 +39,7 @@ _GROUP_BYTES = group_of("nvfp4") // 2  # Of the values that share a scale.
 _SCALES_PER_WORD = 4
 _SCALE_TYPES = (torch.uint8, torch.float8_e4m3fn)
 _COUNTER_TYPES = (torch.int32, torch.uint32)
-_MAX_INT, _MAX_TARGET = 2**31 - 1, 2**32 - 1
+_MAX_INT, _MAX_TARGET = 2**31 - 2, 2**32 - 1
 _SMS_BY_EXPERT = 32  # What SGLang's GEMM leaves free. That form has no keyword for it.
 _BLOCK_ROWS, _SMS_BY_BLOCK = 64, 3
 

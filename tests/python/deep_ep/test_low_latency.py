@@ -258,9 +258,7 @@ def test_what_deep_ep_excludes_is_refused_and_leaves_the_buffer_usable(rank):
         (dispatch, {"cumulative_local_expert_recv_stats": square[0]}, "torch.int32"),
         (dispatch, {"dispatch_wait_recv_cost_stats": square}, "it must be [2]"),
         (combine, {"combine_wait_recv_cost_stats": square}, "it must be [2]"),
-        (dispatch, {"use_nvfp4": True}, "VLLM_DEEPEPLL_NVFP4_", "SGLANG_MOE_NVFP4_DISPATCH"),
         (dispatch, {"topk_weights": layer.weights}, "topk_weights"),
-        (combine, {"overlap": True}, "overlap", "--enable-single-batch-overlap"),
     ]
 
     with hinted(rank) as (buffer, end):

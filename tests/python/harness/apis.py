@@ -31,6 +31,7 @@ class Packed(NamedTuple):
     runs: torch.Tensor
     handle: Any
     receive: Callable
+    token_scales: torch.Tensor | None = None
 
 
 class Summed(NamedTuple):
@@ -68,9 +69,8 @@ class ShuttleEnd:
             x, ids, num_experts=experts, max_tokens=max_tokens, **options
         )
         got.wait()
-        return Packed(
-            got.x, got.scales, got.counts, got.source_tokens, got.runs, got.handle, got.receive
-        )
+        places = got.counts, got.source_tokens, got.runs
+        return Packed(got.x, got.scales, *places, got.handle, got.receive, got.token_scales)
 
     def low_latency_combine(self, x, ids, weights, handle, **options):
         combined = self.comm.low_latency_combine(x, handle, weights, expert_ids=ids, **options)

@@ -144,7 +144,7 @@ def test_the_compiler_is_told_the_true_form_of_rows_scales_and_flag(rank):
     x = torch.ones(5, 1024, dtype=torch.bfloat16, device=rank.device)
     ids = torch.zeros(5, 1, dtype=torch.int64, device=rank.device)
     with rank.communicator() as comm:
-        for kind, column_major, backward in itertools.product((1, 2, 3), (0, 1), (0, 1)):
+        for kind, column_major, backward in itertools.product((1, 2, 3, 4), (0, 1), (0, 1)):
             shape = [comm._engine.key, 1, 1, 5, 2, 2, 1, 1, 7, -1, backward]
             numbers = [*shape, 1, 1, kind, column_major, 1]
             real, told = (
