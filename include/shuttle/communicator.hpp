@@ -68,6 +68,10 @@ struct Options {
   /// A promise that nothing else is queued on `stream` until `Communicator::stream` has been
   /// called. Calls then need not ask CUDA whether they have any such work to follow.
   bool exclusive_stream = false;
+  /// If every rank sets this, the first plan, dispatch or combine that is not refused makes the
+  /// heap, and the host waits for the peers in it. If any rank cannot get the memory, it warns, and
+  /// no rank ever has a heap. Nor if that call is captured, on which ranks must agree.
+  bool defer_heap = false;
 };
 
 /// The calls that peers count on. A plan is the start of a dispatch.

@@ -68,7 +68,8 @@ void make_options(Options* self, const nb::kwargs& given) {
                      .network = network_options(given),
                      .masks = truth(get("masks")),
                      .exit_on_graph_fault = truth_or_none(get("exit_on_graph_fault")),
-                     .async_errors = truth_or_none(get("async_errors"))};
+                     .async_errors = truth_or_none(get("async_errors")),
+                     .defer_heap = truth(get("defer_heap"))};
 }
 
 std::size_t size_staging(nb::handle ranks, nb::handle max_tokens, nb::handle hidden,
@@ -132,6 +133,7 @@ void bind_arguments(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", make_options)
       .def_rw("heap_bytes", &Options::heap_bytes)
+      .def_ro("defer_heap", &Options::defer_heap)
       .def_ro("masks", &Options::masks);
   nb::class_<LaunchOptions>(module, "Launch")
       .def(nb::init<nb::object, nb::object, nb::object, nb::object>(), nb::kw_only(),

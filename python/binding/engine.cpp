@@ -201,6 +201,8 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("reserved_bytes", query<&Communicator::reserved_bytes>)
       .def_rw("guesses_rows", &Engine::guesses_rows)
       .def("adopt_pool", &Engine::adopt_pool)
+      .def("defer_pool",
+           [](Engine& self, nb::callable make) { self.heap().defer_pool(std::move(make)); })
       .def("use_host_heap", [](Engine& self) { self.heap().use_host_memory(); })
       .def("allocate_in_heap", allocate_in_heap)
       .def("in_heap", [](const Engine& self, std::uintptr_t data, std::size_t bytes) {

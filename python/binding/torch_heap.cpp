@@ -51,8 +51,12 @@ bool TorchHeap::adopt_pool(const std::shared_ptr<Communicator>& communicator, in
 
 nb::object TorchHeap::allocate(Communicator& communicator, CallScope& scope, const TensorSpec& spec,
                                std::int64_t bytes) {
-  if (bytes <= 0 || bytes > bytes_) return {};
   const int device = scope.device().index;
+  if (make_pool_.is_valid() && communicator.heap_bytes() > 0 && !is_making_a_graph(device)) {
+    // Asking may have let another thread close this.
+    if (const nb::object make_pool = std::exchange(make_pool_, {})) run_python(make_pool);
+  }
+  if (bytes <= 0 || bytes > bytes_) return {};
   if (device < 0) return from_host_memory(communicator, spec, bytes);
   // A small tensor would get a segment of its own. And a graph would keep writing to its blocks
   // after eager calls had been given them.

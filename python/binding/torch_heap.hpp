@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "block_reuse.hpp"
@@ -20,7 +21,12 @@ class TorchHeap {
   /// PyTorch cannot resize a CPU storage in memory that it did not allocate, and so not every
   /// caller can have results there.
   void use_host_memory() { bytes_ = INT64_MAX; }
-  void close() { bytes_ = 0; }
+  /// On a GPU, for a deferred heap: the first `allocate` that finds it made calls `make_pool`.
+  void defer_pool(nb::object make_pool) { make_pool_ = std::move(make_pool); }
+  void close() {
+    bytes_ = 0;
+    make_pool_.reset();
+  }
 
   /// A contiguous tensor of `bytes`, or a null object if it does not fit.
   nb::object allocate(Communicator& communicator, CallScope& scope, const TensorSpec& spec,
@@ -38,6 +44,7 @@ class TorchHeap {
   [[nodiscard]] nb::object from_pool(int device, const TensorSpec& spec) const;
 
   std::int64_t bytes_ = 0;
+  nb::object make_pool_;
   nb::object pool_;
   nb::object owner_;
   BlockReuse reuse_;

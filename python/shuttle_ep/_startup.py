@@ -1,6 +1,7 @@
 """A communicator's start and end. Its calls are the native class's."""
 
 import atexit
+import functools
 import itertools
 import math
 import operator
@@ -100,11 +101,17 @@ class Engine(_native.Engine):
         self.ranks_per_node = self.node_size()
         self.nodes = self.ranks // self.ranks_per_node
         self._pool = None if self.stream is None else HeapPool(self, self.device)
+        if self.stream is not None and checked.defer_heap and self.heap_bytes() == 0:
+            # By a weak reference, since the collector could not see a cycle through C++.
+            self.defer_pool(functools.partial(Engine._make_pool, weakref.proxy(self)))
         if self.stream is None and not resizable_results:
             self.use_host_heap()
         self._is_open = True
         self.key = next(_keys)
         _by_key[self.key] = self
+
+    def _make_pool(self) -> None:
+        self._pool = HeapPool(self, self.device)
 
     def close(self) -> None:
         """Releases everything, and raises a failure that no thread has been told of."""

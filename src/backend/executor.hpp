@@ -71,6 +71,8 @@ class Executor {
   virtual void drain() noexcept = 0;
   /// Copies from the stages' memory, after the tasks so far.
   virtual void read(void* to, const void* from, std::size_t bytes) = 0;
+  /// Copies to the stages' memory, and returns when that is done. No task may be running.
+  virtual void write(void* to, const void* from, std::size_t bytes) = 0;
   /// Copies the flight recorder to the host status, and waits for no task. Any thread may call it.
   virtual void copy_flight_recorder(const protocol::GroupContext& context) = 0;
 };

@@ -38,6 +38,8 @@ bool are_flags(const Bools&... flags) {
 
 class Bootstrap {
  public:
+  static constexpr std::size_t kRecordBytes = 512;  // What a rank gives to each all-gather.
+
   Bootstrap(int rank, int ranks, const AllGather& all_gather)
       : rank_(rank), ranks_(ranks), all_gather_(all_gather) {}
 
@@ -77,7 +79,7 @@ class Bootstrap {
  private:
   // The record's size and its first member never change, so that any two releases can tell each
   // other apart. Raise the version whenever ranks' messages or shared layouts change.
-  static constexpr std::uint64_t kVersion = 0x53'48'54'4c'00'00'00'05;  // "SHTL", then the number.
+  static constexpr std::uint64_t kVersion = 0x53'48'54'4c'00'00'00'06;  // "SHTL", then the number.
   static constexpr std::size_t kBodyBytes = 496;
   // No stray bit makes a result pass for the text of an error.
   static constexpr std::int32_t kFailed = 0x46'41'49'4c;
@@ -89,6 +91,7 @@ class Bootstrap {
     std::int32_t failed;
     std::array<char, kBodyBytes> body;
   };
+  static_assert(sizeof(Record) == kRecordBytes);
 
   [[nodiscard]] std::vector<Record> exchange(const Record& mine) const {
     std::vector<Record> records(ranks_);

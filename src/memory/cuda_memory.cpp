@@ -80,6 +80,7 @@ class Allocation {
 
 /// The device attribute is not enough: fabric handles also need an IMEX channel. So try one.
 bool CudaMemory::has_fabric() const {
+  const Device::Scope scope(device_);
   try {
     std::ignore = Allocation(device_, 1, Sharing::kFabric).grant(Sharing::kFabric);
     return true;
@@ -89,6 +90,7 @@ bool CudaMemory::has_fabric() const {
 }
 
 Region CudaMemory::create(std::size_t bytes, std::size_t cleared, Sharing sharing, Grant& grant) {
+  const Device::Scope scope(device_);
   const Allocation allocation(device_, bytes, sharing, for_nics_);
   grant = allocation.grant(sharing);
   Region region = map(allocation.handle(), allocation.bytes());
@@ -100,10 +102,12 @@ Region CudaMemory::create(std::size_t bytes, std::size_t cleared, Sharing sharin
 }
 
 Region CudaMemory::attach(const Grant& grant, std::size_t bytes, Sharing sharing) {
+  const Device::Scope scope(device_);
   return map(Allocation(grant, sharing).handle(), bytes);
 }
 
 void CudaMemory::borrow(const Region& region) {
+  const Device::Scope scope(device_);
   const CUmemAccessDesc access{location(device_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   require(
       driver().cuMemSetAccess(std::bit_cast<CUdeviceptr>(region.data()), region.bytes, &access, 1),

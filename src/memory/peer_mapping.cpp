@@ -88,6 +88,8 @@ class Connector {
         first_(bootstrap.rank() - me_) {
     mapping_.segments.resize(size_);
     mapping_.heaps.resize(size_);
+    attached_.resize(size_);
+    attached_[me_] = true;
   }
 
   PeerMapping run() {
@@ -105,6 +107,8 @@ class Connector {
   }
 
  private:
+  [[nodiscard]] bool has_segments() const { return request_.segment_bytes > 0; }
+
   template <typename T>
   [[nodiscard]] std::vector<T> of_members(const std::vector<T>& all) const {
     return {all.begin() + first_, all.begin() + first_ + size_};
@@ -128,8 +132,10 @@ class Connector {
   Offer create_regions() {
     Region& segment = mapping_.segments[me_];
     Region& heap = mapping_.heaps[me_];
-    segment =
-        memory_.create(request_.segment_bytes, request_.cleared_bytes, sharing_, own_.segment);
+    if (has_segments()) {
+      segment =
+          memory_.create(request_.segment_bytes, request_.cleared_bytes, sharing_, own_.segment);
+    }
     if (request_.heap_bytes > 0) heap = memory_.create(request_.heap_bytes, 0, sharing_, own_.heap);
     Offer offer{segment.bytes, heap.bytes, own_.segment.fabric, own_.heap.fabric, {}};
     if (one_process_) {
@@ -159,7 +165,8 @@ class Connector {
     const auto deadline = std::chrono::steady_clock::now() +
                           std::min<std::chrono::nanoseconds>(request_.timeout, kExchangeTimeout) +
                           kExchangeGrace;
-    std::vector<int> descriptors{own_.segment.descriptor.get()};
+    std::vector<int> descriptors;
+    if (has_segments()) descriptors.push_back(own_.segment.descriptor.get());
     if (own_.heap.descriptor) descriptors.push_back(own_.heap.descriptor.get());
 
     std::exception_ptr first_error;
@@ -181,11 +188,12 @@ class Connector {
 
   void unpack(FdExchange::Received received) {
     if (received.rank < 0 || received.rank >= size_) {
-      const auto missing = std::ranges::find(mapping_.segments, nullptr, &Region::data);
-      throw Failure(concat("rank ", first_ + (missing - mapping_.segments.begin()),
-                           " did not send its memory"),
-                    "check that it is alive");
+      const auto missing = std::find(attached_.begin(), attached_.end(), false);
+      throw Failure(
+          concat("rank ", first_ + (missing - attached_.begin()), " did not send its memory"),
+          "check that it is alive");
     }
+    if (!has_segments()) received.descriptors.emplace(received.descriptors.begin());
     if (received.descriptors.size() != (offers_[received.rank].heap_bytes > 0 ? 2U : 1U)) {
       throw Failure(
           concat("the file descriptors of rank ", first_ + received.rank, " were dropped"),
@@ -200,7 +208,9 @@ class Connector {
     about(peer, [&] {
       const Offer& offer = offers_[peer];
       expect_whole_segment(offer.segment_bytes);
-      mapping_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
+      if (has_segments())
+        mapping_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
+      attached_[peer] = true;
       if (offer.heap_bytes == 0) return;
       mapping_.heaps[peer] = memory_.attach(grants.heap, offer.heap_bytes, sharing_);
     });
@@ -213,7 +223,7 @@ class Connector {
       mapping_.heaps[peer] = heap;
       expect_whole_segment(mapping_.segments[peer].bytes);
       if (hellos_[peer].device == hellos_[me_].device) return;
-      memory_.borrow(mapping_.segments[peer]);
+      if (has_segments()) memory_.borrow(mapping_.segments[peer]);
       if (mapping_.heaps[peer].bytes > 0) memory_.borrow(mapping_.heaps[peer]);
     });
   }
@@ -248,6 +258,7 @@ class Connector {
   int first_;
   std::vector<Hello> hellos_;
   std::vector<Offer> offers_;
+  std::vector<bool> attached_;
   Sharing sharing_ = Sharing::kDescriptor;
   bool one_process_ = false;
   SegmentAndHeap<Grant> own_;

@@ -12,7 +12,7 @@
 namespace shuttle::transport {
 
 struct PeerMappingRequest {
-  std::size_t segment_bytes;
+  std::size_t segment_bytes;  // The same on every rank. With 0, only heaps are made.
   std::size_t cleared_bytes;  // At the segment's start.
   std::size_t heap_bytes;     // May be 0, and may differ between ranks.
   bool allow_fabric;

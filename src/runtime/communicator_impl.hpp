@@ -35,6 +35,7 @@ class Communicator::Impl {
       : backend_(connection.settings.backend),
         executor_(std::move(connection.executor)),
         heap_(std::make_shared<runtime::Heap>(connection.heap)),
+        deferred_heap_(connection.deferred_heap),
         context_(connection.context),
         watchdog_(*connection.watchdog),
         max_blocks_(connection.max_blocks),
@@ -194,6 +195,7 @@ class Communicator::Impl {
       }
       args.plan_number = ++plan_number_;
     }
+    make_deferred_heap(launch);
     run(args, launch, capturing);
     planned_ids_ = args.ids.ids.data;
 
@@ -231,6 +233,7 @@ class Communicator::Impl {
 
   /// Runs a dispatch or a combine.
   void transfer(auto args, Launch launch) {
+    make_deferred_heap(launch);
     if (takes_whole_gpu(args, launch)) {
       // Under MPS another group may share the GPUs, and one block is enough for its call to end.
       launch.sms = max_blocks_ - (context_.ranks > 1 ? 1 : 0);
@@ -302,6 +305,27 @@ class Communicator::Impl {
     runtime::expect(launch.sms >= 0, "sms is ", launch.sms, "; give at least 1");
   }
 
+  /// For a call whose arguments have passed every check: one that is refused must wait for nobody,
+  /// and leave the heap to the next.
+  void make_deferred_heap(const Launch& launch) {
+    if (!deferred_heap_) return;
+    expect_sms(launch);
+    const runtime::DeferredHeap deferred = *deferred_heap_;
+    deferred_heap_.reset();
+    // The graph's kernels know of no heap, and a replay may meet any later call of a peer.
+    if (executor_->capturing(launch.stream)) return;
+    const auto await_tasks = [&] {
+      // A failure can hold the stream until this call has returned.
+      runtime::await_on_host(backend_, [&] { return failed() || executor_->idle(); });
+      check();
+    };
+    await_tasks();
+    deferred.make(context_, *heap_, *executor_, [&](const backend::Task& task) {
+      run(task, {.stream = launch.stream, .after = launch.after, .wait = false, .sms = 1});
+      await_tasks();
+    });
+  }
+
   /// A call that overlaps nothing and names no cap would leave the other SMs idle. But two ranks
   /// could fill their GPUs with calls of different communicators, and each wait for the other. A
   /// graph may be replayed after a second communicator has been opened.
@@ -348,6 +372,7 @@ class Communicator::Impl {
   Backend backend_;
   std::unique_ptr<backend::Executor> executor_;
   std::shared_ptr<runtime::Heap> heap_;
+  std::optional<runtime::DeferredHeap> deferred_heap_;  // Until the first throughput call.
   protocol::GroupContext context_;
   runtime::Watchdog& watchdog_;
   int max_blocks_;

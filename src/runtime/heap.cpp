@@ -12,8 +12,10 @@ constexpr std::size_t kGrain = 256;  // The alignment that cudaMalloc promises.
 
 }  // namespace
 
-Heap::Heap(transport::Region region) : region_(std::move(region)) {
-  if (bytes() >= kGrain) free_[0] = bytes() / kGrain * kGrain;
+void Heap::open(transport::Region region) {
+  region_ = std::move(region);
+  if (region_.bytes >= kGrain) free_[0] = region_.bytes / kGrain * kGrain;
+  bytes_ = region_.bytes;
   if (!region_.on_host) return;
   for_children_.emplace(transport::Bytes(region_.data(), bytes()), [this](const auto& copy) {
     const std::scoped_lock lock(mutex_);
@@ -28,6 +30,7 @@ Heap::Heap(transport::Region region) : region_(std::move(region)) {
 
 std::int64_t Heap::offset_of(const void* data, std::size_t bytes) const {
   if (bytes == 0) return 0;
+  if (bytes_ == 0) return protocol::kNotInHeap;
   const std::uintptr_t offset =
       reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(region_.data());
   const bool inside = offset < region_.bytes && bytes <= region_.bytes - offset;
@@ -35,7 +38,7 @@ std::int64_t Heap::offset_of(const void* data, std::size_t bytes) const {
 }
 
 std::shared_ptr<void> Heap::allocate(std::size_t bytes) {
-  if (bytes > region_.bytes) return nullptr;
+  if (std::max(bytes, kGrain) > bytes_) return nullptr;
   const std::size_t size = protocol::round_up(std::max(bytes, kGrain), kGrain);
   std::unique_lock lock(mutex_);
   auto best = free_.end();

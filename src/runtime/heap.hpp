@@ -1,12 +1,14 @@
 // Hands out blocks of this rank's heap: the memory for tensors that local peers can reach in place.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "common/process.hpp"
 #include "memory/host_pages.hpp"
@@ -17,9 +19,12 @@ namespace shuttle::runtime {
 /// Each block holds on to the heap, so it outlives the communicator. Any thread may release one.
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
-  explicit Heap(transport::Region region);
+  explicit Heap(transport::Region region) { open(std::move(region)); }
 
-  [[nodiscard]] std::size_t bytes() const { return region_.bytes; }
+  /// Gives memory to a heap that has none. Other threads may be using it meanwhile.
+  void open(transport::Region region);
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
   /// Where `bytes` at `data` lie in the heap, or kNotInHeap. No bytes at all are always at 0.
   [[nodiscard]] std::int64_t offset_of(const void* data, std::size_t bytes) const;
   /// The smallest free block that fits, or null.
@@ -33,6 +38,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   void discard(std::size_t offset, std::size_t bytes) const;
 
   transport::Region region_;
+  std::atomic<std::size_t> bytes_ = 0;  // Stored last. While it is 0, `region_` must not be read.
   transport::Process maker_;
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> free_;  // Offset to size. No two are adjacent.

@@ -39,7 +39,8 @@ class Buffer(LowLatencyCalls):
     """One rank's end of an expert-parallel group.
 
     `num_nvl_bytes` is the size of its heap and, with `low_latency_mode`, `num_rdma_bytes` that of
-    its staging memory.
+    its staging memory. In that mode the first `dispatch` or `combine` makes the heap, which a
+    buffer that only decodes never needs.
     """
 
     num_sms: int = 20
@@ -79,6 +80,7 @@ class Buffer(LowLatencyCalls):
         self._engine = Engine(
             members,
             heap_bytes=unless_set("SHUTTLE_HEAP_BYTES", num_nvl_bytes),
+            defer_heap=low_latency_mode,
             staging_bytes=staging_bytes,
             allow_mnnvl=allow_mnnvl or use_fabric,
             resizable_results=True,

@@ -85,6 +85,9 @@ class Executor final : public backend::Executor {
   void read(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
+  void write(void* to, const void* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
   void copy_flight_recorder(const GroupContext& context) override {
     context.state().flight_recorder.copy_to(host_status_.flight_recorder, context.ranks);
   }

@@ -129,6 +129,12 @@ class Executor final : public backend::Executor {
     synchronize();
   }
 
+  void write(void* to, const void* from, std::size_t bytes) override {
+    const Device::Scope scope(device_);
+    require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream()), "write GPU memory");
+    synchronize();
+  }
+
   /// A copy can queue behind a kernel, and is then not waited for: a stage that waits long leaves a
   /// copy of its own.
   void copy_flight_recorder(const protocol::GroupContext& context) override {

@@ -1,5 +1,6 @@
 shuttle_compile_together(shuttle setup
   connect.cpp
+  deferred_heap.cpp
   drain.cpp
   footprint.cpp
   network_settings.cpp

@@ -65,10 +65,21 @@ class Connector {
   void map_node(const Footprint& footprint) {
     const Settings& settings = made_.settings;
     protocol::GroupContext& context = made_.context;
-    const transport::PeerMapping& node = resources_->node = transport::connect(
-        bootstrap_, made_.executor->memory(),
-        {footprint.segment_bytes, sizeof(protocol::ControlBlock), settings.heap_bytes,
-         options_.allow_mnnvl, settings.timeout, context.local_ranks()});
+    transport::PeerMappingRequest request{footprint.segment_bytes, sizeof(protocol::ControlBlock),
+                                          settings.heap_bytes,     options_.allow_mnnvl,
+                                          settings.timeout,        context.local_ranks()};
+    const auto scratch =
+        protocol::round_up<std::size_t>(footprint.segment_bytes, protocol::kHeapPageBytes);
+    if (settings.defer_heap) {
+      request.segment_bytes = scratch + DeferredHeap::scratch_bytes(context);
+      request.heap_bytes = 0;
+    }
+    transport::PeerMapping& node = resources_->node =
+        transport::connect(bootstrap_, made_.executor->memory(), request);
+    if (settings.defer_heap) {
+      made_.deferred_heap = {settings.heap_bytes, options_.allow_mnnvl,
+                             node.segments[context.local_rank()].data() + scratch, &node};
+    }
     made_.max_blocks = made_.executor->max_blocks(settings.in_turn ? 1 : node.ranks_on_same_sms);
     made_.reserved_bytes = node.segments[context.local_rank()].bytes;
     made_.heap = node.heaps[context.local_rank()];
@@ -85,11 +96,8 @@ class Connector {
     for (int local_rank = 0; local_rank < context.local_ranks(); ++local_rank) {
       context.controls[local_rank] =
           reinterpret_cast<protocol::ControlBlock*>(node.segments[local_rank].data());
-      context.heaps[local_rank] = node.heaps[local_rank].data();
-      context.heap_pages[local_rank] = static_cast<std::uint32_t>(std::min<std::size_t>(
-          protocol::ceil_div<std::size_t>(node.heaps[local_rank].bytes, protocol::kHeapPageBytes),
-          UINT32_MAX));
     }
+    set_heaps(context, node);
   }
 
   PortRequest request_port(const protocol::RdmaLayout& rdma_layout) {

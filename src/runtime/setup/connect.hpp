@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "backend/executor.hpp"
 #include "bootstrap/bootstrap.hpp"
 #include "runtime/health/watchdog.hpp"
+#include "runtime/setup/deferred_heap.hpp"
 #include "runtime/setup/settings.hpp"
 
 namespace shuttle::runtime {
@@ -17,6 +19,7 @@ struct Connection {
   std::unique_ptr<backend::Executor> executor;  // It holds the memory and the port.
   protocol::GroupContext context{};
   transport::Region heap;
+  std::optional<DeferredHeap> deferred_heap;
   Watchdog* watchdog = nullptr;  // The executor holds it too.
   std::size_t reserved_bytes = 0;
   int max_blocks = 1;

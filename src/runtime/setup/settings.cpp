@@ -88,8 +88,8 @@ bool Settings::valid() const {
   const bool window_fits = window_bytes >= kMinWindowBytes && window_bytes <= kMaxWindowBytes &&
                            window_bytes % kPageBytes == 0;
   return backend <= Backend::kCuda && (window_bytes == 0 || window_fits) &&
-         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks) && network.valid() &&
-         port >= kDefaultPort && port < std::ssize(transport::port_providers());
+         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks, defer_heap) &&
+         network.valid() && port >= kDefaultPort && port < std::ssize(transport::port_providers());
 }
 
 Backend backend_from_environment() {
@@ -147,6 +147,7 @@ Settings resolve(const Options& options) {
           .timeout = duration("the timeout (SHUTTLE_TIMEOUT)", timeout),
           .warning = duration("warning_seconds", options.warning_seconds),
           .masks = options.masks,
+          .defer_heap = options.defer_heap,
           .exit_on_graph_fault =
               on_unless_turned_off(options.exit_on_graph_fault, "SHUTTLE_EXIT_ON_GRAPH_FAULT"),
           .async_errors = on_unless_turned_off(options.async_errors, "SHUTTLE_ASYNC_ERRORS") &&
@@ -183,6 +184,8 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTop
   expect_same(all, "masks (enable_shrink)", kPassTheSame, std::mem_fn(&Settings::masks));
   if (all[0].masks) expect_maskable(all[0], topology);
   own.window_bytes = all[0].window_bytes;
+  own.defer_heap = std::ranges::all_of(all, &Settings::defer_heap) &&
+                   std::ranges::any_of(all, [](const Settings& one) { return one.heap_bytes > 0; });
   return own;
 }
 

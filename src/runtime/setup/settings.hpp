@@ -21,6 +21,7 @@ struct Settings {
   std::chrono::nanoseconds timeout;
   std::chrono::nanoseconds warning;
   bool masks;
+  bool defer_heap;
   bool exit_on_graph_fault;
   bool async_errors;
   bool force_vectors;

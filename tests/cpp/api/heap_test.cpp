@@ -5,6 +5,7 @@
 #include <array>
 #include <thread>
 
+#include "support/calls.hpp"
 #include "support/group.hpp"
 #include "support/random.hpp"
 
@@ -103,6 +104,21 @@ TEST(Heap, KeepsBlocksApartUnderSeveralThreads) {
     threads.clear();
     EXPECT_NE(communicator.allocate_in_heap(kHeapBytes), nullptr);
   });
+}
+
+TEST(Heap, CanBeLeftToTheFirstCall) {
+  Options options = test_options(kHeapBytes);
+  options.defer_heap = true;
+  const RoundCase reference({.tokens = {6, 0, 70}});
+  const auto body = [&](Rank& rank) {
+    for (const bool made : {false, true}) {
+      EXPECT_EQ(rank.communicator().heap_bytes(), made ? kHeapBytes : 0);
+      Round round = Round::prepare(rank, reference, Place::kHeap);
+      EXPECT_EQ(rank.communicator().in_heap(round.dispatch.output.x, 1), made);
+      round.run_and_verify();
+    }
+  };
+  run_ranks(3, body, options);
 }
 
 TEST(Heap, ABlockOutlivesItsCommunicator) {
