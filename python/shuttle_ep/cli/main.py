@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add = shared.add_argument
     add("--ranks", type=_within(1, _native.MAX_RANKS), help="ranks to start; omit under torchrun")
     add("--tokens", type=_within(1, _native.MAX_TOKENS), nargs="+", help="per rank; a run for each")
-    add("--hidden", type=_within(16, 1 << 24), help="hidden size, a multiple of 16")
+    add("--hidden", type=_within(16, 1 << 24), help="hidden size, a multiple of 16 (--model: 8)")
     add("--experts", type=_within(1, _native.MAX_EXPERTS), help="experts over all ranks")
     add("--topk", type=_within(1, _native.MAX_TOPK), help="experts per token")
     add("--seed", type=_within(0, 2**31 - 1), default=0, help="for values and routing")
@@ -162,8 +162,10 @@ def _workloads(options: argparse.Namespace, defaults: Sequence[int]) -> list[Wor
     if topk > choices:
         raise UsageError(f"--topk is {topk} but only {choices} experts can be chosen; lower it")
     hidden = options.hidden or hidden
-    if hidden % 16 != 0:
-        raise UsageError(f"--hidden is {hidden}; FP8 rows need a multiple of 16")
+    # A row is a multiple of 16 bytes, and only a layer's are never FP8.
+    narrowest, multiple = ("BF16", 8) if getattr(options, "model", None) else ("FP8", 16)
+    if hidden % multiple != 0:
+        raise UsageError(f"--hidden is {hidden}; {narrowest} rows need a multiple of {multiple}")
     count = ranks.count(options.ranks, count)
     return [Workload(count, size, hidden, experts, topk, options.seed, load) for size in sizes]
 

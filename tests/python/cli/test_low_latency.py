@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import threading
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from shuttle_ep.cli.bench.host_cost import measure_host_costs
 from shuttle_ep.cli.bench.low_latency import LowLatencyOperations
 from shuttle_ep.cli.common import ranks
 from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.formats import FORMATS, global_scale
 from shuttle_ep.cli.common.low_latency_reference import LowLatencyReference
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.common.workload import Workload
@@ -27,6 +27,7 @@ from tests.python.harness.rank import environment
 pytestmark = pytest.mark.lengthy
 
 OPERATIONS = ["FP8 dispatch", "BF16 dispatch", "combine"]
+IN_OTHER_FORMATS = ["MXFP8 dispatch", "NVFP4 dispatch", "FP8 combine"]
 
 
 @pytest.fixture(autouse=True)
@@ -47,12 +48,16 @@ def test_bench_reports_the_bytes_of_a_known_routing(tmp_path, capfd):
     wanted |= {"tokens": 128, "max_tokens": 128, "topk": 2, "host_costs": []}
     assert {key: report[key] for key in wanted} == wanted
     assert report["communication_bytes_per_rank"] >= shuttle_ep.staging_bytes(2, 128, 1024, 2)
-    assert [result["operation"] for result in report["results"]] == OPERATIONS
+    assert [result["operation"] for result in report["results"]] == OPERATIONS + IN_OTHER_FORMATS
     for result, row_bytes, remote_rows in zip(
-        report["results"], (1024 + 32, 2048, 2048), (128, 128, 256), strict=True
+        report["results"],
+        (1024 + 32, 2048, 2048, 1024 + 32, 512 + 64, 1024 + 32),
+        (128, 128, 256) * 2,
+        strict=True,
     ):
         least = remote_rows * row_bytes
-        assert result["least_bytes"] == 256 * 2048 + 512 * row_bytes
+        experts_row_bytes = 2048 if "combine" in result["operation"] else row_bytes
+        assert result["least_bytes"] == 256 * 2048 + 512 * experts_row_bytes
         assert result["least_bytes_between_ranks"] == least
         assert least <= result["bytes_between_ranks"] <= 1.1 * least
         assert result["send_microseconds"] is None
@@ -60,10 +65,7 @@ def test_bench_reports_the_bytes_of_a_known_routing(tmp_path, capfd):
 
 @pytest.mark.parametrize(("nodes", "masks"), [(1, False), (1, True), (3, False)])
 def test_ranks_in_turn_share_one_thread_and_report_times_per_rank(nodes, masks, capsys):
-    slots, barrier = [None] * 3, threading.Barrier(3, timeout=60)
-    local_ranks = ranks.LocalRanks(
-        [ranks._ThreadGroup(rank, slots, barrier) for rank in range(3)], True
-    )
+    local_ranks = ranks.in_one_process(3)
     work = Workload(3, 5, 256, 7, 3, 0, None)
 
     variables = {"SHUTTLE_RANKS_PER_NODE": 3 // nodes, "SHUTTLE_NETWORK": "wire"}
@@ -111,29 +113,36 @@ def test_a_run_in_turn_leaves_no_variable_for_the_next_run(monkeypatch):
     assert dict(os.environ) == before
 
 
-@pytest.mark.parametrize("fp8", [None, "plain", "power_of_two", "ue8m0"])
+@pytest.mark.parametrize("format", [None, *FORMATS])
 @on_ranks(2)
-def test_the_reference_notices_one_flipped_bit_in_any_result(rank, fp8):
+def test_the_reference_notices_one_flipped_bit_in_any_result(rank, format):
     batches = Workload(2, 12, 640, 7, 3, 0, None).inexact_batches(torch.bfloat16, rank.device)
     batch, reference = batches[rank.index], LowLatencyReference(batches, rank.index, 7, 16)
     with rank.communicator(0, staging_bytes=shuttle_ep.staging_bytes(2, 16, 640)) as comm:
-        got = comm.low_latency_dispatch(batch.x, batch.ids, num_experts=7, max_tokens=16, fp8=fp8)
+        got = comm.low_latency_dispatch(
+            batch.x,
+            batch.ids,
+            num_experts=7,
+            max_tokens=16,
+            format=format,
+            global_scale=global_scale(format, rank.device),
+        )
         combined = comm.low_latency_combine(reference.expert_output(), got.handle, batch.weights)
 
     def check():
-        reference.check_dispatch(got, fp8)
+        reference.check_dispatch(got, format)
         reference.check_combine(combined)
 
     row = int(got.counts[2]) - 1
     cases = [
-        ("x", bits(got.x), [2, row, 639]),
+        ("x", bits(got.x), [2, row, got.x.shape[2] - 1]),
         ("a count", got.counts, [2]),
         ("a run", got.runs, [2, 1]),
         ("a source token", got.source_tokens, [2, row]),
         ("combine", bits(combined.x), [11, 639]),
     ]
-    if fp8 is not None:
-        cases.append(("a scale", bits(got.scales), [2, row, 0]))
+    if format is not None:  # The first word of an expert is in the same place in every layout.
+        cases.append(("a scale", bits(got.scales), [2, 0 if format == "nvfp4" else row, 0]))
     for name, tensor, index in cases:
         check()
         tensor[tuple(index)] ^= 1

@@ -133,6 +133,7 @@ def test_bench_round_trip_is_faster_than_all_to_all_single(results):
         ("check --json", "unrecognized arguments: --json"),
         ("check --ranks 0", "--ranks: 0 is not from 1 to"),
         ("bench --tokens many", "--tokens: invalid integer value: 'many'"),
+        ("bench --model olmoe --hidden 100", "--hidden is 100; BF16 rows need a multiple of 8"),
         ("check --hidden 24", "--hidden is 24; FP8 rows need a multiple of 16"),
         ("check --experts 2 --topk 3", "--topk is 3 but only 2 experts"),
         ("check --layer 7", "pass --expert-load with it"),

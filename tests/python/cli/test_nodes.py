@@ -92,7 +92,7 @@ def test_low_latency_bench_shows_the_copies_that_a_topology_sends(rank, topology
     work = Workload(4, 16, 7168, 8, 3, 0, TO_THE_SECOND_NODE)
     job = bench.Bench(work, None, 1, False, 16, as_json=True)
     report = report_of(job, rank, SHUTTLE_TOPOLOGY=topology, SHUTTLE_EAGER=eager)
-    _, dispatch, combine = report["results"]
+    _, dispatch, combine, *_ = report["results"]
     for result, least_rows, rows in ((dispatch, 1, copies), (combine, 3, 3)):
         bytes_per_row = 2 * 16 * 14336
         assert result["least_bytes_between_nodes"] == least_rows * bytes_per_row

@@ -12,9 +12,11 @@ from random import Random
 from unittest import mock
 
 import pytest
+import torch
 
 from shuttle_ep import Communicator, Error
 from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.formats import FORMATS
 from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.main import main
 from shuttle_ep.cli.soak import kills, resources
@@ -82,9 +84,9 @@ def test_a_wrong_element_on_one_rank_stops_all(rank, method):
 @pytest.mark.parametrize(
     "shape",
     [
-        Shape(True, 8, 256, 5, 3, "plain"),
+        Shape(True, 8, 256, 5, 3, "fp8"),
         Shape(True, 8, 24, 5, 3, None),
-        Shape(False, 8, 256, 5, 3, "plain"),
+        Shape(False, 8, 256, 5, 3, "fp8"),
         Shape(False, 8, 24, 5, 3, None, alignment=4),
     ],
     ids=["low-latency FP8", "low-latency BF16", "rank-major FP8", "expert-major BF16"],
@@ -103,7 +105,7 @@ def test_one_flipped_bit_in_any_result_is_counted_once(rank, shape):
         return [fault.rpartition("): ")[2] for fault in verifier.collect()[1]]
 
     assert {"x", "source_tokens", "counts", "combine"} <= set(results)
-    assert ("scales" in results) == (shape.fp8 is not None)
+    assert ("scales" in results) == (shape.format is not None)
     for name, tensor in results.items():
         index = [size - 1 for size in tensor.shape]
         if shape.low_latency and name in ("x", "scales", "source_tokens"):
@@ -132,16 +134,32 @@ def test_every_kind_of_combine_is_exact_and_no_other_kind_passes_for_it(rank, ra
                     assert faults_of(comm, shape) == ["combine"], shape
 
 
-@pytest.mark.parametrize("fp8", ["plain", "power_of_two", "ue8m0"])
+@pytest.mark.parametrize("format", FORMATS)
 @on_ranks(2)
-def test_fp8_on_the_way_is_exact_with_either_order_of_scales(rank, fp8):
+def test_each_format_is_exact_on_the_way_with_either_order_of_scales(rank, format):
     with rank.communicator() as comm:
         for alignment, by_column in itertools.product((None, 4), (False, True)):
             options = {"quantizes": True, "column_major_scales": by_column}
-            shape = Shape(False, 8, 1024, 5, 3, fp8, alignment, **options)
+            shape = Shape(False, 8, 1024, 5, 3, format, alignment, **options)
             assert faults_of(comm, shape) == [], shape
-        with overriding("dispatch", fp8="power_of_two" if fp8 == "plain" else "plain"):
+        other = {"format": "fp8_power_of_two" if format == "fp8" else "fp8"}
+        if format == "nvfp4":
+            other = {"global_scale": torch.ones(1, device=rank.device)}
+        with overriding("dispatch", **other):
             assert {"x", "scales"} <= set(faults_of(comm, shape))
+
+
+@on_ranks(2)
+def test_low_latency_formats_layouts_and_gates_are_exact_and_a_bf16_combine_is_not_fp8(rank):
+    kinds = zip(("column_major", "row_major", "tiled"), (None, "expert", "block"), strict=True)
+    with rank.communicator(staging_bytes=staging_bytes(2, 2)) as comm:
+        for (layout, gate), format in itertools.product(kinds, ("mxfp8", "nvfp4")):
+            shape = Shape(True, 16, 96, 5, 3, format, scale_layout=layout, gate=gate)
+            assert faults_of(comm, shape) == [], shape
+        shape = Shape(True, 8, 256, 5, 3, None, combine_format="fp8", gate="block")
+        assert faults_of(comm, shape) == []
+        with overriding("low_latency_combine", format=None):
+            assert faults_of(comm, shape) == ["combine"]
 
 
 @pytest.mark.parametrize("alignment", [None, 4], ids=["rank-major", "expert-major"])

@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shuttle_ep import Communicator, LowLatencyCombined, LowLatencyDispatched
-from shuttle_ep.cli.bench.low_latency import COMBINE, DISPATCHES, LowLatencyOperations
-from shuttle_ep.cli.common.low_latency_reference import Fp8
+from shuttle_ep.cli.bench.low_latency import DISPATCHES, USUAL, LowLatencyOperations
+from shuttle_ep.cli.common.formats import Format
 from shuttle_ep.cli.common.ranks import LocalRanks
 
 # A burst must stay far below the thousand or so launches after which CUDA makes the host wait.
@@ -82,7 +82,7 @@ def _through_shuttle_ep(comm: Communicator, operations: LowLatencyOperations) ->
             result.receive()
         return result
 
-    for one in operations.build([comm]):
+    for one in operations.build([comm], USUAL):
         yield _Eager(one.name, functools.partial(call, one.runs[0]), one.checks[0])
 
 
@@ -98,19 +98,19 @@ def _through_deep_ep(deep_ep: Any, operations: LowLatencyOperations) -> Iterator
         enable_shrink=operations.masks,
     )
 
-    def dispatch(fp8: Fp8, hook: bool) -> Any:
+    def dispatch(format: Format | None, hook: bool) -> Any:
         result = buffer.low_latency_dispatch(
-            x, ids, max_tokens, experts, use_fp8=fp8 is not None, return_recv_hook=hook
+            x, ids, max_tokens, experts, use_fp8=format == "fp8", return_recv_hook=hook
         )
         if hook:
             result[-1]()
         return result
 
-    def check_dispatch(fp8: Fp8, result: Any) -> None:
+    def check_dispatch(format: Format | None, result: Any) -> None:
         payload, counts, handle, _, _ = result
-        rows, scales = (payload, None) if fp8 is None else payload
+        rows, scales = (payload, None) if format is None else payload
         got = LowLatencyDispatched(rows, scales, counts, handle[0], handle[1], handle, None, None)
-        reference.check_dispatch(got, fp8)
+        reference.check_dispatch(got, format)
 
     def combine(hook: bool) -> Any:
         result = buffer.low_latency_combine(output, ids, weights, handle, return_recv_hook=hook)
@@ -121,13 +121,15 @@ def _through_deep_ep(deep_ep: Any, operations: LowLatencyOperations) -> Iterator
     def check_combine(result: Any) -> None:
         reference.check_combine(LowLatencyCombined(result[0], None, None))
 
+    *dispatch_names, combine_name = USUAL
     try:
-        for name, fp8 in DISPATCHES.items():
+        for name in dispatch_names:
+            format = DISPATCHES[name]
             yield _Eager(
-                name, functools.partial(dispatch, fp8), functools.partial(check_dispatch, fp8)
+                name, functools.partial(dispatch, format), functools.partial(check_dispatch, format)
             )
         handle = dispatch(None, False)[2]
         output = reference.expert_output()
-        yield _Eager(COMBINE, combine, check_combine)
+        yield _Eager(combine_name, combine, check_combine)
     finally:
         buffer.destroy()

@@ -1,7 +1,7 @@
 """The calls that `bench --low-latency` times, each with the check of its result."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -9,12 +9,20 @@ import shuttle_ep
 from shuttle_ep import Communicator
 from shuttle_ep.cli.bench.measurement import Operation
 from shuttle_ep.cli.bench.timing import Run
-from shuttle_ep.cli.common.low_latency_reference import Fp8, LowLatencyReference
+from shuttle_ep.cli.common.formats import FORMATS, CombineFormat, Format, global_scale
+from shuttle_ep.cli.common.low_latency_reference import LowLatencyReference
 from shuttle_ep.cli.common.ranks import LocalRanks
-from shuttle_ep.cli.common.workload import SCALE_GROUP, Workload
+from shuttle_ep.cli.common.workload import Workload
 
-DISPATCHES: dict[str, Fp8] = {"FP8 dispatch": "plain", "BF16 dispatch": None}
-COMBINE = "combine"
+DISPATCHES: dict[str, Format | None] = {
+    "FP8 dispatch": "fp8",
+    "BF16 dispatch": None,
+    "MXFP8 dispatch": "mxfp8",
+    "NVFP4 dispatch": "nvfp4",
+}
+_COMBINES: dict[str, CombineFormat | None] = {"combine": None, "FP8 combine": "fp8"}
+USUAL = ("FP8 dispatch", "BF16 dispatch", "combine")
+_ALL = (*USUAL, "MXFP8 dispatch", "NVFP4 dispatch", "FP8 combine")
 
 
 class LowLatencyOperations:
@@ -36,7 +44,7 @@ class LowLatencyOperations:
         self._ranks_per_node = local_ranks.ranks_per_node()
 
     def __len__(self) -> int:
-        return len(DISPATCHES) + 1
+        return len(_ALL)
 
     def heap_bytes(self) -> list[int]:
         return [0] * len(self.references)
@@ -48,12 +56,14 @@ class LowLatencyOperations:
             *shape, ranks_per_node=self._ranks_per_node, masks=self.masks, num_experts=work.experts
         )
 
-    def build(self, comms: list[Communicator]) -> Iterator[Operation]:
-        for name, fp8 in DISPATCHES.items():
-            yield self._dispatch(name, comms, fp8)
-        yield self._combine(comms)
+    def build(self, comms: list[Communicator], names: Iterable[str] = _ALL) -> Iterator[Operation]:
+        for name in names:
+            if name in DISPATCHES:
+                yield self._dispatch(name, comms, DISPATCHES[name])
+            else:
+                yield self._combine(name, comms, _COMBINES[name])
 
-    def _dispatchers(self, comms: list[Communicator], fp8: Fp8) -> list[Run]:
+    def _dispatchers(self, comms: list[Communicator], format: Format | None) -> list[Run]:
         return [
             functools.partial(
                 comm.low_latency_dispatch,
@@ -61,23 +71,25 @@ class LowLatencyOperations:
                 reference.batch.ids,
                 num_experts=self.workload.experts,
                 max_tokens=self.max_tokens,
-                fp8=fp8,
+                format=format,
+                global_scale=global_scale(format, comm.device),
             )
             for comm, reference in zip(comms, self.references, strict=True)
         ]
 
-    def _dispatch(self, name: str, comms: list[Communicator], fp8: Fp8) -> Operation:
-        hidden = self.workload.hidden
-        row_bytes = 2 * hidden if fp8 is None else hidden + 4 * hidden // SCALE_GROUP
+    def _dispatch(self, name: str, comms: list[Communicator], format: Format | None) -> Operation:
+        row_bytes = self._row_bytes(format)
         return Operation(
             name,
             self._least_bytes(row_bytes),
             *self._least_remote(LowLatencyReference.remote_tokens, row_bytes),
-            self._dispatchers(comms, fp8),
-            [functools.partial(one.check_dispatch, fp8=fp8) for one in self.references],
+            self._dispatchers(comms, format),
+            [functools.partial(one.check_dispatch, format=format) for one in self.references],
         )
 
-    def _combine(self, comms: list[Communicator]) -> Operation:
+    def _combine(
+        self, name: str, comms: list[Communicator], format: CombineFormat | None
+    ) -> Operation:
         # Every rank sends before any receives, since they may all be on one stream.
         received = [dispatch(hook=True) for dispatch in self._dispatchers(comms, None)]
         for got in received:
@@ -89,18 +101,22 @@ class LowLatencyOperations:
                 got.handle,
                 one.batch.weights,
                 expert_ids=one.batch.ids,  # As frameworks do, so that checking them is timed too.
+                format=format,
             )
             for comm, one, got in zip(comms, self.references, received, strict=True)
         ]
-        row_bytes = 2 * self.workload.hidden
         return Operation(
-            COMBINE,
-            self._least_bytes(row_bytes),
+            name,
+            self._least_bytes(self._row_bytes(None)),  # The experts' rows are BF16 in any format.
             # Only a token's own rank knows the weights, so no rows are added on the way.
-            *self._least_remote(LowLatencyReference.remote_rows, row_bytes),
+            *self._least_remote(LowLatencyReference.remote_rows, self._row_bytes(format)),
             runs,
-            [one.check_combine for one in self.references],
+            [functools.partial(one.check_combine, format=format) for one in self.references],
         )
+
+    def _row_bytes(self, format: Format | None) -> int:
+        hidden = self.workload.hidden
+        return 2 * hidden if format is None else FORMATS[format].row_bytes(hidden)
 
     def _least_remote(
         self, rows: Callable[[LowLatencyReference, int], int], row_bytes: int

@@ -13,6 +13,7 @@ from shuttle_ep import Combined, Communicator, Dispatched
 from shuttle_ep.cli.check.low_latency import LowLatencyCheck
 from shuttle_ep.cli.common import display
 from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.formats import Format, fits, global_scale, quantize
 from shuttle_ep.cli.common.nodes import Nodes
 from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference, expert_factor, summed_type
@@ -34,6 +35,7 @@ class _Case:
     batches: Literal["exact", "inexact", "ragged", "long"] = "exact"
     worst_case: bool = False
     by_handle: bool = False
+    format: Format | None = None  # What dispatch quantises to.
 
 
 _CASES = (
@@ -41,6 +43,9 @@ _CASES = (
     _Case("FP16", torch.float16),
     _Case("FP32", torch.float32),
     _Case("FP8 with scales", torch.float8_e4m3fn),
+    _Case("FP8 on the way", batches="inexact", format="fp8"),
+    _Case("MXFP8 on the way, expert-major", alignment=16, batches="inexact", format="mxfp8"),
+    _Case("NVFP4 on the way", batches="inexact", format="nvfp4"),
     _Case("expert-major", alignment=16),
     _Case("sums that round", batches="inexact"),
     _Case("sums that round, expert-major", alignment=16, batches="inexact"),
@@ -102,6 +107,7 @@ class Check:
         found: dict[str, Callable[[], int]] = {
             case.name: functools.partial(self._run, case, with_heap if case.heap else without_heap)
             for case in _CASES + (_CASES_ACROSS_NODES if nodes.count > 1 else ())
+            if fits(case.format, self.workload.hidden)
         }
         found[describe_rounds(_ROUNDS, with_heap.device)] = lambda: self._replay(with_heap)
         return found
@@ -141,6 +147,8 @@ class Check:
             batch.weights,
             num_experts=work.experts,
             scales=batch.scales,
+            format=case.format,
+            global_scale=global_scale(case.format, comm.device),
             expert_major=case.alignment is not None,
             alignment=case.alignment or 1,
             max_rows=work.ranks * work.tokens if case.worst_case else None,
@@ -152,11 +160,13 @@ class Check:
         from_experts = comm.empty(got.x.shape, summed)
         torch.mul(got.x.to(summed), expert_factor(comm.rank), out=from_experts)
         weights = got.weights if case.alignment is None else None
-        return got, comm.combine(from_experts, got.handle, weights, bias=_bias(batch))
+        bias = _bias(_as_sent(case, batch))
+        return got, comm.combine(from_experts, got.handle, weights, bias=bias)
 
     def _compare(
         self, case: _Case, comm: Communicator, batches: list[Batch], results: _Results
     ) -> int:
+        batches = [_as_sent(case, batch) for batch in batches]
         (got, combined), batch = results, batches[comm.rank]
         reference = Reference(batches, comm.rank, self.workload.experts, case.alignment)
         count = reference.check_dispatch(got)
@@ -166,6 +176,14 @@ class Check:
             returned = batch.weights * (batch.ids >= 0)
             count += reference.same("a combined weight", combined.weights, returned)
         return count
+
+
+def _as_sent(case: _Case, batch: Batch) -> Batch:
+    """The experts take the values as they come, unscaled, and a byte of NVFP4 as an integer."""
+    if case.format is None:
+        return batch
+    x, scales = quantize(batch.x, case.format)
+    return replace(batch, x=x, scales=scales)
 
 
 def _bias(batch: Batch) -> Tensor:

@@ -10,7 +10,15 @@ from torch import Tensor
 
 import shuttle_ep
 from shuttle_ep import Communicator, LowLatencyCombined, LowLatencyDispatched, _native
-from shuttle_ep.cli.common.low_latency_reference import Fp8, LowLatencyReference
+from shuttle_ep.cli.common.formats import (
+    FORMATS,
+    CombineFormat,
+    Format,
+    ScaleLayout,
+    global_scale,
+    quantize,
+)
+from shuttle_ep.cli.common.low_latency_reference import LowLatencyReference
 from shuttle_ep.cli.common.replay import describe_rounds, replay
 from shuttle_ep.cli.common.workload import DECODE_TOKENS, SCALE_GROUP, Batch, Workload, make_ragged
 
@@ -23,7 +31,10 @@ _Results = list[tuple[LowLatencyDispatched, LowLatencyCombined]]  # By micro-bat
 class _Case:
     name: str
     dtype: torch.dtype = torch.bfloat16
-    fp8: Fp8 = None
+    format: Format | None = None
+    scale_layout: ScaleLayout | None = None
+    already_quantized: bool = False
+    combine_format: CombineFormat | None = None
     hooks: bool = False
     ragged: bool = False
     opposite: bool = False  # Odd ranks receive the later call first.
@@ -32,9 +43,12 @@ class _Case:
 _CASES = (
     _Case("BF16"),
     _Case("FP32", torch.float32),
-    _Case("FP8", fp8="plain"),
-    _Case("FP8, power-of-two scales", fp8="power_of_two"),
-    _Case("FP8, UE8M0 scales", fp8="ue8m0"),
+    *(_Case(traits.label, format=format) for format, traits in FORMATS.items()),
+    _Case("MXFP8, tiled scales", format="mxfp8", scale_layout="tiled"),
+    _Case(
+        "NVFP4, already quantised", format="nvfp4", scale_layout="row_major", already_quantized=True
+    ),
+    _Case("FP8 combine", combine_format="fp8"),
     _Case("hooks, two micro-batches", hooks=True),
     _Case("hooks in opposite orders", hooks=True, opposite=True),
     _Case("uneven ranks, -1 and repeated ids", ragged=True),
@@ -43,7 +57,7 @@ _CASES = (
 
 class LowLatencyCheck:
     def __init__(self, workload: Workload) -> None:
-        """Takes the nearest shape that suits decoding and FP8."""
+        """Takes the nearest shape that suits decoding and every format."""
         hidden = min(workload.hidden, _native.MAX_LOW_LATENCY_HIDDEN)
         self._workload = dataclasses.replace(
             workload,
@@ -73,7 +87,7 @@ class LowLatencyCheck:
         return _compare(case, references, results)
 
     def _replay(self, comm: Communicator) -> int:
-        case = _Case("rounds", fp8="plain", hooks=True)
+        case = _Case("rounds", format="fp8", hooks=True)
         first = self._reference(case, comm, _ROUNDS)
         batch, output = first.batch, first.expert_output()
 
@@ -89,17 +103,7 @@ class LowLatencyCheck:
         self, case: _Case, comm: Communicator, inputs: list[tuple[Batch, Tensor]]
     ) -> _Results:
         """`inputs` has each micro-batch, and the experts' output for it."""
-        dispatched = [
-            comm.low_latency_dispatch(
-                batch.x,
-                batch.ids,
-                num_experts=self._workload.experts,
-                max_tokens=self._workload.tokens,
-                fp8=case.fp8,
-                hook=case.hooks,
-            )
-            for batch, _ in inputs
-        ]
+        dispatched = [self._dispatch(case, comm, batch) for batch, _ in inputs]
         order = -1 if case.opposite and comm.rank % 2 == 1 else 1
         if case.opposite:
             for got in dispatched[::order]:
@@ -109,11 +113,29 @@ class LowLatencyCheck:
             if not case.opposite:  # A combine is then in flight beside the next dispatch.
                 got.receive()
             combined.append(
-                comm.low_latency_combine(output, got.handle, batch.weights, hook=case.hooks)
+                comm.low_latency_combine(
+                    output, got.handle, batch.weights, format=case.combine_format, hook=case.hooks
+                )
             )
         for result in combined[::order]:
             result.receive()
         return list(zip(dispatched, combined, strict=True))
+
+    def _dispatch(self, case: _Case, comm: Communicator, batch: Batch) -> LowLatencyDispatched:
+        x, scales = batch.x, None
+        if case.format is not None and case.already_quantized:
+            x, scales = quantize(x, case.format)
+        return comm.low_latency_dispatch(
+            x,
+            batch.ids,
+            num_experts=self._workload.experts,
+            max_tokens=self._workload.tokens,
+            format=case.format,
+            global_scale=global_scale(case.format, comm.device) if scales is None else None,
+            scales=scales,
+            scale_layout=case.scale_layout,
+            hook=case.hooks,
+        )
 
     def _reference(self, case: _Case, comm: Communicator, step: int) -> LowLatencyReference:
         work = self._workload.reseeded(step)
@@ -125,6 +147,7 @@ class LowLatencyCheck:
 
 def _compare(case: _Case, references: list[LowLatencyReference], results: _Results) -> int:
     return sum(
-        reference.check_dispatch(got, case.fp8) + reference.check_combine(combined)
+        reference.check_dispatch(got, case.format, case.scale_layout)
+        + reference.check_combine(combined, case.combine_format)
         for reference, (got, combined) in zip(references, results, strict=True)
     )

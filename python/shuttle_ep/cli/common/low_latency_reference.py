@@ -3,19 +3,14 @@
 Most of a dispatch's output is unused and can take gigabytes, so only the used rows are touched.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from shuttle_ep import LowLatencyCombined, LowLatencyDispatched
+from shuttle_ep.cli.common import formats
+from shuttle_ep.cli.common.formats import CombineFormat, Format, ScaleLayout
 from shuttle_ep.cli.common.reference import Reference, bits, same
-from shuttle_ep.cli.common.workload import SCALE_GROUP, Batch
-
-Fp8 = Literal["plain", "power_of_two", "ue8m0"] | None
-
-_MAX_E4M3 = 448.0
-_MANTISSA_BITS = 23
+from shuttle_ep.cli.common.workload import Batch
 
 
 class LowLatencyReference:
@@ -50,7 +45,9 @@ class LowLatencyReference:
         """The pairs of one of this rank's tokens and another `block` of ranks that it goes to."""
         return Reference(self._batches, self._rank, self._experts).remote_rows(block)
 
-    def check_dispatch(self, got: LowLatencyDispatched, fp8: Fp8) -> int:
+    def check_dispatch(
+        self, got: LowLatencyDispatched, format: Format | None, layout: ScaleLayout | None = None
+    ) -> int:
         """Returns the number of elements compared."""
         rank, lengths, used = self._rank, self._lengths, (self._expert, self._row)
         positions = torch.stack(used, 1)
@@ -61,14 +58,10 @@ class LowLatencyReference:
         count += same(rank, "a source token", got.source_tokens[used], sources, positions)
 
         rows = self._delivered()
-        if fp8 is not None:
+        if format is not None:
             assert got.scales is not None
-            rows, scales = quantize(rows, power_of_two=fp8 != "plain")
-            found = got.scales[used]
-            if fp8 == "ue8m0":
-                scales = bits(scales) >> _MANTISSA_BITS
-                found = torch.stack([found >> shift & 0xFF for shift in (0, 8, 16, 24)], 2)
-                found = found.flatten(1)[:, : scales.shape[1]]
+            rows, scales = formats.quantize(rows, format)
+            found = formats.by_row(got.scales, format, layout)[used]
             count += same(rank, "a scale", found, scales, positions)
         return count + same(rank, "x", bits(got.x)[used], bits(rows), positions)
 
@@ -80,12 +73,12 @@ class LowLatencyReference:
         output[self._expert, self._row] = _apply_experts(rows, self._mine[self._expert])
         return output
 
-    def check_combine(self, got: LowLatencyCombined) -> int:
+    def check_combine(self, got: LowLatencyCombined, format: CombineFormat | None = None) -> int:
         """For a combine of every rank's `expert_output`. Returns the elements compared."""
         x = self.batch.x
         total = torch.zeros_like(x, dtype=torch.float32)
         for ids, weights in zip(self.batch.ids.t(), self.batch.weights.t(), strict=True):
-            term = weights[:, None] * _apply_experts(x, ids).float()
+            term = weights[:, None] * formats.as_summed(_apply_experts(x, ids), format)
             total = total + term.where(ids[:, None] >= 0, 0)
         return same(self._rank, "combine", got.x, total.to(x.dtype))
 
@@ -100,18 +93,3 @@ class LowLatencyReference:
 def _apply_experts(rows: Tensor, experts: Tensor) -> Tensor:
     """The stand-in for the experts: each multiplies a row by a factor of its own."""
     return (rows.float() * (1 + experts[:, None] / 64)).to(rows.dtype)
-
-
-def quantize(rows: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
-    """The E4M3 values and their FP32 scales."""
-    groups = rows.float().unflatten(1, (rows.shape[1] // SCALE_GROUP, SCALE_GROUP))
-    largest = groups.abs().amax(2).clamp(min=1e-4)
-    scales = largest * (1 / _MAX_E4M3)
-    # A number over a tensor would be rounded twice: PyTorch multiplies by the reciprocal.
-    multipliers = torch.full_like(largest, _MAX_E4M3) / largest
-    if power_of_two:
-        mantissa = (1 << _MANTISSA_BITS) - 1
-        scales = ((bits(scales) + mantissa) & ~mantissa).view(torch.float32)
-        multipliers = torch.ones_like(scales) / scales
-    values = (groups * multipliers[:, :, None]).clamp(-_MAX_E4M3, _MAX_E4M3)
-    return values.flatten(1).to(torch.float8_e4m3fn), scales

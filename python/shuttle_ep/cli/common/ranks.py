@@ -193,11 +193,13 @@ def run_folded(job: Job, ranks: int, in_turn: bool) -> int:
         raise UsageError(f"{flag} runs all ranks in one process; start it without torchrun")
     if ranks > MAX_QUEUES // 2 and not in_turn:
         raise UsageError(f"--folded has queues for {MAX_QUEUES // 2} ranks; leave it out for more")
+    return _status(job, in_one_process(ranks))
+
+
+def in_one_process(ranks: int) -> LocalRanks:
     slots: list[Any] = [None] * ranks
     barrier = threading.Barrier(ranks, timeout=120)
-    return _status(
-        job, LocalRanks([_ThreadGroup(rank, slots, barrier) for rank in range(ranks)], True)
-    )
+    return LocalRanks([_ThreadGroup(rank, slots, barrier) for rank in range(ranks)], True)
 
 
 def _await(processes: list[Any]) -> int:

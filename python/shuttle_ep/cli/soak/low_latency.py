@@ -1,12 +1,16 @@
-"""Low-latency rounds. Nothing here waits for the device, and a round adds only one kernel."""
+"""Low-latency rounds. Nothing here waits for the device, and a round adds few kernels."""
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import Communicator, LowLatencyDispatched
+from shuttle_ep import Communicator, Gate, LowLatencyDispatched
+from shuttle_ep.cli.common.formats import as_summed, by_row
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.series import Results, Series, Shape
 from shuttle_ep.cli.soak.verifier import Verifier
+
+_GATE_BLOCK_ROWS = 4
+_GATE_TARGET = 7
 
 
 class LowLatencySeries(Series):
@@ -20,6 +24,7 @@ class LowLatencySeries(Series):
         self._dispatched: list[LowLatencyDispatched] = []
         self._sums = torch.zeros_like(self.x[:, 0], memory_format=torch.contiguous_format)
         self._combines = 0
+        self._gate = None if shape.gate is None else self._open_gate()
 
     def run(self, index: int) -> None:
         comm, shape = self.comm, self.shape
@@ -28,12 +33,21 @@ class LowLatencySeries(Series):
             self.own(self.ids, index),
             num_experts=shape.experts,
             max_tokens=shape.max_tokens,
-            fp8=shape.fp8,
+            format=shape.format,
+            global_scale=self.global_scale,
+            scale_layout=shape.scale_layout,
         )
         self._dispatched.append(got)
-        output = (bits(got.x) if shape.fp8 else got.x) * self._factors
+        output = self._as_numbers(got.x) * self._factors
         out = self._sums[index, : self.tokens[index]]
-        comm.low_latency_combine(output, got.handle, self.own(self.weights, index), out=out)
+        comm.low_latency_combine(
+            output,
+            got.handle,
+            self.own(self.weights, index),
+            out=out,
+            format=shape.combine_format,
+            gate=self._gate,
+        )
         self._combines += 1
 
     def collect(self) -> Results:
@@ -48,17 +62,38 @@ class LowLatencySeries(Series):
             "source_tokens": torch.stack([got.source_tokens for got in dispatched]),
             "combine": self._sums[:combines],
         }
-        # They are column-major, and only contiguous tensors are stacked by a single kernel.
-        if scales := [got.scales.mT for got in dispatched if got.scales is not None]:
-            results["scales"] = torch.stack(scales).mT
+        if self.shape.format is not None:
+            scales = [got.scales for got in dispatched if got.scales is not None]
+            # Only contiguous tensors are stacked by a single kernel.
+            if scales[0].is_contiguous():
+                stacked = torch.stack(scales)
+            else:
+                stacked = torch.stack([one.mT for one in scales]).mT
+            stacked = by_row(stacked, self.shape.format, self.shape.scale_layout)
+            results["scales"] = stacked[:, :, : results["x"].shape[2]]
         return results
 
     def compare(self, results: Results, verifier: Verifier) -> None:
         rows, scales = self.payload()
         self._compare_dispatch(results, rows, scales, verifier)
         rounds, rank = len(results["combine"]), self.comm.rank
-        wanted = _weighted_sum(*(one[:rounds, rank] for one in (rows, self.ids, self.weights)))
+        rows, ids, weights = (one[:rounds, rank] for one in (rows, self.ids, self.weights))
+        outputs = self._as_numbers(rows)[:, :, None].bfloat16() * _factor(ids)[..., None]
+        wanted = _weighted_sum(as_summed(outputs, self.shape.combine_format), ids, weights)
         verifier.compare("combine", results["combine"], wanted)
+
+    def _open_gate(self) -> Gate:
+        """Its counters are at their target, since the experts end before the combine starts."""
+        block_rows = _GATE_BLOCK_ROWS if self.shape.gate == "block" else None
+        blocks = -(-self.comm.ranks * self.shape.max_tokens // block_rows) if block_rows else 1
+        counters = self.ids.new_full((len(self.mine) * blocks,), _GATE_TARGET, dtype=torch.int32)
+        return Gate(counters, _GATE_TARGET, block_rows)
+
+    def _as_numbers(self, rows: Tensor) -> Tensor:
+        """What the experts take: quantised rows as integers, one for each channel."""
+        if self.shape.format is None:
+            return rows
+        return bits(rows) if rows.shape[-1] == self.shape.hidden else bits(rows).tile(2)
 
     def _compare_dispatch(
         self, results: Results, rows: Tensor, scales: Tensor | None, verifier: Verifier
@@ -90,9 +125,8 @@ def _factor(experts: Tensor) -> Tensor:
     return (1 + experts / 64).bfloat16()
 
 
-def _weighted_sum(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    outputs = rows[:, :, None].bfloat16() * _factor(ids)[..., None]
-    terms = outputs.float() * (weights * (ids >= 0))[..., None]
+def _weighted_sum(outputs: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    terms = outputs * (weights * (ids >= 0))[..., None]
     total, *others = terms.unbind(2)
     for term in others:
         total = total + term

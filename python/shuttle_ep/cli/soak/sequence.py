@@ -8,7 +8,7 @@ import torch
 
 import shuttle_ep
 from shuttle_ep import Communicator
-from shuttle_ep.cli.common.workload import SCALE_GROUP
+from shuttle_ep.cli.common.formats import FORMATS, ScaleLayout, fits
 from shuttle_ep.cli.soak.low_latency import LowLatencySeries
 from shuttle_ep.cli.soak.series import Results, Series, Shape
 from shuttle_ep.cli.soak.throughput import ThroughputSeries
@@ -16,7 +16,6 @@ from shuttle_ep.cli.soak.verifier import Verifier
 
 # A sequence has a shape from each of these ranges of hidden sizes.
 _HIDDEN = ((8, 120), (128, 128), (128, 256), (256, 512), (512, 2048), (2048, 7168))
-_UE8M0_GROUP = 4 * SCALE_GROUP  # The channels of one word of scales.
 _MAX_TOPK = 8
 _MAX_LOCAL_EXPERTS = 4
 _LOW_LATENCY_TOKENS = 16
@@ -35,30 +34,44 @@ def draw_shapes(random: Random, comm: Communicator, low_latency: bool) -> list[S
     token_limit = _LOW_LATENCY_TOKENS if low_latency else _THROUGHPUT_TOKENS[comm.device.type]
 
     def draw(min_hidden: int, max_hidden: int) -> Shape:
-        fp8 = min_hidden >= SCALE_GROUP and random.random() < 0.5
+        formats = [name for name in FORMATS if FORMATS[name].hidden_multiple <= max_hidden]
+        format = random.choice(formats) if random.random() < 0.5 else None
+        multiple = FORMATS[format].hidden_multiple if format else 8
         shape = Shape(
             low_latency,
             max_tokens=4 * round((token_limit / 4) ** random.random()),
-            hidden=random.randrange(min_hidden, max_hidden + 1, SCALE_GROUP if fp8 else 8),
+            hidden=multiple * random.randint(-(-min_hidden // multiple), max_hidden // multiple),
             experts=random.randint(comm.ranks, _MAX_LOCAL_EXPERTS * comm.ranks),
             topk=random.randint(1, _MAX_TOPK),
-            fp8=("plain" if random.random() < 0.5 else "power_of_two") if fp8 else None,
+            format=format,
         )
-        return shape if low_latency else _with_throughput_options(random, shape, comm.ranks)
+        if low_latency:
+            return _with_low_latency_options(random, shape)
+        return _with_throughput_options(random, shape, comm.ranks)
 
     return [draw(*hidden) for hidden in _HIDDEN]
 
 
+def _with_low_latency_options(random: Random, shape: Shape) -> Shape:
+    layouts: list[ScaleLayout] = ["column_major", "row_major"]
+    if shape.format and FORMATS[shape.format].scale_bytes == 1:
+        layouts.append("tiled")
+    return replace(
+        shape,
+        scale_layout=random.choice(layouts) if shape.format else None,
+        combine_format="fp8" if fits("fp8", shape.hidden) and random.random() < 0.5 else None,
+        gate=random.choice((None, None, "expert", "block")),
+    )
+
+
 def _with_throughput_options(random: Random, shape: Shape, ranks: int) -> Shape:
-    if shape.fp8 and shape.hidden >= _UE8M0_GROUP and random.random() < 1 / 3:
-        shape = replace(shape, fp8="ue8m0", hidden=shape.hidden // _UE8M0_GROUP * _UE8M0_GROUP)
     return replace(
         shape,
         alignment=random.choice((1, 4, 16)) if random.random() < 0.5 else None,
         factors=random.random() < 0.5,
         partial_sums=random.random() < 2 / 3,
-        quantizes=shape.fp8 is not None and random.random() < 2 / 3,
-        column_major_scales=shape.fp8 is not None and random.random() < 0.5,
+        quantizes=shape.format is not None and random.random() < 2 / 3,
+        column_major_scales=shape.format is not None and random.random() < 0.5,
         max_rows=random.randint(1, ranks * shape.max_tokens) if random.random() < 0.25 else None,
     )
 

@@ -2,18 +2,24 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from shuttle_ep import Communicator
-from shuttle_ep.cli.common.low_latency_reference import Fp8, quantize
+from shuttle_ep.cli.common.formats import (
+    FORMATS,
+    CombineFormat,
+    Format,
+    ScaleLayout,
+    global_scale,
+    quantize,
+)
 from shuttle_ep.cli.common.reference import bits
 from shuttle_ep.cli.soak.verifier import Verifier
 
 Results = dict[str, Tensor]  # By name, each over all the rounds in which it was returned.
-
-_MANTISSA_BITS = 23
 
 
 @dataclass(frozen=True)
@@ -23,26 +29,34 @@ class Shape:
     hidden: int
     experts: int
     topk: int
-    fp8: Fp8
-    alignment: int | None = None  # Of expert-major rows in the throughput mode, as is all below.
+    format: Format | None
+    alignment: int | None = (
+        None  # Of expert-major rows in the throughput mode, as are the next five.
+    )
     factors: bool = False
     partial_sums: bool = True
-    quantizes: bool = False  # Whether dispatch makes the FP8, or is given it.
+    quantizes: bool = False  # Whether dispatch quantises, or is given quantised rows.
     column_major_scales: bool = False
     max_rows: int | None = None  # Rows beyond it are dropped.
+    scale_layout: ScaleLayout | None = None  # In the low-latency mode, as is all below.
+    combine_format: CombineFormat | None = None
+    gate: Literal["expert", "block"] | None = None  # What a counter of the combine stands for.
 
     def describe(self) -> str:
         options = {
             f"expert-major aligned to {self.alignment}": self.alignment is not None,
             "factors": self.factors,
             "no partial sums": not self.partial_sums,
-            f"quantised on the way ({self.fp8})": self.quantizes,
+            "quantised on the way": self.quantizes,
             "column-major scales": self.column_major_scales,
             f"dropping rows beyond {self.max_rows}": self.max_rows is not None,
+            f"scale layout {self.scale_layout}": self.scale_layout is not None,
+            "FP8 combine": self.combine_format is not None,
+            f"gated by {self.gate}": self.gate is not None,
         }
         sizes = (
             f"up to {self.max_tokens} tokens, hidden {self.hidden}, top-{self.topk} of"
-            f" {self.experts}, {'FP8' if self.fp8 else 'BF16'}"
+            f" {self.experts}, {FORMATS[self.format].label if self.format else 'BF16'}"
         )
         return ", ".join([sizes, *(name for name, used in options.items() if used)])
 
@@ -62,6 +76,7 @@ class Series(ABC):
         self.ids = torch.empty(*size, shape.topk, dtype=torch.int64, device=device)
         self.weights = torch.empty(*size, shape.topk, device=device)
         self.mine = self.arange(shape.experts)[self._experts_of(comm.rank)]
+        self.global_scale = global_scale(shape.format, device)
         self._unsent = self.arange(size[2]) >= torch.tensor(tokens, device=device)[:, :, None]
 
     def draw(self, random: torch.Generator) -> None:
@@ -99,10 +114,8 @@ class Series(ABC):
         return slice(owners.index(rank), owners.index(rank) + owners.count(rank))
 
     def payload(self) -> tuple[Tensor, Tensor | None]:
-        """The rows as they travel, and their scales. FP8 comes as int8, which experts can take."""
-        if self.shape.fp8 is None:
+        """The rows as they travel, and their scales. Bytes come as int8, which experts can take."""
+        if self.shape.format is None:
             return self.x, None
-        rows, scales = quantize(self.x.flatten(0, 2), self.shape.fp8 != "plain")
-        if self.shape.fp8 == "ue8m0":  # The exponents, four to a word.
-            scales = (bits(scales) >> _MANTISSA_BITS).to(torch.uint8).view(torch.int32)
-        return bits(rows).view(self.x.shape), scales.unflatten(0, self.x.shape[:3])
+        rows, scales = quantize(self.x.flatten(0, 2), self.shape.format)
+        return bits(rows).unflatten(0, self.x.shape[:3]), scales.unflatten(0, self.x.shape[:3])

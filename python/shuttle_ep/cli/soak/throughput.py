@@ -41,7 +41,8 @@ class ThroughputSeries(Series):
             self.own(self.weights, index),
             num_experts=shape.experts,
             scales=scales,
-            fp8=shape.fp8 if shape.quantizes else None,
+            format=shape.format if shape.quantizes else None,
+            global_scale=self.global_scale if shape.quantizes else None,
             column_major_scales=shape.column_major_scales,
             expert_major=not rank_major,
             alignment=shape.alignment or 1,
@@ -56,7 +57,7 @@ class ThroughputSeries(Series):
             output = got.x.new_empty(got.x.shape, dtype=torch.bfloat16)
         else:
             output = comm.empty(got.x.shape, torch.bfloat16)
-        torch.mul(bits(got.x) if shape.fp8 else got.x, weights[:, None], out=output)
+        torch.mul(bits(got.x) if shape.format else got.x, weights[:, None], out=output)
         combined = comm.combine(
             output,
             got.handle,
