@@ -127,3 +127,12 @@ def test_deep_eps_calls_are_checked_and_timed_in_each_form(tmp_path):
     line = r"^(\S+): FP8 dispatch \d+ µs, BF16 dispatch \d+ µs, combine \d+ µs; exact$"
     forms = re.findall(line, printed, re.MULTILINE)
     assert forms == ["buffer", "elastic", "expanded", "expanded-single-reduction"], printed
+
+
+def test_hybrid_eps_calls_are_checked_and_timed_against_shuttles_own(tmp_path):
+    flags = "--tokens", "16", "1", "--loops=1", "--calls=1"
+    printed = run_script(tmp_path, EXAMPLES / "hybrid_ep_timing.py", *flags)
+    line = r"^  (.+): shuttle_ep \d+ µs .* by map .* = [\d.]+ x, .* by ids .* = [\d.]+ x; exact$"
+    dispatches = [f"{kind} dispatch" for kind in ("blocking", "non-blocking", "cached")]
+    calls = [*dispatches, "combine", "combine with weights"]
+    assert re.findall(line, printed, re.MULTILINE) == 2 * calls, printed
