@@ -15,7 +15,6 @@ from tests.python.harness.clients import (
     late,
     routed_layer,
     run_expanded_experts,
-    run_installed,
     scribble,
     watched,
 )
@@ -26,6 +25,7 @@ from tests.python.harness.layer import Layer, scaled
 from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.reference import Routes, assert_same, bits
+from tests.python.harness.sources import checks_of
 
 HIDDEN, TOPK, EXPERTS, MAX_TOKENS, ALIGNMENT = 1024, 3, 6, 8, 128
 CONFIGS = """[
@@ -238,5 +238,37 @@ def test_v2_decodes_expanded_in_a_graph_and_pads_an_empty_prefill(rank):
             assert_same(combined, layer.result, "the result of a decoding step")
 
 
-def test_sglangs_own_dispatchers_give_exact_results(pytestconfig):
-    run_installed(pytestconfig, "sglang", "1.0", "tests.python.harness.sglang_classes")
+@pytest.fixture(scope="module")
+def own_classes(pytestconfig):
+    with checks_of(pytestconfig, "sglang", "1.0") as run:
+        yield run
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+@pytest.mark.parametrize("kind", [None, "plain", "ue8m0", "nvfp4", "nvfp4_by_token"])
+def test_sglangs_own_dispatcher_prefills_and_decodes(own_classes, kind, hooks):
+    own_classes("check_v1", kind=kind, hooks=hooks)
+
+
+def test_sglangs_own_dispatcher_decodes_in_a_graph(own_classes):
+    own_classes("check_v1_in_a_graph")
+
+
+@pytest.mark.parametrize("kind", [None, "plain", "ue8m0"])
+def test_sglangs_own_v2_dispatcher_prefills_and_decodes(own_classes, kind):
+    own_classes("check_v2", kind=kind)
+
+
+@pytest.mark.parametrize(
+    ("runner", "kind", "hooks"),
+    [
+        pytest.param("deep_gemm", "ue8m0", True, id="no-gate"),
+        pytest.param("deep_gemm", "plain", True, id="by-block"),
+        pytest.param("flashinfer_cutedsl", "nvfp4", True, id="by-expert"),
+        pytest.param("flashinfer_cutedsl", None, False, id="by-expert-without-hooks"),
+    ],
+)
+def test_sglangs_own_single_batch_overlap_sends_only_finished_rows(
+    own_classes, runner, kind, hooks
+):
+    own_classes("check_overlap", runner=runner, kind=kind, hooks=hooks)

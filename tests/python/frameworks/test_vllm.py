@@ -18,7 +18,6 @@ from tests.python.harness.clients import (
     late,
     routed_layer,
     run_expanded_experts,
-    run_installed,
     scribble,
     watched,
 )
@@ -28,6 +27,7 @@ from tests.python.harness.low_latency_layer import LowLatencyLayer
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import MIB
 from tests.python.harness.reference import assert_same
+from tests.python.harness.sources import checks_of
 
 TOKENS, HIDDEN, TOPK, EXPERTS = (33, 0, 64, 7), 256, 3, 8
 
@@ -309,5 +309,36 @@ def test_v2_prefills_between_decoding_graphs_of_several_sizes(rank):
         buffer.destroy()
 
 
-def test_vllms_own_classes_give_exact_results(pytestconfig):
-    run_installed(pytestconfig, "vllm", "0.35", "tests.python.harness.vllm_classes")
+@pytest.fixture(scope="module")
+def own_classes(pytestconfig):
+    with checks_of(pytestconfig, "vllm", "0.36") as run:
+        yield run
+
+
+@pytest.mark.parametrize("kind", [None, "plain"])
+def test_vllms_own_high_throughput_classes_are_exact(own_classes, kind):
+    own_classes("check_normal", kind=kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "by_block"),
+    [(None, False), ("plain", False), ("plain", True), ("ue8m0", True), ("nvfp4", True)],
+)
+def test_vllms_own_low_latency_classes_are_exact(own_classes, kind, by_block):
+    own_classes("check_low_latency", kind=kind, by_block=by_block)
+
+
+def test_vllms_own_manager_masks_a_rank_and_retries(own_classes):
+    own_classes("check_masks")
+
+
+@pytest.mark.parametrize(
+    ("kind", "expand", "cpu_sync"),
+    [(None, False, False), ("plain", False, True), (None, True, True), ("plain", True, False)],
+)
+def test_vllms_own_v2_classes_are_exact(own_classes, kind, expand, cpu_sync):
+    own_classes("check_v2", kind=kind, expand=expand, cpu_sync=cpu_sync)
+
+
+def test_vllms_own_dual_batch_overlap_is_exact(own_classes):
+    own_classes("check_two_batches")

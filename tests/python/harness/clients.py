@@ -1,15 +1,12 @@
 """What the tests that act as vLLM, SGLang and Megatron-LM share."""
 
 import contextlib
-import importlib
-import importlib.metadata
 
-import pytest
 import torch
 
 from tests.python.harness.draw import Draw
+from tests.python.harness.encoding import encode, scale_bytes
 from tests.python.harness.layer import Layer
-from tests.python.harness.pool import Pool
 from tests.python.harness.rank import closing
 from tests.python.harness.reference import Routes, assert_same, local_experts
 
@@ -88,19 +85,11 @@ def check_expanded(layer, x, weights, alignment):
     assert_same(weights[used], expected[used], "expanded weights")
 
 
-def run_installed(config, package, release, module):
-    """Runs `module.check` on two new ranks, so that the shared pool never imports a framework."""
-    try:
-        installed = importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        installed = "none"
-    if not installed.startswith(f"{release}."):
-        pytest.skip(f"drives internal classes of {package} {release}, and found {installed}")
-    if config.getoption("backend") != "cpu":
-        pytest.skip(f"stands in for {package}'s GPU code, and so runs on the CPU")
-    with Pool(2, "cpu", subgroups=[]) as pool:
-        pool.run(2, _import_and_check, module, seconds=180)
-
-
-def _import_and_check(rank, module):
-    importlib.import_module(module).check(rank)
+def check_nvfp4(layer, data, scales, global_scale):
+    """A low-latency dispatch's [experts, rows, hidden / 2] bytes, and its scales in tiles."""
+    expected, words = encode(layer.received, "nvfp4", global_scale)
+    assert_same(layer.arrival.rows_of(data).cpu(), expected, "received rows")
+    experts, rows = (indices[:, None] for indices in layer.arrival.indices)
+    groups = torch.arange(data.shape[2] // 8, device=data.device)
+    places = rows % 32, rows % 128 // 32, rows // 128, groups % 4, groups // 4, experts
+    assert_same(scales.view(torch.uint8)[places].cpu(), scale_bytes(words), "received scales")
