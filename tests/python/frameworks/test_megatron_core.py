@@ -1,6 +1,7 @@
 """Megatron-Core's own `MoELayer`, unmodified, trains through its DeepEP back ends on Shuttle."""
 
 import contextlib
+import functools
 import importlib.metadata
 import math
 import re
@@ -8,12 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import silu
-from torch.overrides import TorchFunctionMode
+from torch.nn.functional import pad, silu
 
 import deep_ep
 from tests.python.harness.draw import Draw
 from tests.python.harness.pool import Pool
+from tests.python.harness.sources import CudaMeansCpu
 
 pytestmark = pytest.mark.lengthy
 
@@ -29,6 +30,7 @@ MICRO_BATCHES = ((12, 2), (20, 2))  # Sequence and batch. The second outgrows an
 # Of a tensor's largest element. One misplaced row is off by about that element itself.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 BUFFERS = {"deepep": "_buffer", "deepepv2": "_elastic_buffer", "hybridep": "_hybrid_ep_buffer"}
+NEWER = pytest.mark.skipif(VERSION < (0, 21), reason="needs megatron-core 0.21, and so Python 3.12")
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +39,6 @@ def megatron_pool(pytestconfig):
     backend = pytestconfig.getoption("backend")
     with Pool(4 if backend == "cuda" else 2, backend, subgroups=[]) as pool:
         yield pool
-
-
-class CudaMeansCpu(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
-        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -68,7 +62,22 @@ def megatron_on(rank, shards):
         yield fused_a2a
 
 
-def make_layer(rank, backend, dtype, shards, capacity, **options):
+def give_budget(config, spec, budget):
+    """Megatron allows one only with Transformer Engine's grouped experts, which skip spare rows."""
+    config.moe_use_grouped_tensor, config.moe_expert_rank_capacity_factor = True, budget
+    submodules = spec.keywords["submodules"]
+    build = submodules.experts
+
+    class Experts(build.func):
+        def forward(self, rows, counts, probs):
+            used = int(counts.sum())
+            output, bias = super().forward(rows[:used], counts, probs[:used])
+            return pad(output, (0, 0, 0, len(rows) - used), value=torch.nan), bias
+
+    submodules.experts = functools.partial(Experts, *build.args, **build.keywords)
+
+
+def make_layer(rank, backend, dtype, shards, capacity, budget=None, **options):
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer.spec_utils import ModuleSpec, build_module
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -96,6 +105,8 @@ def make_layer(rank, backend, dtype, shards, capacity, **options):
         **options,
     )
     spec = get_moe_module_spec(use_te=False, num_experts=EXPERTS, moe_grouped_gemm=False)
+    if budget is not None:
+        give_budget(config, spec, budget)
     if not isinstance(spec, ModuleSpec):
         return spec(config=config, layer_number=1).to(rank.device)
 
@@ -109,18 +120,18 @@ def make_layer(rank, backend, dtype, shards, capacity, **options):
     return build_module(spec, config=config, layer_number=1).to(rank.device)
 
 
-def plain_layer(x, router, up, down, capacity):
-    """Every expert sees every token. With a `capacity`, each keeps a rank's likeliest tokens."""
+def plain_layer(x, router, up, down, capacity, heard):
+    """Only `heard` experts count. With a `capacity`, each keeps a rank's likeliest tokens."""
     x = x.flatten(0, 1)
     logits, ids = (x @ router.T).topk(TOPK)
-    shares = x.new_zeros(len(x), EXPERTS).scatter(1, ids, logits.softmax(1))
+    shares = x.new_zeros(len(x), EXPERTS).scatter(1, ids, logits.softmax(1)) * heard
     if capacity is not None:
         kept = math.ceil(len(x) * TOPK / EXPERTS * capacity)
         shares = shares * (shares >= shares.topk(kept, 0).values[-1])
     return torch.einsum("te,tei,ehi->th", shares, silu(torch.einsum("th,eih->tei", x, up)), down)
 
 
-def train(rank, backend, dtype, shards, capacity, **options):
+def train(rank, backend, dtype, shards, capacity, heard=1, **options):
     def draw_rounded(*shape, scale=1):
         """The reference works in FP64 on the CPU, from the very numbers that Megatron gets."""
         return (draw.reals(torch.float32, *shape) * scale).to(dtype).double()
@@ -130,7 +141,8 @@ def train(rank, backend, dtype, shards, capacity, **options):
 
     def check(actual, expected, what):
         assert (actual.dtype, actual.shape) == (dtype, expected.shape), what
-        error = ((actual.cpu() - expected).abs().max() / expected.abs().max()).item()
+        largest = expected.abs().max().clamp(min=1e-30)
+        error = ((actual.cpu() - expected).abs().max() / largest).item()
         assert error < TOLERANCES[dtype], f"{what} is off by {error:.3g} of its largest element"
 
     draw = Draw("cpu", 0)
@@ -144,7 +156,10 @@ def train(rank, backend, dtype, shards, capacity, **options):
     routers = [router if peer == rank.index else router.detach() for peer in range(rank.size)]
     results = [
         torch.stack(
-            [plain_layer(x[peer], one, up, down, capacity) for peer, one in enumerate(routers)]
+            [
+                plain_layer(x[peer], one, up, down, capacity, heard)
+                for peer, one in enumerate(routers)
+            ]
         ).view_as(x)
         for x in xs
     ]
@@ -178,6 +193,11 @@ def train(rank, backend, dtype, shards, capacity, **options):
         check(given.grad, x.grad[rank.index], "the gradient of the input")
     for name, (whole, part) in parameters.items():
         check(layer.get_parameter(name).grad, whole.grad[part], f"the gradient of {name}")
+    return layer
+
+
+def train_plainly(rank, *arguments):
+    train(rank, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -188,25 +208,66 @@ def train(rank, backend, dtype, shards, capacity, **options):
         pytest.param(torch.float32, 2, 0.75, id="split-experts-and-dropped-tokens"),
     ],
 )
-@pytest.mark.parametrize("backend", BUFFERS)
+@pytest.mark.parametrize("backend", ["deepep", pytest.param("deepepv2", marks=NEWER), "hybridep"])
 def test_results_and_gradients_equal_those_of_one_process(
     megatron_pool, backend, dtype, shards, capacity
 ):
-    if backend == "deepepv2" and VERSION < (0, 21):
-        pytest.skip("needs megatron-core 0.21, and so Python 3.12")
-    megatron_pool.run(megatron_pool.size, train, backend, dtype, shards, capacity, seconds=180)
+    megatron_pool.run(
+        megatron_pool.size, train_plainly, backend, dtype, shards, capacity, seconds=180
+    )
+
+
+def train_on_hybridep(rank, dtype, capacity=None, **options):
+    """The layer, and the keywords of its forward dispatches."""
+    name = "dispatch_with_permute"
+    real = getattr(deep_ep.HybridEPBuffer, name)
+    with mock.patch.object(deep_ep.HybridEPBuffer, name, autospec=True, side_effect=real) as spy:
+        layer = train(rank, "hybridep", dtype, 1, capacity, **options)
+    return layer, [call.kwargs for call in spy.call_args_list if "handle" not in call.kwargs]
 
 
 def train_without_blocking(rank, dtype):
     """Megatron knows the rows of experts padded to capacity. Of split ones it expects too few."""
-    name = "dispatch_with_permute"
-    real = getattr(deep_ep.HybridEPBuffer, name)
-    with mock.patch.object(deep_ep.HybridEPBuffer, name, autospec=True, side_effect=real) as spy:
-        train(rank, "hybridep", dtype, 1, 0.75, moe_pad_expert_input_to_capacity=True)
-    forward = [call.kwargs for call in spy.call_args_list if "handle" not in call.kwargs]
+    _, forward = train_on_hybridep(rank, dtype, 0.75, moe_pad_expert_input_to_capacity=True)
     assert [call["non_blocking"] for call in forward] == [True] * len(MICRO_BATCHES)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_hybridep_gives_the_same_without_blocking(megatron_pool, dtype):
     megatron_pool.run(megatron_pool.size, train_without_blocking, dtype, seconds=180)
+
+
+def train_in_form(rank, form):
+    """The other options add tokens that have no expert, and pass the tuning arguments."""
+    _, forward = train_on_hybridep(
+        rank,
+        torch.bfloat16,
+        moe_hybridep_routing_map_mode=form,
+        moe_hybridep_pad_uneven_dispatch_inputs=True,
+        moe_permute_fusion_into_hybridep=True,
+        moe_flex_dispatcher_num_sms=4,
+    )
+    name, dtype = ("topk_idx", torch.int16) if form == "indices" else ("routing_map", torch.bool)
+    assert [(call[name].dtype, len(call[name])) for call in forward] == [(dtype, 64)] * 2
+
+
+@NEWER
+@pytest.mark.parametrize("form", ["indices", "bool"])
+def test_hybridep_takes_int16_ids_or_a_map(megatron_pool, form):
+    megatron_pool.run(megatron_pool.size, train_in_form, form, seconds=180)
+
+
+def train_with_budget(rank, overflows):
+    """Each expert is padded to 256 rows, so the small budget holds only a rank's first."""
+    heard = torch.arange(EXPERTS) % (EXPERTS // rank.size) == 0 if overflows else 1
+    layer, forward = train_on_hybridep(
+        rank, torch.bfloat16, heard=heard, budget=2 if overflows else 16
+    )
+    assert [(call["non_blocking"], call["pad_multiple"]) for call in forward] == [(True, 256)] * 2
+    assert layer.token_dispatcher.check_over_budget().item() == overflows
+
+
+@NEWER
+@pytest.mark.parametrize("overflows", [False, True], ids=["within-budget", "over-budget"])
+def test_hybridep_drops_the_rows_past_a_budget_and_says_so(megatron_pool, overflows):
+    megatron_pool.run(megatron_pool.size, train_with_budget, overflows, seconds=180)
