@@ -31,6 +31,7 @@ shuttle_compile_together(shuttle_tests throughput
 shuttle_compile_together(shuttle_tests low_latency
   api/low_latency/arguments_test.cpp
   api/low_latency/failure_test.cpp
+  api/low_latency/gate_test.cpp
   api/low_latency/property_test.cpp
   api/low_latency/rounding_test.cpp
   api/low_latency/shapes_test.cpp)

@@ -31,10 +31,6 @@ ExpertIds store_ids(Rank& rank, const RoutingCase& reference) {
           spec.topk};
 }
 
-const float* store_weights(Rank& rank, const std::vector<float>& weights) {
-  return reinterpret_cast<const float*>(rank.store(to_bytes(weights)));
-}
-
 std::size_t rows_held(const Rank& rank, const RoutingCase& routing) {
   return routing.ranks[rank.index()].rows_held;
 }
@@ -165,15 +161,17 @@ DispatchCall::DispatchCall(Rank& rank, const RoutingCase& routing, const Dispatc
                           spec.scales->column_stride(routing.spec.tokens[rank.index()])};
   }
   if (spec.ids && !routing.spec.expert_major()) input.ids = store_ids(rank, routing);
-  if (spec.weights) input.weights = store_weights(rank, expected_->weights);
+  if (spec.weights) input.weights = rank.store_floats(expected_->weights);
   input.quantization = spec.quantization;
+  if (spec.quantization == Quantization::kNvFp4)
+    input.global_scale = rank.store_floats({expected_->global_scale});
 
   output = {x_.data(), scales_.data(), ids_.data(), weights_.data<float>(),
             sources_.data<std::int32_t>()};
   output.clear_spare_rows = spec.output(rank.index()).clear_spare_rows;
   if (spec.scale_columns() > 0) output.scale_column_stride = column_stride_;
   if (spec.output(rank.index()).factors) {
-    output.factors = {store_weights(rank, expected_->factors), rank.store(expected_->combined_rows),
+    output.factors = {rank.store_floats(expected_->factors), rank.store(expected_->combined_rows),
                       gradients_.data<float>()};
   }
 }
@@ -228,8 +226,8 @@ CombineCall::CombineCall(Rank& rank, const RoutingCase& routing, const CombineCa
            .type = reference.spec.type,
            .topk = routing.spec.topk,
            .biases = {rank.store(expected_->first_bias), rank.store(expected_->second_bias)}};
-  if (reference.spec.weights) input.weights = store_weights(rank, expected_->weights);
-  if (reference.spec.factors) input.factors = store_weights(rank, expected_->factors);
+  if (reference.spec.weights) input.weights = rank.store_floats(expected_->weights);
+  if (reference.spec.factors) input.factors = rank.store_floats(expected_->factors);
   input.partial_sums = reference.spec.partial_sums;
   if (reference.spec.by_slot) input.order_by = store_ids(rank, routing);
 }

@@ -1,6 +1,7 @@
 // Allocation and copies, with CUDA or without.
 #include "support/device.hpp"
 
+#include <atomic>
 #include <cstring>
 #include <new>
 #include <stdexcept>
@@ -60,6 +61,11 @@ std::shared_ptr<void> Device::allocate(std::size_t bytes) const {
 }
 
 void Device::upload(void* to, const Bytes& from) const { copy(to, from.data(), from.size()); }
+
+void Device::release(std::uint32_t* counter, std::uint32_t value) const {
+  if (stream_) return copy(counter, &value, sizeof(value));
+  std::atomic_ref(*counter).store(value, std::memory_order_release);
+}
 
 Bytes Device::download(const void* from, std::size_t bytes) const {
   Bytes result(bytes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "shuttle/communicator.hpp"
@@ -21,6 +22,8 @@ class Device {
   /// Memory outside any heap, of exactly this size, so that sanitizers see a read beyond it.
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const;
   void upload(void* to, const Bytes& from) const;
+  /// Sets a counter that a call may be polling, after all earlier uploads.
+  void release(std::uint32_t* counter, std::uint32_t value) const;
   [[nodiscard]] Bytes download(const void* from, std::size_t bytes) const;
 
  private:

@@ -33,13 +33,14 @@ Bytes draw_payload(const DispatchSpec& spec, int tokens, Random& random) {
   if (spec.quantization == Quantization::kNone)
     return random_bytes(random, count * size_of(spec.type));
 
-  auto codes = from_bytes<std::uint16_t>(random_groups(random, count));
-  for (int64_t start = 0; start < count; start += kGroup) {
+  auto codes = from_bytes<std::uint16_t>(random_groups(random, count, spec.quantization));
+  const int group = group_of(spec.quantization);
+  for (int64_t start = 0; start < count; start += group) {
     if (!random.percent(10)) continue;
     const std::uint32_t infinity = format.infinity();
     const std::uint32_t size = random.pick({infinity - 1, infinity, infinity + 1});
     const std::uint32_t sign = random.pick({0U, format.sign()});
-    codes[start + random.between(0, kGroup - 1)] = sign | size;
+    codes[start + random.between(0, group - 1)] = sign | size;
   }
   return to_bytes(codes);
 }
@@ -48,6 +49,7 @@ RankDispatch draw_dispatch(const DispatchSpec& spec, int tokens, int topk, Rando
   RankDispatch mine;
   mine.x = draw_payload(spec, tokens, random);
   mine.weights = random_weights(random, int64_t{tokens} * topk);
+  if (spec.quantization == Quantization::kNvFp4) mine.global_scale = random_global_scale(random);
   if (spec.scales && tokens > 0) {
     const int64_t last = scale_offset(*spec.scales, tokens, tokens - 1, spec.scales->columns - 1);
     mine.scales = random_bytes(random, last + size_of(spec.scales->type));
@@ -64,7 +66,8 @@ struct Payload {
 Payload payload_of(const DispatchSpec& spec, const RankDispatch& source, int tokens, int token) {
   const auto row = row_of(source.x, token, int64_t{spec.hidden} * size_of(spec.type));
   if (spec.quantization != Quantization::kNone) {
-    const auto quantized = quantize(decode_all(FloatFormat::of(spec.type), row), spec.quantization);
+    const auto quantized = quantize(decode_all(FloatFormat::of(spec.type), row), spec.quantization,
+                                    source.global_scale);
     return {quantized.values, to_bytes(quantized.scales)};
   }
   Payload payload{{row.begin(), row.end()}, {}};
@@ -154,7 +157,8 @@ void deliver_slots(const RoutingCase& routing, DispatchCase& dispatch, int rank)
 }  // namespace
 
 int64_t DispatchSpec::row_bytes() const {
-  return int64_t{hidden} * (quantization == Quantization::kNone ? size_of(type) : 1);
+  if (quantization != Quantization::kNone) return value_bytes(hidden, quantization);
+  return int64_t{hidden} * size_of(type);
 }
 
 int DispatchSpec::scale_columns() const {

@@ -64,6 +64,9 @@ class Rank {
 
   /// Memory that holds `contents` and lasts as long as the group. Null if there are none.
   [[nodiscard]] std::byte* store(const Bytes& contents, Place place = Place::kOrdinary);
+  [[nodiscard]] const float* store_floats(const std::vector<float>& values) {
+    return reinterpret_cast<const float*>(store(to_bytes(values)));
+  }
   /// Collective. Frees all that was stored.
   void free_memory();
 

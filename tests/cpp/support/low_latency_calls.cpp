@@ -36,6 +36,17 @@ void expect_plausible(const std::vector<int64_t>& waits) {
     EXPECT_TRUE(wait >= 0 && wait < kMinutes) << "a wait of " << wait;
 }
 
+/// Only those that are awaited have come, and the array ends with the last of them.
+std::vector<std::uint32_t> open_counters(const LowLatencyRouting& routing, int rank,
+                                         int block_rows) {
+  std::vector<std::uint32_t> counters(1);
+  for (const GatedRows& awaited : gated_rows(routing, rank, block_rows)) {
+    counters.resize(awaited.counter + 1);
+    counters.back() = LowLatencyCombineCall::kGateTarget;
+  }
+  return counters;
+}
+
 }  // namespace
 
 LowLatencyDispatchCall::LowLatencyDispatchCall(Rank& rank, const LowLatencyRouting& routing,
@@ -51,6 +62,7 @@ LowLatencyDispatchCall::LowLatencyDispatchCall(Rank& rank, const LowLatencyRouti
       memory_(rank, "the handle", rank.communicator().low_latency_handle_bytes(handle), place),
       x_(rank, "dispatched x", expected_->x_out.size(), place),
       scales_(rank, "dispatched scales", expected_->scales_out.size(), place),
+      token_scales_(rank, "dispatched token scales", expected_->token_scales_out.size(), place),
       counts_(rank, "counts", expected_counts_->size() * sizeof(int32_t), place),
       sources_(rank, "source tokens", expected_->sources_out.size(), place),
       runs_(rank, "runs", expected_->runs_out.size() * sizeof(int64_t), place),
@@ -65,7 +77,16 @@ LowLatencyDispatchCall::LowLatencyDispatchCall(Rank& rank, const LowLatencyRouti
       .type = spec.type,
       .ids = {rank.store(pack_ids(routing.ranks[rank.index()].ids, id_type)), id_type, handle.topk},
       .quantization = spec.quantization};
-  output = {.x = x_.data(), .scales = scales_.data(), .counts = counts_.data<int32_t>()};
+  output = {.x = x_.data(),
+            .scales = scales_.data(),
+            .counts = counts_.data<int32_t>(),
+            .scale_layout = spec.scale_layout};
+  if (expected_->global_scale) input.global_scale = rank.store_floats({*expected_->global_scale});
+  if (expected_->scales) input.scales = rank.store(*expected_->scales);
+  if (spec.token_scales) {
+    input.token_scales = reinterpret_cast<const float*>(rank.store(expected_->token_scales));
+    output.token_scales = token_scales_.data<float>();
+  }
   if (!spec.optional_outputs) return;
   output.source_tokens = sources_.data<int32_t>();
   output.runs = runs_.data<int64_t>();
@@ -90,6 +111,7 @@ void LowLatencyDispatchCall::verify(int runs) const {
   counts_.expect_starts_with(to_bytes(*expected_counts_));
   x_.expect_starts_with(expected_->x_out);
   scales_.expect_starts_with(expected_->scales_out);
+  token_scales_.expect_starts_with(expected_->token_scales_out);
   memory_.expect_starts_with({});  // Its contents are the library's own affair, but not its bounds.
   if (output.waits == nullptr) return;
   sources_.expect_starts_with(expected_->sources_out);
@@ -104,7 +126,7 @@ void LowLatencyDispatchCall::expect_zero_counts() const {
   const std::vector<int32_t> zeros(expected_counts_->size());
   counts_.expect_starts_with(to_bytes(zeros));
   EXPECT_EQ(added_to<int32_t>(total_counts_), zeros);
-  for (const Output* bounded : {&memory_, &x_, &scales_, &sources_, &runs_}) {
+  for (const Output* bounded : {&memory_, &x_, &scales_, &token_scales_, &sources_, &runs_}) {
     bounded->expect_starts_with({});
   }
 }
@@ -113,18 +135,24 @@ std::vector<int64_t> LowLatencyDispatchCall::waits() const { return added_to<int
 
 LowLatencyCombineCall::LowLatencyCombineCall(Rank& rank, const LowLatencyRouting& routing,
                                              const LowLatencyCombineCase& reference, Place place)
-    : rank_(&rank),
+    : rows(rank.store(reference.ranks[rank.index()].x, place)),
+      rank_(&rank),
       expected_(&reference.ranks[rank.index()]),
-      rows_(rank.store(expected_->x, place)),
       x_(rank, "combined x", expected_->x_out.size(), place),
       waits_(rank, "combine's waits", routing.spec.ranks() * sizeof(int64_t), place) {
   const LowLatencyCombineSpec& spec = reference.spec;
-  input = {.x = rows_,
+  input = {.x = rows,
            .hidden = spec.hidden,
            .type = spec.type,
            .row_stride = spec.padding == 0 ? 0 : spec.hidden + spec.padding,
-           .weights = reinterpret_cast<const float*>(rank.store(to_bytes(expected_->weights))),
-           .logfmt = spec.logfmt};
+           .weights = rank.store_floats(expected_->weights),
+           .logfmt = spec.logfmt,
+           .quantization = spec.fp8 ? Quantization::kPlain : Quantization::kNone};
+  if (spec.gate_block_rows) {
+    const auto values = open_counters(routing, rank.index(), *spec.gate_block_rows);
+    counters = reinterpret_cast<std::uint32_t*>(rank.store(to_bytes(values)));
+    input.gate = Gate{counters, kGateTarget, *spec.gate_block_rows, /*sms=*/1 + rank.index() % 2};
+  }
   if (spec.id_type) {
     input.ids = {rank.store(pack_ids(expected_->ids, *spec.id_type)), *spec.id_type,
                  routing.spec.topk};
@@ -142,7 +170,7 @@ Ticket LowLatencyCombineCall::send(const LowLatencyHandle& handle) const {
 }
 
 void LowLatencyCombineCall::overwrite_input() const {
-  rank_->device().upload(rows_, Bytes(expected_->x.size()));
+  rank_->device().upload(rows, Bytes(expected_->x.size()));
 }
 
 void LowLatencyCombineCall::verify() const {

@@ -37,6 +37,7 @@ class LowLatencyDispatchCall {
   Output memory_;
   Output x_;
   Output scales_;
+  Output token_scales_;
   Output counts_;
   Output sources_;
   Output runs_;
@@ -46,6 +47,8 @@ class LowLatencyDispatchCall {
 
 class LowLatencyCombineCall {
  public:
+  static constexpr std::uint32_t kGateTarget = 0x8000'0002;
+
   LowLatencyCombineCall(Rank& rank, const LowLatencyRouting& routing,
                         const LowLatencyCombineCase& reference, Place place = Place::kOrdinary);
 
@@ -59,11 +62,13 @@ class LowLatencyCombineCall {
 
   LowLatencyCombineInput input;
   LowLatencyCombineOutput output;
+  // What `input` points to, for a test that writes it.
+  std::byte* rows;
+  std::uint32_t* counters = nullptr;
 
  private:
   Rank* rank_;
   const RankLowLatencyCombine* expected_;
-  std::byte* rows_;
   Output x_;
   Output waits_;
 };

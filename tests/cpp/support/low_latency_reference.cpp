@@ -24,11 +24,70 @@ RoutingSpec by_expert(RoutingSpec spec) {
 
 // Dispatch.
 
-QuantizedRow as_sent(const LowLatencyDispatchSpec& spec, const Bytes& x, int token) {
-  const auto row = row_of(x, token, int64_t{spec.hidden} * size_of(spec.type));
-  if (spec.quantization == Quantization::kNone) return {{row.begin(), row.end()}, {}};
-  return quantize(decode_all(FloatFormat::of(spec.type), row), spec.quantization);
+/// The bytes of a row's values as they travel.
+int64_t sent_bytes(const LowLatencyDispatchSpec& spec) {
+  if (spec.quantization == Quantization::kNone) return int64_t{spec.hidden} * size_of(spec.type);
+  return value_bytes(spec.hidden, spec.quantization);
 }
+
+RankLowLatencyDispatch draw_tokens(Random& random, const LowLatencyDispatchSpec& spec,
+                                   int64_t tokens) {
+  const Quantization format = spec.quantization;
+  if (format == Quantization::kNone) return {random_bytes(random, tokens * sent_bytes(spec))};
+  RankLowLatencyDispatch mine{};
+  if (random.percent(spec.prequantized_percent)) {
+    mine.x = random_bytes(random, tokens * sent_bytes(spec));
+    mine.scales = random_bytes(random, tokens * scale_words(spec.hidden, format) * kWord);
+  } else {
+    mine.x = random_groups(random, tokens * spec.hidden, format);
+    if (format == Quantization::kNvFp4) mine.global_scale = random_global_scale(random);
+  }
+  if (spec.token_scales) mine.token_scales = random_bytes(random, tokens * kWord);
+  return mine;
+}
+
+QuantizedRow as_sent(const LowLatencyDispatchSpec& spec, const RankLowLatencyDispatch& source,
+                     int token) {
+  const Quantization format = spec.quantization;
+  if (format != Quantization::kNone && !source.scales) {
+    const auto row = row_of(source.x, token, int64_t{spec.hidden} * size_of(spec.type));
+    return quantize(decode_all(FloatFormat::of(spec.type), row), format,
+                    source.global_scale.value_or(0));
+  }
+  const auto row = row_of(source.x, token, sent_bytes(spec));
+  QuantizedRow sent{{row.begin(), row.end()}, {}};
+  if (!source.scales) return sent;
+  // Whatever the caller had after its last scale, zeros fill the last word.
+  sent.scales.resize(scale_words(spec.hidden, format));
+  std::memcpy(sent.scales.data(),
+              row_of(*source.scales, token, std::ssize(sent.scales) * kWord).data(),
+              spec.hidden / group_of(format) * (has_byte_scales(format) ? 1 : kWord));
+  return sent;
+}
+
+/// The words of a dispatch's output for scales.
+class ScaleWords {
+ public:
+  ScaleWords(const LowLatencyDispatchSpec& spec, int capacity)
+      : layout_(spec.scale_layout.value_or(spec.quantization == Quantization::kNvFp4
+                                               ? ScaleLayout::kTiled
+                                               : ScaleLayout::kColumnMajor)),
+        rows_(layout_ == ScaleLayout::kTiled ? (capacity + 127) / 128 * 128 : capacity),
+        words_(scale_words(spec.hidden, spec.quantization)) {}
+
+  [[nodiscard]] int64_t per_expert() const { return rows_ * words_; }
+  /// Within an expert's.
+  [[nodiscard]] int64_t index(int64_t row, int64_t word) const {
+    if (layout_ == ScaleLayout::kColumnMajor) return word * rows_ + row;
+    if (layout_ == ScaleLayout::kRowMajor) return row * words_ + word;
+    return ((row / 128 * words_ + word) * 32 + row % 32) * 4 + row % 128 / 32;
+  }
+
+ private:
+  ScaleLayout layout_;
+  int64_t rows_;
+  int64_t words_;
+};
 
 std::vector<int64_t> runs_of(const LowLatencyRouting& routing, int rank) {
   const RankRouting& mine = routing.ranks[rank];
@@ -75,6 +134,7 @@ void shape_for_logfmt(Random& random, std::span<float> block) {
 }
 
 Bytes random_rows(Random& random, const LowLatencyCombineSpec& spec, int64_t rows) {
+  if (spec.fp8) return random_groups(random, rows * spec.hidden, Quantization::kPlain);
   const FloatFormat format = FloatFormat::of(spec.type);
   Bytes array = random_values(random, format, rows * spec.hidden);
   if (!spec.logfmt) return array;
@@ -158,37 +218,55 @@ LowLatencyDispatchCase::LowLatencyDispatchCase(const LowLatencyRouting& routing,
                                                const LowLatencyDispatchSpec& dispatch)
     : spec(dispatch) {
   Random random(spec.seed);
-  for (const int tokens : routing.spec.tokens) {
-    const int64_t count = int64_t{tokens} * spec.hidden;
-    ranks.push_back({spec.quantization == Quantization::kNone
-                         ? random_bytes(random, count * size_of(spec.type))
-                         : random_groups(random, count)});
-  }
+  for (const int tokens : routing.spec.tokens) ranks.push_back(draw_tokens(random, spec, tokens));
   solve(routing);
 }
 
 void LowLatencyDispatchCase::solve(const LowLatencyRouting& routing) {
   const int64_t capacity = routing.capacity();
-  const int64_t words = scale_words(spec.hidden, spec.quantization);
-  const int64_t row_bytes = int64_t{spec.hidden} * (words == 0 ? size_of(spec.type) : 1);
+  const ScaleWords words(spec, routing.capacity());
+  const int64_t row_bytes = sent_bytes(spec);
   for (int rank = 0; rank < routing.spec.ranks(); ++rank) {
     RankLowLatencyDispatch& mine = ranks[rank];
     mine.x_out.assign(routing.rows_held(rank) * row_bytes, kBlank);
-    mine.scales_out.assign(routing.rows_held(rank) * words * kWord, kBlank);
+    mine.scales_out.assign(routing.rows_held(rank) / capacity * words.per_expert() * kWord, kBlank);
+    mine.token_scales_out.assign(spec.token_scales ? routing.rows_held(rank) * kWord : 0, kBlank);
     mine.sources_out.assign(routing.rows_held(rank) * kWord, kBlank);
     mine.runs_out = runs_of(routing, rank);
     for (std::size_t i = 0; i < routing.row_indices[rank].size(); ++i) {
       const Row& row = routing.ranks[rank].rows[i];
       const int64_t row_index = routing.row_indices[rank][i];
-      const QuantizedRow sent = as_sent(spec, ranks[row.source].x, row.token);
+      const QuantizedRow sent = as_sent(spec, ranks[row.source], row.token);
       std::memcpy(&mine.x_out[row_index * row_bytes], sent.values.data(), row_bytes);
       std::memcpy(&mine.sources_out[row_index * kWord], &row.token, kWord);
-      for (int64_t word = 0; word < words; ++word) {
-        const int64_t at = (row_index / capacity * words + word) * capacity + row_index % capacity;
+      for (int64_t word = 0; word < std::ssize(sent.scales); ++word) {
+        const int64_t at =
+            row_index / capacity * words.per_expert() + words.index(row_index % capacity, word);
         std::memcpy(&mine.scales_out[at * kWord], &sent.scales[word], kWord);
       }
+      if (!spec.token_scales) continue;
+      std::memcpy(&mine.token_scales_out[row_index * kWord],
+                  &ranks[row.source].token_scales[row.token * kWord], kWord);
     }
   }
+}
+
+std::vector<GatedRows> gated_rows(const LowLatencyRouting& routing, int rank, int block_rows) {
+  const int capacity = routing.capacity();
+  const std::vector<std::int32_t>& counts = routing.ranks[rank].counts;
+  std::vector<GatedRows> all;
+  for (int expert = 0; expert < std::ssize(counts); ++expert) {
+    if (block_rows == 0) {
+      all.push_back({expert, expert * capacity, counts[expert]});
+      continue;
+    }
+    const int blocks = (capacity + block_rows - 1) / block_rows;
+    for (int row = 0; row < counts[expert]; row += block_rows) {
+      all.push_back({expert * blocks + row / block_rows, expert * capacity + row,
+                     std::min(block_rows, counts[expert] - row)});
+    }
+  }
+  return all;
 }
 
 LowLatencyCombineCase::LowLatencyCombineCase(const LowLatencyRouting& routing,
@@ -212,6 +290,7 @@ void LowLatencyCombineCase::solve(const LowLatencyRouting& routing) {
     }
   }
   const int topk = routing.spec.topk;
+  const int64_t row_bytes = int64_t{spec.hidden} * size_of(spec.type);
   for (int rank = 0; rank < routing.spec.ranks(); ++rank) {
     RankLowLatencyCombine& mine = ranks[rank];
     mine.x = spread_rows(routing, *this, rank);
@@ -226,7 +305,11 @@ void LowLatencyCombineCase::solve(const LowLatencyRouting& routing) {
         terms.push_back({&ranks[target].rows, row, mine.weights[i]});
       }
       Sum sum(spec.type, spec.hidden);
-      for (const Term& term : terms) sum.add(*term.rows, term.row, term.weight);
+      for (const Term& term : terms) {
+        const auto values =
+            decode_all(FloatFormat::of(spec.type), row_of(*term.rows, term.row, row_bytes));
+        sum.add(spec.fp8 ? through_fp8(values) : values, term.weight);
+      }
       const Bytes row = sum.rounded();
       mine.x_out.insert(mine.x_out.end(), row.begin(), row.end());
       if (spec.logfmt) add_logfmt_bounds(terms, sum, mine);

@@ -32,13 +32,22 @@ struct LowLatencyDispatchSpec {
   Quantization quantization = Quantization::kNone;
   bool optional_outputs = true;
   std::uint64_t seed = 4;
+
+  // These need a quantisation.
+  std::optional<ScaleLayout> scale_layout{};
+  int prequantized_percent = 0;  // Of the ranks: those pass any bytes as rows and scales.
+  bool token_scales = false;
 };
 
 struct RankLowLatencyDispatch {
   Bytes x;
+  std::optional<Bytes> scales{};  // If `x` is quantised already.
+  std::optional<float> global_scale{};
+  Bytes token_scales{};
 
   Bytes x_out{};
   Bytes scales_out{};
+  Bytes token_scales_out{};
   Bytes sources_out{};
   std::vector<std::int64_t> runs_out{};
 };
@@ -60,8 +69,11 @@ struct LowLatencyCombineSpec {
   /// If given, the call gets ids, in which some slots now hold -1 or the id of another slot.
   std::optional<Type> id_type{};
   bool logfmt = false;
+  bool fp8 = false;
   bool waits = true;
   std::uint64_t seed = 5;
+  /// If given, the call has a gate with these `block_rows`, whose awaited counters have all come.
+  std::optional<int> gate_block_rows{};
 };
 
 /// As in `RankCombine`, the input owes nothing to a dispatch.
@@ -76,6 +88,16 @@ struct RankLowLatencyCombine {
   std::vector<float> least{};
   std::vector<float> most{};
 };
+
+/// Consecutive rows of a combine's input, and the counter of a gate that stands for them.
+struct GatedRows {
+  int counter;
+  int first;  // In [local, capacity].
+  int count;
+};
+
+/// One for each counter that a rank's gate awaits.
+std::vector<GatedRows> gated_rows(const LowLatencyRouting& routing, int rank, int block_rows);
 
 struct LowLatencyCombineCase {
   LowLatencyCombineCase(const LowLatencyRouting& routing, const LowLatencyCombineSpec& combine);

@@ -140,6 +140,7 @@ struct RankDispatch {
   // NaN in padding and spare rows.
   std::vector<float> factors;
   Bytes combined_rows;
+  float global_scale = 0;  // NVFP4.
 
   Bytes x_out;
   Bytes scales_out;  // Row-major.

@@ -35,14 +35,25 @@ Bytes random_values(Random& random, const FloatFormat& format, int64_t count) {
   return values;
 }
 
-Bytes random_groups(Random& random, int64_t count) {
+Quantization random_quantization(Random& random) {
+  using enum Quantization;
+  return random.pick({kPlain, kPowerOfTwo, kUe8m0, kMxFp8, kNvFp4});
+}
+
+Bytes random_groups(Random& random, int64_t count, Quantization quantization) {
   const FloatFormat format = FloatFormat::of(Type::kBFloat16);
+  const int group = group_of(quantization);
+  const int least = quantization == Quantization::kNvFp4 ? 0 : -26;  // Its scales span less.
   std::vector<float> values = decode_all(format, random_values(random, format, count));
-  for (int64_t start = 0; start < count; start += kGroup) {
-    const float factor = random.percent(3) ? 0 : std::ldexp(1.0F, random.between(-26, 20));
-    for (float& value : std::span(values).subspan(start, kGroup)) value *= factor;
+  for (int64_t start = 0; start < count; start += group) {
+    const float factor = random.percent(3) ? 0 : std::ldexp(1.0F, random.between(least, 20));
+    for (float& value : std::span(values).subspan(start, group)) value *= factor;
   }
   return encode_all(format, values);
+}
+
+float random_global_scale(Random& random) {
+  return static_cast<float>(random.between(10'000, 40'000)) / 1e9F;
 }
 
 Bytes random_integers(Random& random, const FloatFormat& format, int64_t count, int largest) {
@@ -74,8 +85,10 @@ Bytes encode_all(const FloatFormat& format, const std::vector<float>& values) {
 }
 
 void Sum::add(const Bytes& array, int64_t row, float weight) {
-  const std::vector<float> values =
-      decode_all(format_, row_of(array, row, std::ssize(totals_) * format_.bytes()));
+  add(decode_all(format_, row_of(array, row, std::ssize(totals_) * format_.bytes())), weight);
+}
+
+void Sum::add(const std::vector<float>& values, float weight) {
   for (std::size_t i = 0; i < values.size(); ++i) totals_[i] += weight * values[i];
 }
 

@@ -90,6 +90,67 @@ TEST(LowLatencyArguments, OfADispatch) {
        {"counts is null", [](auto& round) { round.dispatch.output.counts = nullptr; }}});
 }
 
+TEST(LowLatencyArguments, OfADispatchsFormat) {
+  using enum Quantization;
+  static constexpr float kUnread = 1;
+  expect_refused(
+      dispatch,
+      {{"cannot send LogFMT", [](auto& round) { round.dispatch.input.quantization = kLogFmt; }},
+       {"needs a global scale", [](auto& round) { round.dispatch.input.quantization = kNvFp4; }},
+       {"there is a global scale",
+        [](auto& round) { round.dispatch.input.global_scale = &kUnread; }},
+       {"MXFP8 needs a multiple of 32",
+        [](auto& round) {
+          round.dispatch.input.quantization = kMxFp8;
+          round.dispatch.input.hidden = 48;
+        }},
+       {"NVFP4 needs a multiple of 32",
+        [](auto& round) {
+          round.dispatch.input.quantization = kNvFp4;
+          round.dispatch.input.hidden = 48;
+        }},
+       {"scales but no format",
+        [](auto& round) {
+          round.dispatch.input.quantization = kNone;
+          round.dispatch.input.scales = &kUnread;
+        }},
+       {"scale layout but no format",
+        [](auto& round) {
+          round.dispatch.input.quantization = kNone;
+          round.dispatch.output.scale_layout = ScaleLayout::kRowMajor;
+        }},
+       {"FP8 has float scales",
+        [](auto& round) { round.dispatch.output.scale_layout = ScaleLayout::kTiled; }},
+       {"array of scales is null", [](auto& round) { round.dispatch.input.scales.emplace(); }},
+       {"array of token scales is null",
+        [](auto& round) { round.dispatch.input.token_scales.emplace(); }},
+       {"output for token scales is null",
+        [](auto& round) { round.dispatch.input.token_scales = &kUnread; }}});
+}
+
+TEST(LowLatencyArguments, OfACombinesFormatAndGate) {
+  using enum Quantization;
+  static constexpr std::uint32_t kUnread = 0;
+  expect_refused(
+      combine,
+      {{"cannot send MXFP8", [](auto& round) { round.combine.input.quantization = kMxFp8; }},
+       {"FP8 needs a multiple of 128",
+        [](auto& round) {
+          round.combine.input.quantization = kPlain;
+          round.combine.input.hidden = 64;
+        }},
+       {"two formats",
+        [](auto& round) {
+          round.combine.input.quantization = kPlain;
+          round.combine.input.logfmt = true;
+        }},
+       {"counters is null", [](auto& round) { round.combine.input.gate = Gate{}; }},
+       {"gate's block is -1",
+        [](auto& round) { round.combine.input.gate = Gate{&kUnread, 0, -1}; }},
+       {"gate's number of SMs is 0",
+        [](auto& round) { round.combine.input.gate = Gate{&kUnread, 0, 0, 0}; }}});
+}
+
 TEST(LowLatencyArguments, OfACombine) {
   expect_refused(
       combine,

@@ -104,6 +104,8 @@ TEST_P(LowLatencyFailure, MismatchOfADispatchNamesTheField) {
   check("dtype is float16 on rank 1 but bfloat16", LowLatencyCase(usual, {.type = Type::kFloat16}));
   check("wire format is FP8 on rank 1",
         LowLatencyCase(usual, {.quantization = Quantization::kPlain}));
+  check("wire format is NVFP4 on rank 1",
+        LowLatencyCase(usual, {.quantization = Quantization::kNvFp4}));
   check("token capacity is 50 on rank 1 but 9", LowLatencyCase(usual, {}, {}, /*spare_tokens=*/41));
   check("top-k is 32 on rank 1 but 3", LowLatencyCase({.tokens = usual.tokens, .topk = 32}));
   check("number of experts is 90 on rank 1 but 8",
@@ -118,6 +120,7 @@ TEST_P(LowLatencyFailure, MismatchOfACombineNamesTheField) {
   check("hidden size is 64 on rank 1 but 128", {.hidden = 64});
   check("dtype is float32 on rank 1 but bfloat16", {.type = Type::kFloat32});
   check("wire format is LogFMT on rank 1", {.logfmt = true});
+  check("wire format is FP8 on rank 1", {.fp8 = true});
 }
 
 TEST_P(LowLatencyFailure, MismatchOfTheKindOfCall) {

@@ -11,6 +11,8 @@
 #include "support/cluster.hpp"
 #include "support/low_latency_calls.hpp"
 #include "support/random.hpp"
+#include "support/values.hpp"
+#include "support/wire_formats.hpp"
 
 namespace shuttle::test {
 namespace {
@@ -49,9 +51,13 @@ LowLatencyCase random_case(Random& random, const Cluster& cluster) {
   const RoutingSpec routing = random_routing(random, cluster);
   LowLatencyDispatchSpec dispatch{.optional_outputs = random.percent(70), .seed = random.bits()};
   if (random.percent(50)) {
-    dispatch.quantization =
-        random.pick({Quantization::kPlain, Quantization::kPowerOfTwo, Quantization::kUe8m0});
-    dispatch.hidden = random_hidden(random, routing, 128);
+    using enum ScaleLayout;
+    dispatch.quantization = random_quantization(random);
+    dispatch.hidden = random_hidden(random, routing, hidden_multiple(dispatch.quantization));
+    const ScaleLayout layout = random.pick({kColumnMajor, kRowMajor, kTiled});
+    if (layout != kTiled || has_byte_scales(dispatch.quantization)) dispatch.scale_layout = layout;
+    dispatch.prequantized_percent = random.pick({0, 0, 50, 100});
+    dispatch.token_scales = random.percent(30);
   } else {
     dispatch.type = random_type(random);
     dispatch.hidden = random_hidden(random, routing, 8);
@@ -61,7 +67,10 @@ LowLatencyCase random_case(Random& random, const Cluster& cluster) {
                                 .logfmt = random.percent(25),
                                 .waits = random.percent(50),
                                 .seed = random.bits()};
-  if (!combine.logfmt) combine.type = random_type(random);
+  combine.fp8 = !combine.logfmt && random.percent(25);
+  if (combine.fp8) combine.hidden = random_hidden(random, routing, kGroup);
+  if (!combine.logfmt && !combine.fp8) combine.type = random_type(random);
+  if (random.percent(25)) combine.gate_block_rows = random.pick({0, 1, 3, 64});
   if (random.percent(50)) combine.id_type = random.pick({Type::kInt32, Type::kInt64});
   return LowLatencyCase(routing, dispatch, combine, random.pick({0, 0, 1}));
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "support/low_latency_calls.hpp"
 #include "support/values.hpp"
@@ -28,46 +29,99 @@ TEST(E4M3, AgreesWithKnownValues) {
   for (const auto& [value, code] : known) EXPECT_EQ(encode_e4m3(value), code) << value;
 }
 
-/// Dispatches whole groups of bfloat16 codes, with each kind of scale.
-void check_quantized(Codes codes) {
+TEST(E2M1, AgreesWithKnownValues) {
+  const std::vector<std::pair<float, int>> known{
+      {-0.0F, 8}, {0.25F, 0}, {0.26F, 1}, {0.75F, 2}, {1.25F, 2}, {-1.5F, 11},      {1.75F, 4},
+      {2.5F, 4},  {3, 5},     {3.5F, 6},  {5, 6},     {5.01F, 7}, {-kInfinity, 15}, {-kNaN, 7}};
+  for (const auto& [value, code] : known) EXPECT_EQ(encode_e2m1(value), code) << value;
+}
+
+/// One rank sends itself whole groups of bfloat16 codes in a format. With kPlain they also come
+/// back in it.
+LowLatencyCase case_of(Codes codes, Quantization format, std::optional<float> global_scale = {}) {
   constexpr int kHidden = 4096;
   const int tokens = static_cast<int>(codes.size() + kHidden - 1) / kHidden;
   codes.resize(tokens * kHidden);
-  std::vector<LowLatencyCase> cases;
-  for (const auto kind : {Quantization::kPlain, Quantization::kPowerOfTwo, Quantization::kUe8m0}) {
-    LowLatencyCase& reference = cases.emplace_back(
-        RoutingSpec{.tokens = {tokens}, .experts = 1, .topk = 1, .none_percent = 0},
-        LowLatencyDispatchSpec{.hidden = kHidden, .quantization = kind});
-    reference.dispatch.ranks[0].x = to_bytes(codes);
-    reference.dispatch.solve(reference.routing);
-  }
+  const bool back = format == Quantization::kPlain;
+  LowLatencyCase reference({.tokens = {tokens}, .experts = 1, .topk = 1, .none_percent = 0},
+                           {.hidden = kHidden, .quantization = format},
+                           {.hidden = back ? kHidden : 8, .fp8 = back});
+  reference.dispatch.ranks[0].x = to_bytes(codes);
+  reference.dispatch.ranks[0].global_scale = global_scale;
+  reference.dispatch.solve(reference.routing);
+  if (back) reference.combine.ranks[0].rows = to_bytes(codes);
+  reference.combine.solve(reference.routing);
+  return reference;
+}
+
+void check_cases(const std::vector<LowLatencyCase>& cases) {
   const auto body = [&](Rank& rank) {
-    for (const LowLatencyCase& reference : cases) {
-      SCOPED_TRACE(testing::PrintToString(reference.dispatch.spec.quantization));
-      LowLatencyRound::prepare(rank, reference).run_and_verify();
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      SCOPED_TRACE("case " + std::to_string(i));
+      LowLatencyRound::prepare(rank, cases[i]).run_and_verify();
     }
   };
   run_ranks(1, body, options_for(cases));
 }
 
-TEST(Fp8, OfEveryBFloat16UnderSeveralScales) {
-  Codes codes;
-  // 448 gives a multiplier of 1, and so exact ties. The least lies below the scales' floor.
-  for (const float largest : {448.0F, 3.015625F, 0x1p-14F, 0x1.fep127F}) {
-    for (int code = 0; code < kCodes; ++code) {
-      if (std::fabs(kBrain.decode(code)) > largest) continue;  // Which lets every NaN through.
-      if (codes.size() % kGroup == 0) codes.push_back(kBrain.encode(largest));
-      codes.push_back(code);
-    }
-    codes.resize((codes.size() + kGroup - 1) / kGroup * kGroup);
-  }
-  check_quantized(codes);
+/// With each kind of scale.
+void check_quantized(const Codes& codes) {
+  using enum Quantization;
+  check_cases({case_of(codes, kPlain), case_of(codes, kPowerOfTwo), case_of(codes, kUe8m0),
+               case_of(codes, kMxFp8)});
 }
 
-TEST(Fp8, OfEveryBFloat16AmongAdjacentValues) {
+Codes every_code() {
+  Codes codes(kCodes);
+  std::iota(codes.begin(), codes.end(), 0);
+  return codes;
+}
+
+/// For each of the `maxima`, every code that is no larger, in groups that start with that maximum.
+/// The NaNs are among them.
+Codes under_maxima(std::initializer_list<float> maxima, std::size_t group) {
   Codes codes;
-  for (int code = 0; code < kCodes; ++code) codes.push_back(code);
-  check_quantized(codes);
+  for (const float largest : maxima) {
+    for (int code = 0; code < kCodes; ++code) {
+      if (std::fabs(kBrain.decode(code)) > largest) continue;
+      if (codes.size() % group == 0) codes.push_back(kBrain.encode(largest));
+      codes.push_back(code);
+    }
+    codes.resize((codes.size() + group - 1) / group * group);
+  }
+  return codes;
+}
+
+TEST(Fp8, OfEveryBFloat16UnderSeveralScales) {
+  // 448 gives a multiplier of 1, and so exact ties. The least lies below the scales' floor.
+  const auto maxima = {448.0F, 3.015625F, 0x1p-14F, 0x1.fep127F};
+  check_quantized(under_maxima(maxima, kGroup));
+  check_cases({case_of(under_maxima(maxima, 32), Quantization::kMxFp8)});
+}
+
+TEST(Fp8, OfEveryBFloat16AmongAdjacentValues) { check_quantized(every_code()); }
+
+TEST(NvFp4, OfEveryBFloat16UnderSeveralScales) {
+  // With a global scale of 1: 6 gives exact ties, 6.375 a scale that is rounded down, so that
+  // values saturate, 1/64 a subnormal scale, and the last a scale that saturates.
+  const Codes codes = under_maxima({6, 6.375F, 0x1p-6F, 0x1.fep127F}, 16);
+  std::vector<LowLatencyCase> cases;
+  for (const float global_scale : {1.0F, 0.3F, 1e-36F})
+    cases.push_back(case_of(codes, Quantization::kNvFp4, global_scale));
+  check_cases(cases);
+}
+
+TEST(NvFp4, ScalesOfEveryBFloat16FromEveryChannel) {
+  Codes codes(16 * kCodes);
+  for (int code = 0; code < kCodes; ++code) codes[16 * code + (code + code / 16) % 16] = code;
+  check_cases({case_of(codes, Quantization::kNvFp4, 3.0F)});
+}
+
+TEST(NvFp4, OfEveryBFloat16UnderExtremeGlobalScales) {
+  std::vector<LowLatencyCase> cases;
+  for (const float global_scale : {0.0F, -2.5F, 0x1p-130F, 0x1p127F, kInfinity, kNaN})
+    cases.push_back(case_of(every_code(), Quantization::kNvFp4, global_scale));
+  check_cases(cases);
 }
 
 TEST(Fp8, ScalesOfEveryFractionFromEveryChannel) {

@@ -47,6 +47,24 @@ void check_both_ways(const Cases& cases, Place place = Place::kOrdinary) {
   run_ranks(cases.front().routing.spec.ranks(), body, options_for(cases));
 }
 
+TEST(LowLatencyShapes, ScalesOfSeveralTiles) {
+  // An expert's rows fill two tiles and start a third.
+  const RoutingSpec routing{
+      .tokens = {131, 130}, .experts = 3, .none_percent = 0, .hot_percent = 100};
+  check_both_ways({LowLatencyCase(routing, {.hidden = 96, .quantization = Quantization::kNvFp4}),
+                   LowLatencyCase(routing, {.hidden = 160,
+                                            .quantization = Quantization::kMxFp8,
+                                            .scale_layout = ScaleLayout::kTiled})});
+}
+
+TEST(LowLatencyShapes, MoreWordsOfScalesThanAWarpTakesAtOnce) {
+  const Dispatch nvfp4{.hidden = 8224,
+                       .quantization = Quantization::kNvFp4,
+                       .prequantized_percent = 50,
+                       .token_scales = true};
+  check_both_ways({LowLatencyCase({.tokens = {2, 1, 2, 1}}, nvfp4, {.hidden = 8320, .fp8 = true})});
+}
+
 TEST(LowLatencyShapes, EveryQuantization) {
   Cases cases;
   for (const Quantization quantization : kQuantizations) {
@@ -312,6 +330,20 @@ void check_every_kernel(const std::vector<int>& tokens) {
                                   {.hidden = 1024, .id_type = Type::kInt32, .logfmt = true}),
                    LowLatencyCase(full, {.hidden = 640, .quantization = Quantization::kUe8m0},
                                   {.hidden = 520, .padding = 8, .logfmt = true}),
+                   LowLatencyCase(mixed, {.hidden = 128, .quantization = Quantization::kPowerOfTwo},
+                                  {.hidden = 128, .gate_block_rows = 0}),
+                   LowLatencyCase(full,
+                                  {.hidden = 96,
+                                   .quantization = Quantization::kMxFp8,
+                                   .scale_layout = ScaleLayout::kRowMajor,
+                                   .token_scales = true},
+                                  {.hidden = 640, .fp8 = true}),
+                   LowLatencyCase(full, {.hidden = 544, .quantization = Quantization::kNvFp4},
+                                  {.hidden = 128, .fp8 = true, .gate_block_rows = 2}),
+                   LowLatencyCase(full, {.hidden = 288,
+                                         .quantization = Quantization::kNvFp4,
+                                         .prequantized_percent = 100,
+                                         .token_scales = true}),
                    LowLatencyCase(full, {.hidden = 8}, {.hidden = 8, .id_type = Type::kInt64}),
                    LowLatencyCase(mixed, {.hidden = 264, .type = Type::kFloat16},
                                   {.hidden = 264, .type = Type::kFloat16}),

@@ -104,6 +104,10 @@ TEST(Arguments, OfADispatchThatQuantizes) {
         [](auto& round) {
           round.dispatch.input.quantization = std::bit_cast<Quantization>(std::uint8_t{200});
         }},
+       {"cannot send LogFMT",
+        [](auto& round) { round.dispatch.input.quantization = Quantization::kLogFmt; }},
+       {"needs a global scale",
+        [](auto& round) { round.dispatch.input.quantization = Quantization::kNvFp4; }},
        {"has scales already",
         [](auto& round) {
           round.dispatch.input.scales = Scales{round.dispatch.input.x, Type::kFloat32, 1, 1};

@@ -11,6 +11,7 @@
 #include "support/calls.hpp"
 #include "support/cluster.hpp"
 #include "support/random.hpp"
+#include "support/values.hpp"
 #include "support/wire_formats.hpp"
 
 namespace shuttle::test {
@@ -61,9 +62,10 @@ int random_units(Random& random, const RoutingCase& routing, int unit_bytes) {
 }
 
 DispatchSpec random_quantized(Random& random, const RoutingCase& routing) {
-  using enum Quantization;
-  return {.hidden = random_units(random, routing, kGroup * size_of(Type::kBFloat16)) * kGroup,
-          .quantization = random.pick({kPlain, kPowerOfTwo, kUe8m0})};
+  const Quantization format = random_quantization(random);
+  const int unit = hidden_multiple(format);
+  return {.hidden = random_units(random, routing, unit * size_of(Type::kBFloat16)) * unit,
+          .quantization = format};
 }
 
 DispatchSpec random_unquantized(Random& random, const RoutingCase& routing, bool for_factors) {

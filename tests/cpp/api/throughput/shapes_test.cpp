@@ -147,7 +147,9 @@ TEST(Shapes, QuantizedRowsOfSeveralPieces) {
     std::vector<RoundCase> cases;
     for (const auto& [quantization, hidden] : {std::pair{kPlain, kPieceBytes + 128},
                                                {kPowerOfTwo, kPieceBytes},
-                                               {kUe8m0, 2 * kPieceBytes + 640}}) {
+                                               {kUe8m0, 2 * kPieceBytes + 640},
+                                               {kMxFp8, kPieceBytes + 96},
+                                               {kNvFp4, kPieceBytes + 32}}) {
       cases.emplace_back(
           routing,
           DispatchSpec{.hidden = hidden, .quantization = quantization, .outputs = outputs});
@@ -321,6 +323,8 @@ void check_every_kernel(const std::vector<int>& tokens) {
                            .quantization = Quantization::kUe8m0,
                            .outputs = {{.column_padding = 1, .clear_spare_rows = true}}}),
       RoundCase(by_layout, {.hidden = 384, .quantization = Quantization::kPlain}),
+      RoundCase(by_layout, {.hidden = 96, .quantization = Quantization::kMxFp8}),
+      RoundCase(by_expert, {.hidden = 544, .quantization = Quantization::kNvFp4}),
       RoundCase(by_expert, {.outputs = {{.factors = true, .gradients = true}}}),
       RoundCase(by_layout, {.scales = ScaleSpec{.columns = 4}}, {.first_bias = true}),
       RoundCase(by_mask, {.hidden = 8, .scales = ScaleSpec{.columns = 3, .column_major = true}},
