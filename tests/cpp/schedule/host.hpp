@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -13,6 +15,7 @@
 #include "runtime/calls/throughput_args.hpp"
 #include "schedule/blocks.hpp"
 #include "schedule/group.hpp"
+#include "schedule/producer.hpp"
 #include "schedule/result.hpp"
 
 namespace shuttle::test::schedule {
@@ -113,6 +116,11 @@ class Host {
     return {input(batch.ids[rank_]).data(), Type::kInt32, batch.topk};
   }
 
+  const float* global_scale(const Call& call) {
+    if (call.quantization != Quantization::kNvFp4) return nullptr;
+    return floats(input({std::bit_cast<std::int32_t>(Reference::kGlobalScale)}));
+  }
+
   // Throughput calls.
 
   void plan(const Call& call, const Reference& reference) {
@@ -164,7 +172,7 @@ class Host {
     const bool with_ids = routed.handle.order == Order::kRankMajor;
     const bool quantizes = call.quantization != Quantization::kNone;
     const bool by_column = (call.extras || quantizes) && random_.percent(30);
-    const Reference::Payload arrives = reference.received_payload(routed.rows);
+    const Reference::Payload arrives = reference.received_payload(routed.rows, 0);
     const Results results{
         result("x", arrives.x, true),
         result("the scales",
@@ -175,14 +183,14 @@ class Host {
         result("the factors' gradients",
                call.factors ? reference.factor_gradients(routed.rows) : Words())};
 
-    const Array x = input(quantizes ? reference.unquantized()
-                                    : reference.payload(reference.tokens(), call.hidden, 0));
+    const Array x = input(reference.sent_payload());
     const Array scales = input(reference.payload(reference.tokens(), columns, 0));
     DispatchInput in{.x = x.data(),
                      .hidden = call.hidden,
                      .type = quantizes ? Type::kBFloat16 : Type::kFloat32,
                      .weights = floats(input(reference.token_weights())),
-                     .quantization = call.quantization};
+                     .quantization = call.quantization,
+                     .global_scale = global_scale(call)};
     if (call.extras) in.scales = Scales{scales.data(), Type::kFloat32, columns, columns};
     if (with_ids) in.ids = routed.ids;
     DispatchOutput out{results[0].array.data(),
@@ -234,19 +242,27 @@ class Host {
 
     const std::size_t local = reference.local_experts().size();
     const std::size_t rows = local * scenario_.ranks * batch.max_tokens;
-    const Array x = input(reference.payload(reference.tokens(), call.hidden, 0));
-    const Array x_out = blank(rows * call.hidden);
+    const Quantization format = call.quantization;
+    const bool quantizes = format != Quantization::kNone;
+    const Array x = input(reference.sent_payload());
+    const Array x_out =
+        blank(rows * (quantizes ? value_bytes(call.hidden, format) / 4 : call.hidden));
+    const Array scales = blank(rows * scale_words(call.hidden, format));
     const Array counts = blank(local);
     const Array sources = blank(rows);
+    LowLatencyDispatchOutput out{x_out.data(), scales.data(), counts.data(), sources.data()};
+    if (quantizes) out.scale_layout = ScaleLayout::kRowMajor;
     const auto args = runtime::low_latency_task(
         context_, handle,
-        LowLatencyDispatchInput{x.data(), call.hidden, Type::kFloat32, store_ids(batch)},
-        {.x = x_out.data(), .counts = counts.data(), .source_tokens = sources.data()});
-    send(call, args, x, [=, this, &call, &routed]() -> Results {
+        LowLatencyDispatchInput{x.data(), call.hidden, quantizes ? Type::kBFloat16 : Type::kFloat32,
+                                store_ids(batch), format, global_scale(call)},
+        out);
+    send(call, args, x, [=, this, &routed]() -> Results {
       routed.rows = reference.rows(mask_);
+      const Reference::Payload arrives = reference.received_payload(routed.rows, kUnwritten);
       return {{"the counts", counts, reference.counts(mask_), IfFailed::kZeros},
-              {"x", x_out, reference.payload(routed.rows, call.hidden, kUnwritten),
-               IfFailed::kAnything},
+              {"x", x_out, arrives.x, IfFailed::kAnything},
+              {"the scales", scales, arrives.scales, IfFailed::kAnything},
               {"the sources", sources, Reference::sources(routed.rows, kUnwritten),
                IfFailed::kAnything}};
     });
@@ -257,12 +273,17 @@ class Host {
     const Array x = input(reference.answers(routed.rows));
     const Array x_out = blank(routed.low_latency.tokens * call.hidden);
     auto* flags = reinterpret_cast<bool*>(blank(routed.low_latency.tokens).data());
+    LowLatencyCombineInput in{.x = x.data(),
+                              .hidden = call.hidden,
+                              .type = Type::kFloat32,
+                              .weights = floats(input(reference.token_weights()))};
+    if (random_.percent(25)) {  // Ranks need not agree on a gate.
+      const Array counters = input(Words(routed.rows.size()));
+      const int capacity = scenario_.ranks * routed.low_latency.max_tokens;
+      in.gate = producer_.emplace(random_.bits(), x, routed.rows, capacity, counters).gate();
+    }
     auto args = runtime::low_latency_task(
-        context_, routed.low_latency,
-        LowLatencyCombineInput{.x = x.data(),
-                               .hidden = call.hidden,
-                               .type = Type::kFloat32,
-                               .weights = floats(input(reference.token_weights()))},
+        context_, routed.low_latency, in,
         {.x = x_out.data(), .incomplete = scenario_.masks ? flags : nullptr});
     // So few rows would never fill the send buffer.
     if (random_.percent(30))
@@ -276,12 +297,26 @@ class Host {
     });
   }
 
+  void launch_beside_producer(const Call& call, const backend::Task& task) {
+    run_blocks(2, [&](int stream) {
+      if (stream == 1) return producer_->run(scheduler_);
+      launch(task);
+      if (!producer_->has_raised_all() && context_.host_status->failed.word == 0)
+        fail(concat("rank ", rank_, ", ", call.name(), ": it did not await all its counters"));
+    });
+    producer_.reset();
+  }
+
   template <typename Args>
   void send(const Call& call, Args args, Array x, const std::function<Results()>& results) {
     args.pending_slot = in_flight_.next_pending_slot(false);
     args.send = true;
     args.receive = false;
-    launch(args);
+    if (producer_) {
+      launch_beside_producer(call, args);
+    } else {
+      launch(args);
+    }
     overwrite(x);
     std::swap(args.send, args.receive);
     last_ticket_ = in_flight_.add(args);
@@ -340,8 +375,9 @@ class Host {
   int hook_percent_;  // How often a receive is put off.
   Mask mask_;         // As it was after the last receive.
   bool passed_barrier_ = false;
-  bool restored_ = false;         // The stopped rank is back, so nobody may be masked again.
-  std::map<int, Routed> routed_;  // By batch.
+  bool restored_ = false;             // The stopped rank is back, so nobody may be masked again.
+  std::map<int, Routed> routed_;      // By batch.
+  std::optional<Producer> producer_;  // Of the combine that is about to be sent.
   runtime::InFlight in_flight_;
   std::vector<Sent> sent_;
   Ticket last_ticket_ = Ticket::kNone;

@@ -4,10 +4,15 @@
 #include <array>
 #include <cstddef>
 
-#include "backend/cpu/encode.hpp"
 #include "backend/cpu/sum.hpp"
 #include "protocol/base/limits.hpp"
 #include "schedule/hooks.hpp"
+
+namespace shuttle::cpu {
+// Its header needs all of protocol/base/platform.hpp, which includes this one at its start.
+void encode(Quantization format, float global_scale, const std::byte* from, int channels,
+            std::byte* values, std::byte* scales);
+}  // namespace shuttle::cpu
 
 namespace shuttle::test::schedule {
 
@@ -28,12 +33,12 @@ class LateMover {
     }
   }
 
-  template <protocol::Codec C, typename To>
+  template <typename C, typename To>
   void fan_out_encoded(C /*codec*/, float global_scale, const std::byte* from, int channels,
                        int count, To to, std::byte* scales) {
     cpu::encode(C::kId, global_scale, from, channels, result_.data(), scales);
     fan_out(
-        1, protocol::value_bytes<C>(channels), [&](int /*only*/) { return result_.data(); }, count,
+        1, channels * C::Element::kBits / 8, [&](int /*only*/) { return result_.data(); }, count,
         [&](int /*only*/, int k) { return to(k); });
   }
 

@@ -50,6 +50,7 @@ struct Row {
 class Reference {
  public:
   static constexpr int kScaleColumns = 3;
+  static constexpr float kGlobalScale = 0x1p-18F;  // It brings every group into NVFP4's range.
 
   Reference(const Scenario& scenario, const Call& call, int rank)
       : batch_(scenario.batches[call.batch]), call_(call), rank_(rank) {}
@@ -109,9 +110,13 @@ class Reference {
     Words x;
     Words scales;
   };
-  [[nodiscard]] Payload received_payload(const std::vector<Row>& rows) const {
-    if (call_.quantization != Quantization::kNone) return quantized(rows);
-    return {call_.factors ? weighted_payload(rows) : payload(rows, call_.hidden, 0),
+  [[nodiscard]] Words sent_payload() const {
+    if (call_.quantization != Quantization::kNone) return unquantized();
+    return payload(tokens(), call_.hidden, 0);
+  }
+  [[nodiscard]] Payload received_payload(const std::vector<Row>& rows, int padding) const {
+    if (call_.quantization != Quantization::kNone) return quantized(rows, padding);
+    return {call_.factors ? weighted_payload(rows) : payload(rows, call_.hidden, padding),
             payload(rows, call_.extras ? kScaleColumns : 0, 0)};
   }
   [[nodiscard]] static Words sources(const std::vector<Row>& rows, int padding) {
@@ -148,22 +153,24 @@ class Reference {
       return bfloat16(token, 2 * word) >> 16U | bfloat16(token, 2 * word + 1);
     });
   }
-  [[nodiscard]] Payload quantized(const std::vector<Row>& rows) const {
-    Bytes values;
+  [[nodiscard]] Payload quantized(const std::vector<Row>& rows, int padding) const {
+    const Quantization format = call_.quantization;
+    Words values;
     Words scales;
     for (const Row& row : rows) {
       if (row.source < 0) {
-        values.resize(values.size() + call_.hidden);
-        scales.resize(scales.size() + call_.hidden / kGroup);
+        values.resize(values.size() + value_bytes(call_.hidden, format) / 4, padding);
+        scales.resize(scales.size() + scale_words(call_.hidden, format), padding);
         continue;
       }
       std::vector<float> channels(call_.hidden);
       for (int i = 0; i < call_.hidden; ++i) channels[i] = std::bit_cast<float>(bfloat16(row, i));
-      const QuantizedRow its = quantize(channels, call_.quantization);
-      values.insert(values.end(), its.values.begin(), its.values.end());
+      const QuantizedRow its = quantize(channels, format, kGlobalScale);
+      const Words words = from_bytes<std::int32_t>(its.values);
+      values.insert(values.end(), words.begin(), words.end());
       scales.insert(scales.end(), its.scales.begin(), its.scales.end());
     }
-    return {from_bytes<std::int32_t>(values), scales};
+    return {values, scales};
   }
 
   // A dispatch with factors. Each row of the combine's input is -1, 0, 1, -1 and so on.
@@ -295,7 +302,8 @@ class Reference {
   }
   /// As the bits of a float. Each group has a magnitude of its own.
   [[nodiscard]] std::int32_t bfloat16(const Row& row, int column) const {
-    return as_float(sent(row, column) << sent(row, column / kGroup) % 14) & ~0xffff;
+    const int group = column / group_of(call_.quantization);
+    return as_float(sent(row, column) << sent(row, group) % 14) & ~0xffff;
   }
   [[nodiscard]] int weight(const Row& row, int k) const { return 1 + value(row, k) % 31; }
   [[nodiscard]] int factor_of(const Row& row) const { return call_.factors ? weight(row, 7) : 1; }

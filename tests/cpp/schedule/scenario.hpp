@@ -10,6 +10,7 @@
 #include "common/failure.hpp"
 #include "shuttle/communicator.hpp"
 #include "support/random.hpp"
+#include "support/wire_formats.hpp"
 
 namespace shuttle::test::schedule {
 
@@ -73,7 +74,7 @@ struct Call {
   int number;
   bool factors = false;                             // Of a throughput dispatch or combine.
   PartialSums partial_sums = PartialSums::kAll;     // Of the latter.
-  Quantization quantization = Quantization::kNone;  // Of the former.
+  Quantization quantization = Quantization::kNone;  // Of a dispatch in either mode.
 
   [[nodiscard]] bool low_latency() const {
     return kind == kLowLatencyDispatch || kind == kLowLatencyCombine;
@@ -150,20 +151,32 @@ class Scenario {
     return static_cast<int>(batches.size()) - 1;
   }
 
+  void quantize(Call& call, std::initializer_list<Quantization> formats, int most_channels) {
+    call.quantization = random_.pick(formats);
+    const int unit = hidden_multiple(call.quantization);
+    call.hidden = unit * random_.between(1, most_channels / unit);
+    call.extras = false;
+  }
+
   void add_call(Call::Kind kind, int batch) {
+    using enum Quantization;
     calls.push_back({kind, batch, random_.pick({4, 16, 48, kWidestRow}), random_.percent(50),
                      static_cast<int>(calls.size())});
     if (kind == Call::kDispatch && random_.percent(20)) {
-      calls.back().quantization = random_.pick({Quantization::kPlain, Quantization::kPowerOfTwo});
-      calls.back().hidden = random_.pick({128, 256, 384});
-      calls.back().extras = false;
+      quantize(calls.back(), {kPlain, kPowerOfTwo, kMxFp8, kNvFp4}, /*most_channels=*/384);
+    } else if (kind == Call::kLowLatencyDispatch && random_.percent(20)) {
+      quantize(calls.back(), {kUe8m0, kMxFp8, kNvFp4}, /*most_channels=*/2 * kWidestRow);
     } else if (kind == Call::kDispatch) {
       calls.back().factors = random_.percent(30);
     }
     if (kind != Call::kCombine) return;
-    using enum PartialSums;
     calls.back().factors = random_.percent(40);
-    calls.back().partial_sums = random_.pick({kAll, kAll, kAll, kInRanks, kNone, kNone});
+    calls.back().partial_sums = pick_partial_sums();
+  }
+
+  PartialSums pick_partial_sums() {
+    using enum PartialSums;
+    return random_.pick({kAll, kAll, kAll, kInRanks, kNone, kNone});
   }
 
   void add_round() {
