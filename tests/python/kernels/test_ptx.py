@@ -26,13 +26,14 @@ pytestmark = [
     pytest.mark.skipif("config.getoption('backend') == 'cuda'", reason="runs with --backend cpu"),
 ]
 
-POST, READ = "Signal::post", "Signal::read"
+POST, READ, COUNTER = "Signal::post", "Signal::read", "load_callers_counter"
 INSTRUCTIONS = {
     POST: "st.release.sys",
     READ: "ld.acquire.sys",
     "RelaxedWord::write": "st.relaxed.sys",
     "RelaxedWord::read": "ld.relaxed.sys",
     "full_fence": "fence.sc.sys",
+    COUNTER: "ld.acquire.sys",
 }
 
 # The signals that a kernel must post, and those it must read, as the calling statements name them.
@@ -51,6 +52,7 @@ LOW_LATENCY = {
     "connect_check": ("source", ""),
     "dispatch_receive": ("", "sent sent_signal skipped_signal flag"),
     "dispatch_send": ("sent source", "taken"),
+    "gated_send": ("source awaited", "delivered"),
     "masks": ("sent_and_rejoins source", "delivered"),
     "membership": ("sent source", "sent sent_signal skipped_signal sent_and_rejoins"),
     "refuse": ("refused source", "delivered"),
@@ -64,7 +66,7 @@ SIGNALS = {
     "one_node/plan": {"plan": ("posted planned", "posted")},
     "one_node/masking": dict.fromkeys(MASKING, ("", "")),
 }
-# The smallest kernel that has all of INSTRUCTIONS, in a build with a planted fault.
+# The smallest kernel that has all of INSTRUCTIONS but COUNTER, in a build with a planted fault.
 PLANTED = "planted"
 PLANTED_SOURCE = """
 #include "backend/cuda/kernels/kernel.cuh"
@@ -269,12 +271,23 @@ def test_a_slots_credit_is_a_relaxed_store(kernels_of, stage):
         assert ways == {"RelaxedWord::write", READ}
 
 
+def test_the_gated_send_acquires_its_counters_and_takes_no_memory_for_constant(compiled):
+    stages, ptx = compiled("across_nodes/low_latency")
+    ((kernel, accesses),) = stages["gated_send"].items()
+    loads = {one.instruction for one in accesses if one.function == COUNTER}
+    assert loads == {"ld.acquire.sys"}
+    # Such a load may return what a row held before its counter came, whatever was acquired.
+    _, *parts = ROUTINE.split(ptx)
+    assert "ld.global.nc" not in dict(zip(parts[1::3], parts[2::3], strict=True))[kernel]
+
+
 def test_device_scope_is_caught_in_every_kind_of_access(kernels_of):
     (accesses,) = kernels_of(PLANTED, "refuse").values()
     assert not any(access.sound for access in accesses)
     assert {(access.function, access.instruction) for access in accesses} == {
         (function, instruction.replace(".sys", ".gpu"))
         for function, instruction in INSTRUCTIONS.items()
+        if function != COUNTER
     }
 
 
