@@ -44,6 +44,7 @@ THROUGHPUT = {
     "deliver": ("done", "done"),
     "dispatch": ("signals filled source", "signals filled freed signal"),
     "layout": ("", ""),
+    "list_experts": ("", ""),
     "plan": ("signals source planned", "signals"),
 }
 LOW_LATENCY = {
