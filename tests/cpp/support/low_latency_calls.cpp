@@ -81,8 +81,8 @@ LowLatencyDispatchCall::LowLatencyDispatchCall(Rank& rank, const LowLatencyRouti
             .scales = scales_.data(),
             .counts = counts_.data<int32_t>(),
             .scale_layout = spec.scale_layout};
-  if (expected_->global_scale) input.global_scale = rank.store_floats({*expected_->global_scale});
-  if (expected_->scales) input.scales = rank.store(*expected_->scales);
+  if (const auto& scale = expected_->global_scale) input.global_scale = rank.store_floats({*scale});
+  if (const auto& scales = expected_->scales) input.scales = rank.store(*scales);
   if (spec.token_scales) {
     input.token_scales = reinterpret_cast<const float*>(rank.store(expected_->token_scales));
     output.token_scales = token_scales_.data<float>();
