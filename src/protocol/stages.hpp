@@ -90,14 +90,15 @@ struct DispatchReceive : Stage<low_latency::DispatchArgs, low_latency::DispatchR
   }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_dispatch_receive(all...); }
 };
-struct ReturnsRows : Stage<low_latency::CombineArgs, NoScratch, Moves::kLowLatencyRows> {
-  template <Variant V>
-  using Scratch = low_latency::CombineSendScratch;
-};
+using ReturnsRows = Stage<low_latency::CombineArgs, NoScratch, Moves::kLowLatencyRows>;
 struct GatedSend : ReturnsRows {
+  template <Variant V>
+  using Scratch = low_latency::GatedSendScratch;
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_gated_send(all...); }
 };
 struct CombineSend : ReturnsRows {
+  template <Variant V>
+  using Scratch = low_latency::CombineSendScratch;
   static constexpr bool specialises(const Format& format) { return format.in_combine; }
   SHUTTLE_HD static void run(auto&&... all) { low_latency::run_combine_send(all...); }
 };

@@ -119,6 +119,18 @@ struct Counter {
   }
 };
 
+/// As a Signal, in a block's own scratch memory and for its own threads.
+struct BlockSignal {
+  std::int32_t word;
+
+  SHUTTLE_HD void post(std::int32_t value) {
+    BlockRef<std::int32_t>(word).store(value, order::memory_order_release);
+  }
+  [[nodiscard]] SHUTTLE_HD std::int32_t read() {
+    return BlockRef<std::int32_t>(word).load(order::memory_order_acquire);
+  }
+};
+
 /// Acquires a counter that the caller's own kernel, copy or thread raises with release order.
 SHUTTLE_HD std::uint32_t load_callers_counter(const std::uint32_t& word) {
   return SystemRef<std::uint32_t>(const_cast<std::uint32_t&>(word))

@@ -49,6 +49,16 @@ SHUTTLE_HD T load_whole(const void* from) {
   return std::bit_cast<T>(Unit<sizeof(T)>::load(static_cast<const std::byte*>(from)));
 }
 
+/// For what is read once, and so should be the first that a GPU's L2 cache lets go.
+template <typename T>
+SHUTTLE_HD T load_once(const void* from) {
+#ifdef __CUDA_ARCH__
+  return std::bit_cast<T>(__ldcs(static_cast<const Unit<sizeof(T)>::Bits*>(from)));
+#else
+  return load_whole<T>(from);
+#endif
+}
+
 template <typename T>
 SHUTTLE_HD void store_whole(void* to, const T& value) {
   std::bit_cast<Unit<sizeof(T)>>(value).store(static_cast<std::byte*>(to));

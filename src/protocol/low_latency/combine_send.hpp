@@ -10,7 +10,7 @@ template <Block B, Mover M, Variant V>
 SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context<V>& context,
                                  const CombineArgs& args, CombineSendScratch& scratch) {
   const Routes& routes = args.routes;
-  RowReturner returner(block, mover, context, args, scratch);
+  RowReturner returner(block, mover, context, args, scratch, warp_count(block));
   PieceIterator piece(args.split, warp_index(block), returner.warps(), context.spans_nodes());
   // A Return is loaded before its index is known to be in use, which saves a round trip to memory.
   const auto peek = [&] {

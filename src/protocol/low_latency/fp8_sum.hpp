@@ -32,7 +32,7 @@ SHUTTLE_HD void add_fp8_rows(std::array<float, kFp8Channels>& totals, const Summ
   for (int k = 0; k < kFp8Terms; ++k) {
     const auto summand = load_whole<Summand<V>>(list + k);
     if (!summand.present()) continue;
-    terms[k] = {load_whole<decltype(Term::codes)>(values + summand.offset),
+    terms[k] = {load_once<decltype(Term::codes)>(values + summand.offset),
                 load_whole<float>(scales + summand.offset), summand.weight};
   }
   SHUTTLE_UNROLL

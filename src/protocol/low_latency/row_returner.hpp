@@ -22,23 +22,21 @@ struct CombineSendScratch {
 template <Block B, Mover M, Variant V>
 class RowReturner {
  public:
-  /// It touches no memory, so it may run before `pdl_wait`.
+  /// It touches no memory, so it may run before `pdl_wait`. The first `warps` of the stage
+  /// are there to send.
   SHUTTLE_HD RowReturner(const B& block, M& mover, const Context<V>& context,
-                         const CombineArgs& args, CombineSendScratch& scratch)
+                         const CombineArgs& args, CombineSendScratch& scratch, int warps)
       : block_(block),
         mover_(mover),
         context_(context),
         args_(args),
         scratch_(scratch),
-        warps_(context.spans_nodes() ? min(warp_count(block), args.send_buffer_slots)
-                                     : warp_count(block)),
+        warps_(context.spans_nodes() ? min(warps, args.send_buffer_slots) : warps),
         slot_(warp_index(block)) {}
 
   /// How many of the stage's warps may send, and whether this is one of them.
   [[nodiscard]] SHUTTLE_HD int warps() const { return warps_; }
-  [[nodiscard]] SHUTTLE_HD bool sends() const {
-    return !context_.spans_nodes() || warp_index(block_) < warps_;
-  }
+  [[nodiscard]] SHUTTLE_HD bool sends() const { return warp_index(block_) < warps_; }
   /// The bytes that it has written to other ranks of this node.
   [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
 
@@ -63,7 +61,7 @@ class RowReturner {
   }
 
   /// Waits until the send buffer has been read. False if the call has failed.
-  [[nodiscard]] SHUTTLE_HD bool free_all_slots(const Call<V>& call) {
+  SHUTTLE_HD bool free_all_slots(const Call<V>& call) {
     const auto warp = block_.warp();
     const bool used = std::exchange(slot_, warp_index(block_)) != warp_index(block_);
     return !used || warp.all(!is_leader(warp) || await_delivery(call));

@@ -252,12 +252,14 @@ void shape_rings(const Context& context, protocol::throughput::DispatchArgs& arg
   args.records_offset = std::int64_t{args.ring.slots} * args.ring.slot_bytes * context.nodes();
   args.rdma_ring = stages::RdmaRingShape::fit(context, content, /*list_words=*/0);
 
-  const int rows_per_piece = std::max(args.fan_out() / context.local_ranks(), 1);
+  // More slots than this are mostly a routing map's, and empty.
+  constexpr int kUsualTopK = 8;
+  const int rows_per_piece =
+      std::max(std::min(args.fan_out(), kUsualTopK) / context.local_ranks(), 1);
   const int fitting = std::max(protocol::kPieceBytes / args.split.piece_bytes, 2);
   const int wanted = kPulledPieces * fitting / rows_per_piece;
-  args.batch = args.split.pieces > 1
-                   ? 1
-                   : args.ring.batch(std::min(wanted, stages::kMaxBatchRows / args.fan_out()));
+  args.batch = args.split.pieces > 1 ? 1 : args.ring.batch(wanted);
+  args.max_batch = stages::kMaxBatchRows / args.fan_out();
 }
 
 }  // namespace

@@ -98,6 +98,7 @@ class TokenMeta {
 struct DispatchArgs : CommonArgs {
   RowSplit scale_split;
   RecordShape record;
+  int max_batch;                // The most pieces whose rows a warp can list.
   std::int64_t records_offset;  // In the window, after the send rings.
 
   const std::byte* x;

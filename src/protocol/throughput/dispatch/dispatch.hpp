@@ -48,7 +48,7 @@ SHUTTLE_HD void run_dispatch(const B& block, M& mover, const HeapContext<V>& con
   const auto warp = block.warp();
   const int start = context.rank + 1 + warp_index(block);
   const DispatchRole<decltype(block.warp()), M, V> role(warp, mover, call, args, peers, scratch);
-  const int batch = batch_for(warp_count(block), context.ranks, args);
+  const int batch = min(batch_for(warp_count(block), context.ranks, args), args.max_batch);
   Sender sender(role, batch, warp_count(block));
   Receiver receiver(role, window_rings(block, context, peers), batch, start);
   if (context.spans_nodes()) {

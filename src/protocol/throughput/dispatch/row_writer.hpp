@@ -30,8 +30,9 @@ struct DispatchScratch {
 
   WarpClaims<V> claims;
   std::array<std::int32_t, kMaxBatchRows> rows;  // [piece][DispatchArgs::fan_out]; negative: none.
-  // The Scatterer's.
-  std::array<TopkEntry, 2 * kMaxTopK> topk_entries;               // [piece][top-k slot]
+  // The Scatterer's. Across nodes it takes one piece at a time.
+  std::array<TopkEntry, V::kMustSpanNodes ? kMaxTopK : kMaxBatchRows>
+      topk_entries;                                               // [piece][slot]
   std::array<std::int32_t, max(kMaxRanksPerNode, 64)> positions;  // [piece][local rank]
   union {
     std::array<Pulled, kMaxBatch> pulled;
