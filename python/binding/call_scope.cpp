@@ -84,6 +84,10 @@ void CallScope::keep(nb::handle tensor) const {
   if (overlapped_) tensor.attr("record_stream"_name)(launch_.wait ? caller_ : device_.comm_stream);
 }
 
+void CallScope::keep_foreign(nb::handle tensor) {
+  if (device_.is_gpu()) tensor.attr("record_stream"_name)(caller());
+}
+
 void CallScope::keep_result(nb::handle tensor, bool in_heap) {
   if (!device_.is_gpu()) return;
   // The heap's blocks belong to neither stream, and others to the current one.

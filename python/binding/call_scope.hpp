@@ -52,6 +52,8 @@ class CallScope {
   nb::object empty(const TensorSpec& spec);
   /// Keeps a tensor's memory from reuse until the call has ended.
   void keep(nb::handle tensor) const;
+  /// The same for one that was probably allocated on another stream, which will not wait for this.
+  void keep_foreign(nb::handle tensor);
   /// The same for one that was just allocated, which the caller's stream will use too.
   void keep_result(nb::handle tensor, bool in_heap);
 

@@ -157,7 +157,7 @@ nb::object low_latency(Engine& engine, const Activity& activity, handle launch, 
   discard_dropped(engine);
   return run(engine, activity, launch, [&](TensorCall call, CallScope& scope) {
     call.launch.send_only = truth(hook);
-    const auto result = body(call);
+    const auto result = body(call, scope);
     return make_result(result, scope.done(), Hook::make(engine, result.pending, scope.launch()));
   });
 }
@@ -167,25 +167,32 @@ nb::object low_latency_dispatch(Engine& engine, handle x, handle ids, handle exp
                                 handle total_counts, handle waits, handle global_scale,
                                 handle scale_layout, handle scales, handle token_scales) {
   const Activity& activity = activities().low_latency_dispatch;
-  return low_latency(engine, activity, launch, hook, [&](const TensorCall& call) {
-    return runtime::low_latency_dispatch(
-        call, {x.ptr(), ids.ptr(), number<int>(runtime::kExpertsLimit, experts),
-               number<int>(runtime::kMaxTokensLimit, max_tokens), quantization_of(format),
-               unless_none(total_counts), unless_none(waits), unless_none(global_scale),
-               scale_layout_of(scale_layout), unless_none(scales), unless_none(token_scales)});
-  });
+  return low_latency(
+      engine, activity, launch, hook, [&](const TensorCall& call, CallScope& /*scope*/) {
+        return runtime::low_latency_dispatch(
+            call, {x.ptr(), ids.ptr(), number<int>(runtime::kExpertsLimit, experts),
+                   number<int>(runtime::kMaxTokensLimit, max_tokens), quantization_of(format),
+                   unless_none(total_counts), unless_none(waits), unless_none(global_scale),
+                   scale_layout_of(scale_layout), unless_none(scales), unless_none(token_scales)});
+      });
 }
 
 nb::object low_latency_combine(Engine& engine, handle x, handle routes, handle weights, handle ids,
                                handle out, handle format, handle hook, handle launch, handle waits,
                                bool marks_incomplete, handle gate) {
   const Activity& activity = activities().low_latency_combine;
-  return low_latency(engine, activity, launch, hook, [&](const TensorCall& call) {
-    return runtime::low_latency_combine(
+  return low_latency(engine, activity, launch, hook, [&](const TensorCall& call, CallScope& scope) {
+    const auto gated = gate_of(gate);
+    auto result = runtime::low_latency_combine(
         call,
         {x.ptr(), weights.ptr(), unless_none(ids), unless_none(out), unless_none(waits),
-         quantization_of(format), marks_incomplete, gate_of(gate)},
+         quantization_of(format), marks_incomplete, gated},
         read_low_latency_handle(routes));
+    if (gated) {  // The GEMM's stream could otherwise reuse them as soon as the GEMM has ended.
+      scope.keep_foreign(x);
+      scope.keep_foreign(object_of(gated->counters));
+    }
+    return result;
   });
 }
 

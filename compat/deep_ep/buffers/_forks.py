@@ -115,7 +115,7 @@ def gate(
 def _gate_by_expert(engine: Engine, routes: LowLatencyHandle, given: dict[str, Any]) -> Gate:
     counters = _counters(engine, "src_signals", given["src_signals"], routes._local_experts)
     name = "src_signal_expect_value"
-    target = checked_number(name, given.get(name, 0), 0, _MAX_TARGET)
+    target = checked_number(name, given.get(name, 0), 1, _MAX_TARGET)  # Zeroed counters equal 0.
     return Gate(counters, target, None, _SMS_BY_EXPERT)
 
 

@@ -29,13 +29,15 @@ SHUTTLE_HD void run_combine_send(const B& block, M& mover, const Context<V>& con
     if (context.flagged_packets() && block.all(sending)) put_net_headers(backwards(block), call);
   }
 
+  returner.expect(summary.rows);
   for (const int rows = valid && returner.sends() ? summary.rows : 0;
        sending && piece.row() < rows;) {
     const Return back = next;
+    const int number = piece.row();
     const Piece current = *piece;
     piece.advance();
     next = peek();
-    if (back.row != Return::kSent) sending = returner.send(call, back, current);
+    if (back.row != Return::kSent) sending = returner.send(call, number, back, current);
   }
   end_send(block, call, args, sending, returner.traffic(), scratch.traffic);
 }

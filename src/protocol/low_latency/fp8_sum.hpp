@@ -2,6 +2,7 @@
 // scales.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -11,6 +12,12 @@
 namespace shuttle::protocol::low_latency {
 
 using CombineCodec = CodecOf<Quantization::kPlain>;
+static_assert(std::ranges::none_of(kFormats,
+                                   [](const Format& format) {
+                                     return format.in_combine && format.group > 0 &&
+                                            format.id != CombineCodec::kId;
+                                   }),
+              "a combine encodes and sums no other format with scales");
 
 namespace detail {
 

@@ -57,7 +57,7 @@ class GateWatcher {
     bool unchanged = true;
     for (const int expert : strided(warp_, experts_)) {
       int block = view_.come[expert].read();
-      for (; block < view_.awaited[expert] && load(counter(expert, block)) == gate_.target;) {
+      while (block < view_.awaited[expert] && load(counter(expert, block)) == gate_.target) {
         view_.come[expert].post(++block);
         unchanged = false;
       }
@@ -91,16 +91,13 @@ class GateWatcher {
   /// Peers wait for this rank meanwhile, and may give up first. So the host is told early which
   /// counter is awaited, and names it whichever fault ends the call.
   SHUTTLE_HD bool keep_waiting() {
-    const Context<V>& context = call_.context();
-    const bool expired = deadline_.passed(context);
+    const bool expired = deadline_.passed(call_.context());
     const std::uint64_t interval = deadline_.waited_ns() / kLongWaitNanos;
     if (std::exchange(interval_, interval) < interval || expired) {
       report();
-      poll_interrupt();
-      if (context.host_status->aborted.read() != 0)
-        call_.raise({.cause = Cause::kAborted, .culprit = context.rank});
+      if (aborted_by_host(call_)) return false;
       if (expired) call_.blame_itself(Phase::kGate);
-      if (protocol::detail::accept_any_abort(call_, /*remote_too=*/true)) return false;
+      if (accept_any_abort(call_, /*remote_too=*/true)) return false;
     }
     return !call_.failed();
   }

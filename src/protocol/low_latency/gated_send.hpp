@@ -49,7 +49,10 @@ class UnsentRows {
     return none();
   }
 
-  /// For the row that was found last.
+  /// These two are for the row that was found last. This is its number in the handle.
+  [[nodiscard]] SHUTTLE_HD int number() const {
+    return static_cast<int>(warp_.reduce_or(found_ ? first_ + turn_ * step_ : 0));
+  }
   SHUTTLE_HD void mark_sent() {
     if (found_) unsent_[first_ + turn_ * step_].row = held_.row = Return::kSent;
   }
@@ -105,6 +108,7 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
 
   UnsentRows rows(warp, routes, returner.sends() ? summary.rows : 0, warp_index(block),
                   returner.warps());
+  returner.expect(summary.rows);
   const auto status = [&] { return warp.broadcast(scratch.gate.status.read()); };
   for (std::uint32_t polls = 0; status() == GateView::kClosed;) {
     if (watches) watcher.poll();
@@ -119,7 +123,7 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
     // A row that is given up halfway is sent again, whole, by the next stage.
     PieceIterator piece(args.split, 0, 1);
     for (; piece.row() == 0 && status() == GateView::kClosed; piece.advance()) {
-      if (!returner.send(call, back, *piece)) return;
+      if (!returner.send(call, rows.number(), back, *piece)) return;
     }
     if (piece.row() > 0) rows.mark_sent();
   }
@@ -127,7 +131,7 @@ SHUTTLE_HD void run_gated_send(const B& block, M& mover, const Context<V>& conte
   // No sooner: the next stage's blocks would take the SMs of the kernel that this one awaits.
   pdl_launch_dependents();
   if (is_leader(warp)) count_traffic(context, returner.traffic());
-  // The next stage uses the send buffer from its start, and sees it if this wait fails.
+  // The next stage takes the same slots of the send buffer, and sees it if this wait fails.
   if (!SHUTTLE_FAULT(send_buffer_not_freed_after_the_gate)) returner.free_all_slots(call);
 }
 

@@ -16,9 +16,10 @@ struct CombineSendScratch {
   Traffic traffic;
 };
 
-/// For one warp. A row for another node passes through one of the warp's slots of the send buffer.
-/// A rank with hot experts can have more such rows than there are slots. Its warps then wait for
-/// their puts to land, which needs no peer to be in a call.
+/// For one warp. A row for another node passes through a slot of the send buffer: that of its
+/// number in the handle, if there is one for each. A rank with hot experts can have more rows. Its
+/// warps then take their own slots in turn, and wait for their puts to land before they start over,
+/// which needs no peer to be in a call.
 template <Block B, Mover M, Variant V>
 class RowReturner {
  public:
@@ -40,11 +41,15 @@ class RowReturner {
   /// The bytes that it has written to other ranks of this node.
   [[nodiscard]] SHUTTLE_HD std::uint64_t traffic() const { return traffic_; }
 
-  /// Across nodes it must get all pieces of a row, in order. False if the call has failed.
-  [[nodiscard]] SHUTTLE_HD bool send(const Call<V>& call, Return back, Piece piece) {
+  /// Before the first `send`: the rows that the handle lists.
+  SHUTTLE_HD void expect(int rows) { slots_suffice_ = rows <= args_.send_buffer_slots; }
+
+  /// A piece of the handle's row `number`. Across nodes it must get all pieces of a row, in order.
+  /// False if the call has failed.
+  [[nodiscard]] SHUTTLE_HD bool send(const Call<V>& call, int number, Return back, Piece piece) {
     if (!call.reaches(back.rank())) return true;
     const bool far = !context_.same_node(back.rank());
-    if (far && piece.offset == 0 && !free_slot(call)) return false;
+    if (far && piece.offset == 0 && !take_slot(call, number)) return false;
     const int local_rank = context_.local_rank_of(back.rank());
     const CombineStaging& staging = args_.staging;
     const std::int64_t to =
@@ -60,11 +65,11 @@ class RowReturner {
     return true;
   }
 
-  /// Waits until the send buffer has been read. False if the call has failed.
+  /// Waits until the slots that will be used again have been read. False if the call has failed.
   SHUTTLE_HD bool free_all_slots(const Call<V>& call) {
     const auto warp = block_.warp();
     const bool used = std::exchange(slot_, warp_index(block_)) != warp_index(block_);
-    return !used || warp.all(!is_leader(warp) || await_delivery(call));
+    return !used || slots_suffice_ || warp.all(!is_leader(warp) || await_delivery(call));
   }
 
  private:
@@ -73,8 +78,9 @@ class RowReturner {
     return std::int64_t{slot_} * args_.staging.slot_bytes();
   }
 
-  SHUTTLE_HD bool free_slot(const Call<V>& call) {
+  SHUTTLE_HD bool take_slot(const Call<V>& call, int number) {
     spilled_ = false;
+    if (slots_suffice_) slot_ = number;
     if (slot_ < args_.send_buffer_slots) return true;
     if (SHUTTLE_FAULT(send_buffer_reused_too_soon)) slot_ = warp_index(block_);
     return free_all_slots(call);
@@ -118,7 +124,8 @@ class RowReturner {
   const CombineArgs& args_;
   CombineSendScratch& scratch_;
   int warps_;
-  int slot_;              // Of the send buffer, for the next row.
+  int slot_;  // Of the send buffer, for the next row.
+  bool slots_suffice_ = false;
   bool spilled_ = false;  // Whether that row has a stretch that LogFMT left as it is.
   std::uint64_t traffic_ = 0;
   Progress progress_;

@@ -47,6 +47,29 @@ class Awaited {
   std::uint64_t word_ = 0;
 };
 
+/// Fails the call if this rank's caller has aborted, and returns whether it has. It reads the
+/// host's memory, so only a long wait asks.
+template <Variant V>
+SHUTTLE_HD bool aborted_by_host(const Call<V>& call) {
+  poll_interrupt();
+  if (call.context().host_status->aborted.read() == 0) return false;
+  call.raise({.cause = Cause::kAborted, .culprit = call.context().rank});
+  return true;
+}
+
+/// The same for a peer's abort message.
+///
+/// Inlined, so that it adds no frame to the deepest chain of calls, which must fit CUDA's default
+/// stack of 1 KiB. A larger stack would be reserved for every thread that the GPU can hold.
+template <Variant V>
+SHUTTLE_HD bool accept_any_abort(const Call<V>& call, bool remote_too) {
+  const Context<V>& context = call.context();
+  return (context.peer_signals().any_abort.reached(1) &&
+          accept_local_abort(context, call.call_position())) ||
+         (context.spans_nodes() && remote_too &&
+          accept_remote_abort(context, call.call_position()));
+}
+
 namespace detail {
 
 // A *full check* looks at every rank. Across nodes that reads other GPUs' or the host's memory,
@@ -62,17 +85,6 @@ struct alignas(4) SlowWaitState {
   std::int16_t endings = 0;    // How many ranks the host had reported as ended by then, or `kOver`.
 };
 
-/// Inlined, so that it adds no frame to the deepest chain of calls, which must fit CUDA's default
-/// stack of 1 KiB. A larger stack would be reserved for every thread that the GPU can hold.
-template <Variant V>
-SHUTTLE_HD bool accept_any_abort(const Call<V>& call, bool remote_too) {
-  const Context<V>& context = call.context();
-  return (context.peer_signals().any_abort.reached(1) &&
-          accept_local_abort(context, call.call_position())) ||
-         (context.spans_nodes() && remote_too &&
-          accept_remote_abort(context, call.call_position()));
-}
-
 /// Reports a long wait to the host, reads the host's answer, and decides whether to wait on.
 template <Variant V>
 class HostCheck {
@@ -82,11 +94,7 @@ class HostCheck {
 
   /// Returns what `SlowWaitState::endings` becomes.
   [[nodiscard]] SHUTTLE_HD int run(Awaited awaited, int endings) const {
-    poll_interrupt();
-    if (context_.host_status->aborted.read() != 0) {
-      call_.raise({.cause = Cause::kAborted, .culprit = context_.rank});
-      return SlowWaitState::kOver;
-    }
+    if (aborted_by_host(call_)) return SlowWaitState::kOver;
     publish_flight_recorder(context_, call_.position());
     Wait ended_wait;
     Wait expired;

@@ -168,6 +168,7 @@ def test_bad_arguments_are_refused_by_the_names_that_they_have_here(rank):
         (combine, {"src_signals": counters[:1]}, "src_signals has 1 counters; pass at least 2"),
         (combine, {"src_signals": floats}, "src_signals has dtype"),
         (combine, {"src_signals": counters[::2]}, "src_signals has stride 2"),
+        (combine, {"src_signals": counters}, "src_signal_expect_value is 0"),
         (combine, {"src_signals": counters, "src_signal_expect_value": -1}, "src_signal_expect_"),
         (combine, {"threshold": 1}, "no comp_signal"),
         (by_block, {"return_recv_hook": False}, "return_recv_hook"),

@@ -99,6 +99,26 @@ def test_a_producer_and_its_combine_replay_in_one_graph(rank, block_rows):
             batch.check(sums)
 
 
+@pytest.mark.gpu
+@on_ranks(2)
+def test_the_input_and_the_counters_may_be_dropped_while_the_send_waits(rank):
+    batch, side = Returned(rank, (7, 4), 1024), torch.cuda.Stream()
+    with connect_for(rank, 7, 1024) as end:
+        handle = batch.dispatch(end).handle
+        for _ in range(2):  # The first may wait for the stall while it loads a kernel.
+            x = batch.output.clone()
+            counters = torch.ones(len(x), dtype=torch.int32, device=rank.device)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                rank.stall(0.05)
+                combined = batch.combine(end, handle, x, gate=Gate(counters, 1))
+            del x, counters
+            later = [torch.full_like(batch.output, torch.nan) for _ in range(4)]
+            later += [torch.zeros(8, dtype=torch.int32, device=rank.device) for _ in range(16)]
+            side.synchronize()
+            batch.check(combined.x)
+
+
 @pytest.mark.parametrize(
     ("block_rows", "value", "hook"), [(None, 76, False), (2, 78, True)], ids=["short", "over"]
 )

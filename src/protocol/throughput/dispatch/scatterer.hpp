@@ -44,10 +44,10 @@ class Scatterer : public RowWriter<W, M, V> {
     const auto fit = [](const auto& list, int each) {
       return static_cast<int>(list.size()) / max(each, 1);
     };
-    const bool quantises = args_.encoding.format != Quantization::kNone;
-    return min(min(fit(scratch_.topk_entries, args_.record.topk),
-                   fit(scratch_.positions, context_.local_ranks())),
-               quantises ? fit(scratch_.scales, args_.scale_split.piece_bytes) : kMaxBatch);
+    const int listed = min(min(fit(scratch_.topk_entries, args_.record.topk), args_.max_batch),
+                           fit(scratch_.positions, context_.local_ranks()));
+    const bool encodes = args_.encoding.format != Quantization::kNone;
+    return min(listed, encodes ? fit(scratch_.scales, args_.scale_split.piece_bytes) : kMaxBatch);
   }
 
   [[nodiscard]] SHUTTLE_HD bool has_pullers(int node) const {

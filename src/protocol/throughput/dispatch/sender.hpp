@@ -58,7 +58,7 @@ class Sender : public Scatterer<W, M, V> {
   SHUTTLE_HD bool send_pieces(int index, int count) {
     const int token = claim_.token();
     const int piece = claim_.piece();
-    const bool quantises = args_.encoding.format != Quantization::kNone;
+    const bool encodes = args_.encoding.format != Quantization::kNone;
     const Pieces pieces{
         context_.node(),
         token,
@@ -66,7 +66,7 @@ class Sender : public Scatterer<W, M, V> {
         piece,
         index,
         args_.x + args_.split.offset(token, piece) * args_.input_ratio,
-        quantises ? ScaleSource{} : args_.scales.from(token, args_.scale_split.offset(0, piece)),
+        encodes ? ScaleSource{} : args_.scales.from(token, args_.scale_split.offset(0, piece)),
         args_.encoding.format};
     const bool valid = this->scatter(
         pieces,
