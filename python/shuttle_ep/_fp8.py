@@ -70,6 +70,18 @@ def not_dequantizable() -> Error:
     )
 
 
+def expect_one_reading(x: Tensor, scales: Tensor) -> None:
+    """A caller's own word of exponents could be one of UE8M0 or four of MXFP8."""
+    one_word = scales.dtype == torch.int32 and scales.shape[1] == 1
+    if one_word and x.dtype == torch.float8_e4m3fn and x.shape[1] == group_of("fp8_ue8m0"):
+        raise Error(
+            f"shuttle: dequantize: at hidden size {x.shape[1]} your own int32 scales could be UE8M0"
+            " or MXFP8; call dequantize() of Fp8Rows(x, scales, None) for the one, or of"
+            " MxFp8Rows(x, scales, None) for the other",
+            "invalid_argument",
+        )
+
+
 def _expect_dequantizable(x: Tensor, scales: Tensor, format: str) -> None:
     """A caller's own scales may have any type and width, which could broadcast to wrong values."""
     words, dtype = scale_words(format, x.shape[1])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shuttle_ep._error import Error
-from shuttle_ep._fp8 import fp8_rows, not_dequantizable
+from shuttle_ep._fp8 import expect_one_reading, fp8_rows, not_dequantizable
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -97,6 +97,8 @@ class Dispatched(_Result):
             raise Error(message, "invalid_argument")
         if self.scales is None:
             raise not_dequantizable()
+        if self.format is None:
+            expect_one_reading(self.x, self.scales)
         return fp8_rows(self.format, self.x, self.scales, self.placeholder).dequantize()
 
 

@@ -92,6 +92,18 @@ def test_rows_of_the_wrong_class_are_not_dequantised(rank):
         shuttle_ep.Fp8Rows(*members).dequantize()
 
 
+@on_ranks(1)
+def test_a_callers_own_scales_are_not_guessed_at_where_two_formats_have_their_shape(rank):
+    x = uneven_batch(rank, 128).x.detach()
+    data, scales = (part.to(rank.device) for part in encode(x, "mxfp8"))
+    ids = torch.zeros(len(x), 1, dtype=torch.int64, device=rank.device)
+    with rank.communicator() as comm:
+        got = comm.dispatch(data, ids, num_experts=1, scales=scales)
+    with raises("invalid_argument", -1, "could be UE8M0 or MXFP8"):
+        got.dequantize()
+    assert_same(shuttle_ep.MxFp8Rows(got.x, got.scales, None).dequantize(), x, "dequantised rows")
+
+
 @on_ranks(2)
 def test_what_has_no_backward_pass_is_refused(rank):
     batch = uneven_batch(rank, 128)
