@@ -12,19 +12,28 @@ from deep_ep.buffers import _hybrid_calls as calls
 from deep_ep.buffers._hybrid_calls import HybridHandle
 from deep_ep.buffers._routing import Slots
 from shuttle_ep import Error
-from shuttle_ep._interop import ANY, COMBINE, DISPATCH, Engine, Launch, as_group
+from shuttle_ep._interop import (
+    ANY,
+    COMBINE,
+    DISPATCH,
+    Activity,
+    BadArgumentError,
+    Engine,
+    Launch,
+    as_group,
+    checked_number,
+)
 
 __all__ = ["HybridEPBuffer", "indices_to_map"]
+
+_MAX_SIZE = 2**31 - 2
 
 
 def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
     """The routing map and the dense weights. It is local, and skips ids that name no expert."""
-    if topk_idx.dim() != 2 or len(topk_idx) != num_of_tokens:
-        raise _misshapen("topk_idx", topk_idx, f"[{num_of_tokens}, any]")
-    if topk_weights is not None and topk_weights.shape != topk_idx.shape:
-        raise _misshapen("topk_weights", topk_weights, str(list(topk_idx.shape)))
+    _check_indices(topk_idx, topk_weights, num_of_tokens, num_of_experts)
     slots = Slots(topk_idx, num_of_experts, may_repeat=True)
     routing_map = slots.scatter(torch.ones_like(topk_idx, dtype=torch.bool))
     if topk_weights is None:
@@ -32,9 +41,23 @@ def indices_to_map(
     return routing_map, slots.scatter(topk_weights.float(), add=True)
 
 
-def _misshapen(name: str, tensor: Tensor, shape: str) -> Error:
-    message = f"shuttle: indices_to_map: {name} has shape {list(tensor.shape)}; it must be {shape}"
-    return Error(message, "invalid_argument")
+def _check_indices(ids: Any, weights: Any, tokens: int, experts: Any) -> None:
+    """It calls no C++, so that `torch.compile` can trace it."""
+    if not isinstance(ids, Tensor):
+        problem = f"topk_idx is a {type(ids).__name__}; pass a tensor"
+    elif ids.is_floating_point():  # Most likely the weights, which `topk` returns first.
+        problem = f"topk_idx has dtype {ids.dtype}; pass integers, and the weights after them"
+    elif ids.dim() != 2 or len(ids) != tokens:
+        problem = f"topk_idx has shape {list(ids.shape)}; it must be [{tokens}, any]"
+    elif weights is not None and not isinstance(weights, Tensor):
+        problem = f"topk_weights is a {type(weights).__name__}; pass a tensor or None"
+    elif weights is not None and weights.shape != ids.shape:
+        problem = f"topk_weights has shape {list(weights.shape)}; it must be {list(ids.shape)}"
+    elif experts is None or experts < 1:
+        problem = f"num_of_experts is {experts}; pass their number over all ranks"
+    else:
+        return
+    raise Error(f"shuttle: indices_to_map: {problem}", "invalid_argument")
 
 
 @dataclass(slots=True)
@@ -80,12 +103,23 @@ class HybridEPBuffer:
         self.group = group
         self.rank = members.rank
         self.group_size = members.size
-        config = BufferConfig(hidden_dim, max_num_of_tokens_per_rank, num_local_experts)
-        self.configurer = SimpleNamespace(buffer_config=config)
         # Expert-major rows gain nothing from a heap.
         self._engine = Engine(
             members, heap_bytes=0, allow_mnnvl=bool(use_mnnvl), resizable_results=True
         )
+        try:
+            config = BufferConfig(
+                checked_number("hidden_dim", hidden_dim, 0, _MAX_SIZE),
+                checked_number(
+                    "max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 0, _MAX_SIZE
+                ),
+                checked_number("num_local_experts", num_local_experts, 0, _MAX_SIZE),
+            )
+        except BadArgumentError as error:  # After the start-up, so that no peer waits in it.
+            refusal = self._engine.refusal(Activity("HybridEPBuffer"), error)
+            self._engine.close()
+            raise refusal from None
+        self.configurer = SimpleNamespace(buffer_config=config)
         on_gpu = self._engine.stream is not None  # SMs are not threads: a CPU rank keeps to one.
         self._dispatch_launch, self._combine_launch = (
             Launch(sms=sms) if sms and on_gpu else None

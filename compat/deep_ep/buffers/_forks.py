@@ -105,7 +105,8 @@ def gate(
     try:
         if given.get("comp_signal") is not None or given.get("packed_recv_count") is not None:
             return _gate_by_block(engine, routes, hook, given)
-        if given.get("threshold"):
+        threshold = given.get("threshold")
+        if threshold is not None and checked_number("threshold", threshold, 0, _MAX_INT):
             raise BadArgumentError("there is a threshold but no comp_signal; pass both")
         return None if given.get("src_signals") is None else _gate_by_expert(engine, routes, given)
     except BadArgumentError as error:
@@ -140,7 +141,9 @@ def _gate_by_block(
 
 
 def _counters(engine: Engine, name: str, value: Any, needed: int) -> Tensor:
-    counters = _tensor(engine, name, value, _COUNTER_TYPES, (ANY,))
+    counters = _tensor(engine, name, value, _COUNTER_TYPES)
+    if counters.dim() != 1:
+        raise BadArgumentError(f"{name} has shape {list(counters.shape)}; pass {name}.view(-1)")
     if counters.shape[0] < needed:
         raise BadArgumentError(f"{name} has {counters.shape[0]} counters; pass at least {needed}")
     if not counters.is_contiguous():

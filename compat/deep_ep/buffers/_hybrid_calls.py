@@ -52,7 +52,8 @@ def plan_of(handle: object, pad_multiple: int | None, rows: Any = None) -> Hybri
     plan = handle[0] if isinstance(handle, (tuple, list)) and handle else None
     if not isinstance(plan, HybridPlan):
         raise BadArgumentError(
-            f"the handle is a {type(handle).__name__}; pass dispatch_with_permute's own"
+            f"the handle is a {type(handle).__name__} that dispatch_with_permute did not make;"
+            " pass the last of its five results"
         )
     routes = plan.routes
     if pad_multiple is not None and _alignment(pad_multiple) != routes._alignment:
@@ -105,16 +106,22 @@ def take_routing(
         experts = checked_number("the width of routing_map", routing_map.shape[1], 1, MAX_EXPERTS)
         ids, weights = engine.list_experts(routing_map, probs, call)
         return Slots(ids, experts, may_repeat=False), weights
-    if ids is None or experts is None:
+    if ids is None:
         raise BadArgumentError(
             "there is no routing; pass routing_map, or topk_idx and num_of_experts, or a handle"
+        )
+    if experts is None:
+        raise BadArgumentError(
+            "there is no routing by topk_idx alone; pass num_of_experts too, over all ranks"
         )
     # A copy, since the handle keeps them and the caller may write to its own.
     return Slots(_take_ids(call, ids, tokens).clone(), experts, may_repeat=True), None
 
 
 def expect_local_experts(given: int | None, experts: int, ranks: int) -> None:
-    if given is not None and given * ranks != experts:
+    if given is None:
+        return
+    if checked_number("num_of_experts_per_rank", given, 1, MAX_EXPERTS) * ranks != experts:
         raise BadArgumentError(
             f"num_of_experts_per_rank is {given} but {ranks} ranks share {experts} experts;"
             " route among the experts of all ranks"

@@ -171,6 +171,8 @@ def test_bad_arguments_are_refused_by_the_names_that_they_have_here(rank):
         (combine, {"src_signals": counters}, "src_signal_expect_value is 0"),
         (combine, {"src_signals": counters, "src_signal_expect_value": -1}, "src_signal_expect_"),
         (combine, {"threshold": 1}, "no comp_signal"),
+        (combine, {"threshold": counters}, "threshold is"),
+        (by_block, {"comp_signal": counters.view(2, 2)}, "pass comp_signal.view(-1)"),
         (by_block, {"return_recv_hook": False}, "return_recv_hook"),
         (by_block, {"threshold": 0}, "threshold is 0"),
         (by_block, {"block_m": 0}, "block_m is 0"),

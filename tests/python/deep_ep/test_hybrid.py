@@ -292,10 +292,12 @@ def bad_calls(batch, rows, handle):
         "probs has shape [40, 2]": {"probs": batch.probs[:, :2]},
         "probs has dtype": {"probs": batch.probs.bfloat16()},
         "there is no routing": by_ids | {"num_of_experts": None},
+        "pass num_of_experts too": by_ids | {"num_of_experts": None},
         "topk_idx has shape [39, 2]": by_ids | {"topk_idx": ids[1:]},
         "topk_weights has shape [40, 24]": by_ids | {"topk_weights": batch.probs},
         "topk_weights but no topk_idx": {"probs": None, "topk_weights": batch.probs},
         "num_of_experts_per_rank is 5": {"num_of_experts_per_rank": 5},
+        "num_of_experts_per_rank is '12'": {"num_of_experts_per_rank": "12"},
         "pass one-byte data": {"use_fp8": True},
         "has no scaling_factor": {"hidden": data},
         "scaling_factor has shape [40, 24]": {"hidden": data, "scaling_factor": batch.probs},
@@ -313,6 +315,7 @@ def bad_calls(batch, rows, handle):
     }
     combines = {
         "the handle is a NoneType": {"handle": None},
+        "a tuple that dispatch_with_permute did not make": {"handle": (rows, handle)},
         "hidden has shape [1, 256]": {"hidden": rows[:1]},
         "probs has shape [40, 24]": {"probs": batch.probs},
         "pad_multiple is 8 but": {"pad_multiple": 8},
@@ -372,6 +375,21 @@ def test_indices_to_map_skips_ids_that_name_no_expert():
         indices_to_map(ids, weights, 5, 3)
     with raises("invalid_argument", -1, "topk_weights has shape [4, 1]"):
         indices_to_map(ids, weights[:, :1], 4, 3)
+    for text, arguments in (
+        ("topk_idx has dtype torch.float32", (weights, ids, 4, 3)),
+        ("topk_idx is a list", (ids.tolist(), None, 4, 3)),
+        ("topk_weights is a float", (ids, 1.0, 4, 3)),
+        ("num_of_experts is None", (ids, None, 4, None)),
+        ("num_of_experts is -1", (ids, None, 4, -1)),
+    ):
+        with raises("invalid_argument", -1, text):
+            indices_to_map(*arguments)
+
+
+@on_ranks(2)
+def test_the_constructor_names_a_size_that_is_no_number(rank):
+    with raises("invalid_argument", rank.index, "max_num_of_tokens_per_rank is None"):
+        deep_ep.HybridEPBuffer(rank.group, HIDDEN, None, 2)
 
 
 def test_what_megatron_probes_for_is_there():
