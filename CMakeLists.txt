@@ -26,8 +26,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 if(SHUTTLE_CUDA)
   if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for A100, H100 and B200; PTX for whatever comes after.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+    # Machine code for A100, H100, B200 and RTX Blackwell; PTX for whatever comes after.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100 120-real)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
