@@ -79,7 +79,7 @@ class Bootstrap {
  private:
   // The record's size and its first member never change, so that any two releases can tell each
   // other apart. Raise the version whenever ranks' messages or shared layouts change.
-  static constexpr std::uint64_t kVersion = 0x53'48'54'4c'00'00'00'06;  // "SHTL", then the number.
+  static constexpr std::uint64_t kVersion = 0x53'48'54'4c'00'00'00'07;  // "SHTL", then the number.
   static constexpr std::size_t kBodyBytes = 496;
   // No stray bit makes a result pass for the text of an error.
   static constexpr std::int32_t kFailed = 0x46'41'49'4c;

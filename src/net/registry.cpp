@@ -24,7 +24,6 @@ constexpr std::array kProviders{
         .network = Network::kNvshmem,
         .suits = gpu_can_drive_nic,
 #ifdef SHUTTLE_PORT_NVSHMEM
-        .check = nvshmem::check,
         .open = nvshmem::open,
         .describe = nvshmem::describe,
         .kernel_image = shuttle_kernels_nvshmem,
@@ -60,11 +59,8 @@ constexpr auto kNetworkNames = [] {
   return names;
 }();
 
-/// Ranks may have different builds, so all take this step, and all fail if one lacks the port.
-void expect_built(const PortProvider& provider, const Bootstrap& bootstrap) {
-  bootstrap.run([&] {
-    if (provider.not_built != nullptr) throw std::runtime_error(provider.not_built);
-  });
+std::string obstacle(const PortProvider& provider, const StartupFailure& failure) {
+  return concat("not ", provider.title, ": rank ", failure.culprit(), ": ", failure.what());
 }
 
 }  // namespace
@@ -73,27 +69,45 @@ std::span<const PortProvider> port_providers() { return kProviders; }
 
 std::span<const std::string_view> network_names() { return kNetworkNames; }
 
-PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request) {
+std::string start_default_port(const Bootstrap& bootstrap, const PortRequest& request,
+                               const StartPort& start, std::span<const PortProvider> providers) {
+  PortRequest with_deadlines = request;
+  with_deadlines.needs_deadlines = true;
   std::string obstacles;
-  const PortProvider* provider = kProviders.data();
+  const PortProvider* last_resort = nullptr;
+  const PortProvider* provider = providers.data();
   for (; provider->suits != nullptr; ++provider) {
     const auto suited = bootstrap.gather([&] { return provider->suits(request) ? 1 : 0; });
     if (!std::ranges::all_of(suited, std::identity())) continue;
     try {
-      expect_built(*provider, bootstrap);
-      if (provider->check != nullptr) provider->check(bootstrap, request);
-      break;
+      start(*provider, with_deadlines);
+      return obstacles;
+    } catch (const PortHung&) {
+      throw;
     } catch (const StartupFailure& failure) {
-      obstacles += concat(obstacles.empty() ? "not " : "; not ", provider->title, ": rank ",
-                          failure.culprit(), ": ", failure.what());
+      obstacles += concat(obstacles.empty() ? "" : "; ", obstacle(*provider, failure));
+      if (last_resort == nullptr && dynamic_cast<const NoDeadlines*>(&failure) != nullptr)
+        last_resort = provider;
     }
   }
-  return {provider, obstacles};
+  try {
+    start(*provider, request);
+    return obstacles;
+  } catch (const StartupFailure& failure) {
+    if (obstacles.empty()) throw;
+    if (last_resort == nullptr)
+      throw StartupFailure(failure.culprit(), concat(failure.what(), " (", obstacles, ")"));
+    start(*last_resort, request);
+    return concat("a wait for a dead peer has no deadline; ", obstacle(*provider, failure));
+  }
 }
 
 Port open_port(const PortProvider& provider, const Bootstrap& bootstrap,
                const PortRequest& request) {
-  expect_built(provider, bootstrap);
+  // Ranks may have different builds, so all take this step, and all fail if one lacks the port.
+  bootstrap.run([&] {
+    if (provider.not_built != nullptr) throw std::runtime_error(provider.not_built);
+  });
   return provider.open(bootstrap, request);
 }
 

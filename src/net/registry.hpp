@@ -1,6 +1,7 @@
 // The list of ports. Start-up, SHUTTLE_NETWORK, Python's `network=` and `doctor` all read it.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,9 +22,6 @@ struct PortProvider {
 
   /// The obstacle of a port that this build lacks, as "problem; remedy". What follows is then null.
   const char* not_built = nullptr;
-  /// Collective, and optional. Throws the StartupFailure that `open` would, as far as that can be
-  /// known without changing anything.
-  void (*check)(const Bootstrap&, const PortRequest&) = nullptr;
   Port (*open)(const Bootstrap&, const PortRequest&) = nullptr;
   /// Needed with a `network`. Throws a Failure if the host lacks the port's library.
   PortReport (*describe)(bool for_gpus) = nullptr;
@@ -36,13 +34,15 @@ std::span<const PortProvider> port_providers();
 /// Indexed by `Network`. Each views a null-terminated literal.
 std::span<const std::string_view> network_names();
 
-struct PortChoice {
-  const PortProvider* provider;
-  std::string fallback_reason;  // The obstacles of the preferred ports that suited every rank.
-};
+/// Collective. Opens a port and checks its connections, or throws a StartupFailure on every rank.
+using StartPort = std::function<void(const PortProvider&, const PortRequest&)>;
 
-/// Collective. The first port that suits every rank and has no obstacle on any, or the fallback.
-PortChoice choose_port(const Bootstrap& bootstrap, const PortRequest& request);
+/// Collective. Starts the first port that suits every rank, starts, and has deadlines, or else the
+/// fallback. If that fails, one that lacks only deadlines is better than none. Returns the
+/// obstacles of the ports that were passed over.
+std::string start_default_port(const Bootstrap& bootstrap, const PortRequest& request,
+                               const StartPort& start,
+                               std::span<const PortProvider> providers = port_providers());
 /// Collective. Throws the same StartupFailure on every rank.
 Port open_port(const PortProvider& provider, const Bootstrap& bootstrap,
                const PortRequest& request);

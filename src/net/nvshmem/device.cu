@@ -63,8 +63,10 @@ __device__ void put_in_slices(const NvshmemPut& t) {
 
 }  // namespace
 
-__device__ void put(const PortView& port, const Put& request) {
-  const NvshmemPut t(port.state<DeviceState>(), request);
+__device__ bool put(const PortView& port, const Put& request) {
+  const auto& state = port.state<DeviceState>();
+  const NvshmemPut t(state, request);
+  if (!state.queue_pairs.has_room(t.pe)) return false;
   if (request.fenced) nvshmem_fence();
   if (t.bytes == 0) {
     apply_signal(t);
@@ -73,11 +75,14 @@ __device__ void put(const PortView& port, const Put& request) {
   } else {
     nvshmem_putmem_signal_nbi(t.to, t.from, t.bytes, t.signal, t.amount, NVSHMEM_SIGNAL_ADD, t.pe);
   }
+  return true;
 }
 
-__device__ void put_by_warp(const PortView& port, const Put& request) {
-  const NvshmemPut t(port.state<DeviceState>(), request);
+__device__ bool put_by_warp(const PortView& port, const Put& request) {
+  const auto& state = port.state<DeviceState>();
+  const NvshmemPut t(state, request);
   __syncwarp();
+  if (__all_sync(~0U, state.queue_pairs.has_room(t.pe) ? 1 : 0) == 0) return false;
   if (t.bytes == 0 || nvshmem_ptr(t.to, t.pe) != nullptr) {
     put_in_slices(t);
     __syncwarp();
@@ -89,9 +94,29 @@ __device__ void put_by_warp(const PortView& port, const Put& request) {
     nvshmemx_putmem_signal_nbi_warp(t.to, t.from, t.bytes, t.signal, t.amount, NVSHMEM_SIGNAL_ADD,
                                     t.pe);
   }
+  return true;
 }
 
-__device__ void flush(const PortView& /*port*/) { nvshmem_quiet(); }
+__device__ bool has_room(const PortView& port, int peer) {
+  const auto& state = port.state<DeviceState>();
+  return state.queue_pairs.has_room(peer / state.ranks_per_pe);
+}
+
+__device__ FlushProgress flush(const PortView& port, FlushProgress progress) {
+  const auto& state = port.state<DeviceState>();
+  if (state.queue_pairs.count == 0) {
+    nvshmem_quiet();  // With no NIC, this is only a fence.
+    return {};
+  }
+  progress = state.queue_pairs.advance(progress);
+  if (progress.peer >= 0) {
+    progress.peer = progress.peer * state.ranks_per_pe + state.rail;
+  } else {
+    // Copies to mapped memory are plain stores. And no reuse of a put's bytes may pass the polls.
+    full_fence();
+  }
+  return progress;
+}
 
 }  // namespace shuttle::protocol::gpu_port
 #endif

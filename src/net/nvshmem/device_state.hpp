@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "net/nvshmem/queue_pair.hpp"
 #include "protocol/base/atomics.hpp"
 
 namespace shuttle::transport::nvshmem {
@@ -11,6 +12,8 @@ struct DeviceState {
   std::byte* rdma_buffer;  // Symmetric addresses.
   protocol::Signal* signals;
   int ranks_per_pe;  // A peer's PE is its rank divided by this.
+  int rail;          // And the remainder is this, for every peer.
+  QueuePairs queue_pairs;
 };
 
 }  // namespace shuttle::transport::nvshmem

@@ -17,6 +17,8 @@ namespace {
 
 constexpr const char* kGranularity = "NVSHMEM_CUMEM_GRANULARITY";
 constexpr const char* kHandleType = "NVSHMEM_CUMEM_HANDLE_TYPE";
+constexpr const char* kSocketFamily = "NVSHMEM_BOOTSTRAP_UID_SOCK_FAMILY";
+constexpr const char* kGidFamily = "NVSHMEM_IB_ADDR_FAMILY";
 constexpr std::size_t kMinGranule = std::size_t{2} << 20U;
 constexpr std::size_t kMaxGranule = std::size_t{2} << 30U;
 
@@ -32,6 +34,13 @@ double parse_size(const std::string& text) {
   const std::size_t unit =
       std::string_view("KMGT").find(std::toupper(static_cast<unsigned char>(*suffix)));
   return unit == std::string_view::npos ? 0 : std::ldexp(number, 10 * static_cast<int>(unit + 1));
+}
+
+/// A signalled put takes two entries, and puts wait while a queue is half full. The largest depth
+/// lets a combine of 128 tokens return eight rows each to one peer without waiting. A larger group
+/// has more queues to keep in memory, and sends less through each.
+int queue_depth(int pes) {
+  return static_cast<int>(std::clamp(std::bit_floor((1U << 19U) / pes), 1024U, 4096U));
 }
 
 void forbid(bool found, const char* name, const char* harm) {
@@ -108,12 +117,23 @@ Settings::Settings(const Plan& plan) {
   suggest(kHandleType, plan.fabric ? "FABRIC" : "FILE_DESCRIPTOR");
   if (!plan.fabric) suggest("NVSHMEM_DISABLE_MNNVL", "1");
 
-  if (plan.one_host) suggest("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo");
+  if (plan.one_host) {
+    suggest("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo");
+  } else {
+    follow_nccl("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "NCCL_SOCKET_IFNAME");
+    follow_nccl(kSocketFamily, "NCCL_SOCKET_FAMILY");
+    if (plan.ipv6_hosts) suggest(kSocketFamily, "AF_INET6");
+  }
   if (!plan.rdma) {
     suggest("NVSHMEM_REMOTE_TRANSPORT", "none");
     return;
   }
   suggest("NVSHMEM_IB_ENABLE_IBGDA", "1");
+  suggest("NVSHMEM_QP_DEPTH", concat(queue_depth(plan.pes())));
+  follow_nccl("NVSHMEM_IB_GID_INDEX", "NCCL_IB_GID_INDEX");
+  follow_nccl("NVSHMEM_IB_TRAFFIC_CLASS", "NCCL_IB_TC");
+  follow_nccl(kGidFamily, "NCCL_IB_ADDR_FAMILY");
+  if (plan.ipv6_gids) suggest(kGidFamily, "AF_INET6");
   if (!plan.nic.empty()) {
     suggest("NVSHMEM_ENABLE_NIC_PE_MAPPING", "1");
     suggest("NVSHMEM_HCA_LIST", plan.nic);
@@ -126,6 +146,11 @@ Settings::Settings(const Plan& plan) {
 
 Settings::~Settings() {
   for (const char* name : set_) ::unsetenv(name);
+}
+
+void Settings::follow_nccl(const char* name, const char* nccl_name) {
+  const std::string value = variable(nccl_name).value_or("");
+  if (!value.empty() && !value.starts_with('-')) suggest(name, value);
 }
 
 void Settings::suggest(const char* name, const std::string& value) {

@@ -31,6 +31,8 @@ class Settings {
 
  private:
   void suggest(const char* name, const std::string& value);
+  /// Passes on one of NCCL's variables. A negative number is NCCL's way to leave one unset.
+  void follow_nccl(const char* name, const char* nccl_name);
 
   std::vector<const char*> set_;
 };

@@ -11,9 +11,9 @@ namespace shuttle::transport::nvshmem {
 namespace {
 
 std::string how_to_install() {
-  return concat("install nvidia-nvshmem-cu", CUDART_VERSION / 1000, " ",
-                NVSHMEM_VENDOR_MAJOR_VERSION, ".", NVSHMEM_VENDOR_MINOR_VERSION,
-                " or later, point NVSHMEM_HOME at its folder (site-packages/nvidia/nvshmem)");
+  return concat("install nvidia-nvshmem-cu", CUDART_VERSION / 1000,
+                "==", NVSHMEM_VENDOR_MAJOR_VERSION, ".", NVSHMEM_VENDOR_MINOR_VERSION,
+                ".*, point NVSHMEM_HOME at its folder (site-packages/nvidia/nvshmem)");
 }
 
 /// Where to look, in order. The library finds its plug-ins beside itself.
@@ -43,34 +43,40 @@ void* open_library() {
 }
 
 template <typename Function>
-void look_up(void* handle, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(::dlsym(handle, name));
+void look_up(void* address, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(address);
   if (function == nullptr) throw refusal(concat("NVSHMEM lacks ", name), how_to_install());
 }
 
-Library load() {
-  void* handle = open_library();
+}  // namespace
+
+Library library_of(const std::function<void*(const char* name)>& symbol) {
   Library loaded{};
-#define SHUTTLE_LOOK_UP(name) look_up(handle, #name, loaded.name);
-  SHUTTLE_NVSHMEM_FUNCTIONS(SHUTTLE_LOOK_UP)
-#undef SHUTTLE_LOOK_UP
+#define SHUTTLE_LOOK_UP(name) look_up(symbol(#name), #name, loaded.name);
+  // The version comes first, since it is why other functions would be missing.
+  SHUTTLE_LOOK_UP(nvshmemx_vendor_get_version_info)
   int major = 0;
   int minor = 0;
   int patch = 0;
   loaded.nvshmemx_vendor_get_version_info(&major, &minor, &patch);
   loaded.version = concat(major, ".", minor, ".", patch);
-  if (major != NVSHMEM_VENDOR_MAJOR_VERSION || minor < NVSHMEM_VENDOR_MINOR_VERSION) {
-    throw refusal(concat("NVSHMEM ", loaded.version, " cannot run kernels that were built with ",
-                         NVSHMEM_VENDOR_STRING),
-                  how_to_install());
+  if (major != NVSHMEM_VENDOR_MAJOR_VERSION || minor != NVSHMEM_VENDOR_MINOR_VERSION) {
+    throw refusal(concat("this process has NVSHMEM ", loaded.version,
+                         ", and Shuttle's kernels run only with ", NVSHMEM_VENDOR_MAJOR_VERSION,
+                         ".", NVSHMEM_VENDOR_MINOR_VERSION, ", which they were built with"),
+                  "build Shuttle again beside this PyTorch (pip install --no-cache-dir "
+                  "--force-reinstall --no-deps), load the NVSHMEM that it was built with");
   }
+  SHUTTLE_NVSHMEM_FUNCTIONS(SHUTTLE_LOOK_UP)
+#undef SHUTTLE_LOOK_UP
   return loaded;
 }
 
-}  // namespace
-
 const Library& library() {
-  static const Library kLoaded = load();
+  static const Library kLoaded = [] {
+    void* const handle = open_library();
+    return library_of([&](const char* name) { return ::dlsym(handle, name); });
+  }();
   return kLoaded;
 }
 

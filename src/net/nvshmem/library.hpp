@@ -3,6 +3,7 @@
 
 #include <nvshmem_host.h>
 
+#include <functional>
 #include <string>
 
 #include "common/failure.hpp"
@@ -28,7 +29,10 @@ struct Library {
   std::string version;  // Such as "3.4.5".
 };
 
-/// Throws a Failure if there is none that suits the kernels.
+/// Throws a Failure unless it is of the kernels' minor release. NVSHMEM promises more, but 3.5
+/// transposed the table of queue pairs that the kernels of 3.4 read.
+Library library_of(const std::function<void*(const char* name)>& symbol);
+/// The process's own. Throws a Failure if there is none that suits the kernels.
 const Library& library();
 
 /// A reason why NVSHMEM cannot serve. The other port always remains as a remedy.

@@ -11,6 +11,7 @@
 #include "memory/cuda_driver.hpp"
 #include "net/nics.hpp"
 #include "net/nvshmem/environment.hpp"
+#include "net/nvshmem/ip_family.hpp"
 #include "net/nvshmem/library.hpp"
 #include "net/nvshmem/mtu.hpp"
 
@@ -28,8 +29,10 @@ struct Member {
   int signals;
   bool fabric;
   bool rdma;
+  bool ipv6_gids;
+  bool ipv6_host;
 
-  [[nodiscard]] bool valid() const { return are_flags(fabric, rdma); }
+  [[nodiscard]] bool valid() const { return are_flags(fabric, rdma, ipv6_gids, ipv6_host); }
 };
 
 /// FNV-1a, which unlike std::hash is the same in every build.
@@ -84,6 +87,11 @@ std::vector<Nic> candidate_nics(const PortRequest& request) {
                   "name one that ibstat lists");
   }
   return {*named};
+}
+
+/// InfiniBand's GIDs look like IPv6 addresses too.
+bool is_roce_over_ipv6(const Nic& nic) {
+  return nic.kind == Nic::Kind::kRoce && gids_are_ipv6_only(nic.name);
 }
 
 void check_packets(const std::vector<Nic>& nics) {
@@ -181,10 +189,14 @@ Plan make_plan(const Bootstrap& bootstrap, const PortRequest& request) {
                   request.rdma_bytes,
                   request.signals,
                   request.allow_fabric && memory.has_fabric(),
-                  plan.rdma};
+                  plan.rdma,
+                  plan.rdma && std::ranges::all_of(nics, is_roce_over_ipv6),
+                  host_is_ipv6_only()};
   });
   plan.one_host = std::ranges::count(members, members[0].host, &Member::host) == plan.ranks;
   plan.fabric = std::ranges::all_of(members, &Member::fabric);
+  plan.ipv6_gids = std::ranges::any_of(members, &Member::ipv6_gids);
+  plan.ipv6_hosts = std::ranges::any_of(members, &Member::ipv6_host);
   std::set<DeviceId> devices;
   for (const Member& member : members) {
     if (!devices.insert(member.device).second) plan.shared_gpu = true;

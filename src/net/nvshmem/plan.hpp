@@ -27,6 +27,8 @@ struct Plan {
   std::string nic;  // Empty if there is none, or if the user's variables choose it.
   std::optional<int> service_level;
   bool in_order;
+  bool ipv6_gids;   // Whether some rank's RoCE NIC has only IPv6 addresses.
+  bool ipv6_hosts;  // Whether some rank's host has only those.
 
   [[nodiscard]] int pes() const { return ranks / ranks_per_pe; }
 };

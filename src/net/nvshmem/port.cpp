@@ -19,13 +19,15 @@ void check_peers_unmapped(const PortRequest& request, const DeviceState& state) 
 
 }  // namespace
 
-void check(const Bootstrap& bootstrap, const PortRequest& request) {
-  const Session session(bootstrap, request);
-}
-
 Port open(const Bootstrap& bootstrap, const PortRequest& request) {
   Session session(bootstrap, request);
+  if (request.needs_deadlines && request.masks) {
+    throw NoDeadlines(0,
+                      "masks need fences, and NVSHMEM's wait for a dead peer with no deadline; "
+                      "set SHUTTLE_NETWORK to choose a network yourself");
+  }
   session.join();
+  if (request.needs_deadlines) session.expect_deadlines();
 
   // Its end has nothing to wait for: the memory and the connections stay with the process.
   // NVSHMEM's own wait for them would never end if a peer were gone.
@@ -43,7 +45,11 @@ Port open(const Bootstrap& bootstrap, const PortRequest& request) {
     port.signals.push_back(reinterpret_cast<protocol::Signal*>(start));
     port.rdma_buffers.push_back(start + signal_bytes);
   }
-  const DeviceState state{port.rdma_buffers[own], port.signals[own], session.plan().ranks_per_pe};
+  // With masks a call must outlast a dead peer's queue. NVSHMEM's waits end when its retries do.
+  const int ranks_per_pe = session.plan().ranks_per_pe;
+  const DeviceState state{port.rdma_buffers[own], port.signals[own], ranks_per_pe,
+                          request.topology.rank % ranks_per_pe,
+                          request.masks ? QueuePairs{} : session.queue_pairs()};
   port.view = protocol::PortView::gpu_initiated(state);
   port.bytes = slab.bytes;
   port.description = session.describe();

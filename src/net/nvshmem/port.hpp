@@ -8,7 +8,6 @@ extern "C" unsigned long long shuttle_kernels_nvshmem[];
 
 namespace shuttle::transport::nvshmem {
 
-void check(const Bootstrap& bootstrap, const PortRequest& request);
 Port open(const Bootstrap& bootstrap, const PortRequest& request);
 PortReport describe(bool for_gpus);
 

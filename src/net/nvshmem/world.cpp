@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <future>
 #include <list>
 #include <optional>
-#include <thread>
 
 #include "memory/cuda_driver.hpp"
 #include "memory/peer_mapping.hpp"
 #include "net/nvshmem/environment.hpp"
+#include "net/nvshmem/ibgda.hpp"
 #include "net/nvshmem/library.hpp"
+#include "net/nvshmem/step.hpp"
 
 namespace shuttle::transport::nvshmem {
 
@@ -24,6 +24,7 @@ struct Session::World {
   std::mutex mutex;
   std::optional<Plan> plan;  // That it runs by.
   bool ibgda = false;
+  QueuePairs queue_pairs;
   bool broken = false;    // A collective step failed, so the PEs may be anywhere in it.
   std::list<Slab> slabs;  // The same on every rank of the group.
 };
@@ -42,16 +43,31 @@ void expect(bool succeeded, const char* action) {
 
 bool running() { return library().nvshmemx_init_status() != NVSHMEM_STATUS_NOT_INITIALIZED; }
 
-/// Where IBGDA fails to start, NVSHMEM goes on with a host proxy. Only its kernels' state says so.
-bool uses_ibgda(CUlibrary kernels) {
-  constexpr const char* kAction = "read NVSHMEM's state";
-  CUdeviceptr address = 0;
-  require(driver().cuLibraryGetGlobal(&address, nullptr, kernels, "nvshmemi_device_state_d"),
+DeviceReader reader_of(CUlibrary kernels) {
+  static constexpr const char* kAction = "read NVSHMEM's state";
+  return {[kernels](const char* name) {
+            CUdeviceptr address = 0;
+            require(driver().cuLibraryGetGlobal(&address, nullptr, kernels, name), kAction);
+            return std::bit_cast<void*>(address);
+          },
+          [](void* to, const void* from, std::size_t bytes) {
+            require(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), kAction);
+          }};
+}
+
+/// The table lasts as long as NVSHMEM does, until the process ends.
+QueuePairs copy_to_device(const std::vector<QueuePair>& found, const Plan& plan) {
+  constexpr const char* kAction = "list NVSHMEM's queue pairs on the GPU";
+  if (found.empty()) return {};
+  const std::size_t bytes = found.size() * sizeof(QueuePair);
+  void* table = nullptr;
+  require(cudaMalloc(&table, bytes), kAction);
+  require(cudaMemcpyAsync(table, found.data(), bytes, cudaMemcpyHostToDevice, cudaStreamPerThread),
           kAction);
-  nvshmemi_device_host_state_t state{};
-  require(cudaMemcpy(&state, std::bit_cast<void*>(address), sizeof(state), cudaMemcpyDeviceToHost),
-          kAction);
-  return state.ibgda_is_initialized;
+  require(cudaStreamSynchronize(cudaStreamPerThread), kAction);
+  const auto count = static_cast<int>(found.size());
+  return {static_cast<QueuePair*>(table), count,
+          static_cast<std::int16_t>(count / (plan.pes() - 1)), static_cast<std::int16_t>(plan.pe)};
 }
 
 }  // namespace
@@ -125,7 +141,10 @@ void Session::join() {
                api.nvshmemx_init_status() >= NVSHMEM_STATUS_IS_INITIALIZED,
            "start");
     expect(api.nvshmemx_culibrary_init(kernels) == 0, "prepare Shuttle's kernels");
-    world.ibgda = uses_ibgda(kernels);
+    const DeviceReader device = reader_of(kernels);
+    world.ibgda = uses_ibgda(device);
+    if (!world.ibgda) return;
+    world.queue_pairs = copy_to_device(find_queue_pairs(device, plan.pe, plan.pes()), plan);
   };
   // Where PEs share a GPU, NVSHMEM questions MPS's control daemon, and may make a shared-memory
   // file of a fixed name. Neither is safe for several at once, so the rails take turns.
@@ -138,6 +157,19 @@ void Session::join() {
   Plan started = plan_;
   started.in_order = !switched_on(kRelaxedOrdering, true);
   world_.plan = started;
+}
+
+QueuePairs Session::queue_pairs() const { return world_.queue_pairs; }
+
+void Session::expect_deadlines() const {
+  const auto can_poll =
+      bootstrap_.gather([&] { return !plan_.rdma || world_.queue_pairs.count > 0 ? 1 : 0; });
+  const auto cannot = std::ranges::find(can_poll, 0);
+  if (cannot == can_poll.end()) return;
+  throw NoDeadlines(static_cast<int>(cannot - can_poll.begin()),
+                    concat("IBGDA did not start with reliable connections, and without them a "
+                           "wait for a dead peer has no deadline; ",
+                           kAskWhy));
 }
 
 const Slab& Session::take(std::size_t bytes, const std::shared_ptr<void>& user) {
@@ -184,30 +216,15 @@ Slab& Session::allocate(std::size_t bytes) {
   return slab;
 }
 
-/// Runs one of NVSHMEM's collective steps on every rank. They wait for a lost peer without a
-/// deadline, so `work` gets a thread that can be left behind, and may refer only to the world.
+/// Runs one of NVSHMEM's collective steps on every rank. `work` may refer only to the world.
 void Session::together(const char* action, std::function<void()> work) {
   world_.broken = true;
-  bootstrap_.run([&] {
-    std::packaged_task<void()> task([ordinal = plan_.ordinal, work = std::move(work)] {
-      require(cudaSetDevice(ordinal), "open the GPU");
-      work();
-    });
-    std::future<void> outcome = task.get_future();
-    std::thread thread(std::move(task));
-    const auto limit =
-        std::clamp<std::chrono::nanoseconds>(request_.timeout, kMinStepTimeout, kMaxStepTimeout);
-    if (outcome.wait_for(limit) == std::future_status::timeout) {
-      thread.detach();
-      throw refusal(concat("NVSHMEM did not ", action, " within ",
-                           std::chrono::duration_cast<std::chrono::seconds>(limit).count(), " s"),
-                    "look for a rank's error with NVSHMEM_DEBUG=INFO, check "
-                    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME, set SHUTTLE_TOPOLOGY=rails if only rails "
-                    "connect");
-    }
-    thread.join();
-    outcome.get();
-  });
+  run_step(bootstrap_, action,
+           std::clamp<std::chrono::nanoseconds>(request_.timeout, kMinStepTimeout, kMaxStepTimeout),
+           [ordinal = plan_.ordinal, work = std::move(work)] {
+             require(cudaSetDevice(ordinal), "open the GPU");
+             work();
+           });
   world_.broken = false;
 }
 

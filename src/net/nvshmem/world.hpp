@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "net/nvshmem/plan.hpp"
+#include "net/nvshmem/queue_pair.hpp"
 
 namespace shuttle::transport::nvshmem {
 
@@ -25,8 +26,8 @@ struct Slab {
   std::weak_ptr<void> user;
 };
 
-/// One start-up's exclusive use of the world. The constructor, `join` and `take` are collective,
-/// and throw the same StartupFailure on every rank.
+/// One start-up's exclusive use of the world. The constructor, `join`, `expect_deadlines` and
+/// `take` are collective, and throw the same StartupFailure on every rank.
 class Session {
  public:
   /// Changes nothing, and throws if the world is taken by someone who cannot share it.
@@ -34,11 +35,14 @@ class Session {
 
   /// Starts NVSHMEM for this group, unless it already runs.
   void join();
+  /// Throws NoDeadlines if some rank's kernels cannot poll its NIC's queues.
+  void expect_deadlines() const;
   /// A slab whose first `bytes` are zeros. It is `user`'s until that ends, which must be after
   /// its last kernel.
   const Slab& take(std::size_t bytes, const std::shared_ptr<void>& user);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] QueuePairs queue_pairs() const;
   [[nodiscard]] std::string describe() const;
 
  private:

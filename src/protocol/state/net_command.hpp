@@ -141,17 +141,27 @@ class PortView {
   bool signals_in_host_memory = false;
 
  private:
-  alignas(void*) std::array<std::byte, 24> state_{};
+  alignas(void*) std::array<std::byte, 40> state_{};
+};
+
+/// How far a GPU-initiated port has got with a flush. Only `peer` means anything to the caller.
+struct FlushProgress {
+  int peer = -1;  // One that has yet to take a put. Negative before the first poll, and at the end.
+  int queue = 0;
+  std::uint64_t requests = 0;
 };
 
 #ifdef __CUDACC__
 /// A GPU-initiated port defines these. Each is linked with the kernels into an image of its own.
+/// They leave the waiting to their callers, which have deadlines.
 namespace gpu_port {
-__device__ void put(const PortView& port, const Put& request);
-/// The whole warp calls it with the same request, which is never fenced.
-__device__ void put_by_warp(const PortView& port, const Put& request);
-/// Returns once all of the rank's puts so far have landed.
-__device__ void flush(const PortView& port);
+/// False, with nothing done, if the peer's queue has no room.
+__device__ bool put(const PortView& port, const Put& request);
+/// The whole warp calls it with the same request, which is never fenced, and gets the same answer.
+__device__ bool put_by_warp(const PortView& port, const Put& request);
+__device__ bool has_room(const PortView& port, int peer);
+/// One poll for the rank's puts before the first such poll to land. It takes the last one's result.
+__device__ FlushProgress flush(const PortView& port, FlushProgress progress);
 }  // namespace gpu_port
 #endif
 

@@ -107,11 +107,32 @@ struct ProxyPort {
 };
 
 #if defined(__CUDA_ARCH__) && defined(SHUTTLE_GPU_PORTS)
+/// Waits for room in the queue to a peer. The NICs make that without the peer's process, and they
+/// empty the queue to a dead peer once their retries run out. After a failure the wait is short,
+/// but leaves time for the abort message to reach the peers that live.
+template <Variant V>
+SHUTTLE_COLD bool await_queue(const Context<V>& context, int peer) {
+  constexpr std::uint64_t kNanosAfterFailure = 100'000'000;
+  State& state = context.state();
+  LocalDeadline deadline;
+  for (std::uint64_t polls = 0; !gpu_port::has_room(context.network().port, peer);
+       back_off(++polls)) {
+    if (deadline.passed(context) ||
+        (deadline.waited_ns() > kNanosAfterFailure && state.failed.read() != 0)) {
+      state.network.stuck.write(1);
+    }
+    if (state.network.stuck.read() != 0) return false;
+  }
+  return true;
+}
+
 /// Issues puts itself, through the port that is linked into this image.
 template <Variant V>
 struct GpuPort {
   [[nodiscard]] SHUTTLE_HD bool put(const Put& request) const {
-    gpu_port::put(context->network().port, request);
+    while (!gpu_port::put(context->network().port, request)) {
+      if (!await_queue(*context, request.peer)) return false;
+    }
     return true;
   }
 
@@ -121,15 +142,20 @@ struct GpuPort {
     for (const int i : range(count)) {
       const Put request = put_at(i);
       if (is_leader(warp)) context->state().network.bytes.add(request.bytes);
-      gpu_port::put_by_warp(context->network().port, request);
+      while (!gpu_port::put_by_warp(context->network().port, request)) {
+        if (!warp.all(!is_leader(warp) || await_queue(*context, request.peer))) return false;
+      }
     }
     return true;
   }
 
   template <typename KeepWaiting>
-  [[nodiscard]] SHUTTLE_HD bool flush(KeepWaiting /*keep_waiting*/) const {
-    gpu_port::flush(context->network().port);
-    return true;
+  [[nodiscard]] SHUTTLE_HD bool flush(KeepWaiting keep_waiting) const {
+    for (FlushProgress progress;;) {
+      progress = gpu_port::flush(context->network().port, progress);
+      if (progress.peer < 0) return true;
+      if (!keep_waiting(progress.peer)) return false;
+    }
   }
 
   const Context<V>* context;

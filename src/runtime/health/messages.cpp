@@ -31,7 +31,7 @@ const char* pick(Enum value, const std::array<const char*, kCount>& names) {
 const char* awaited(Phase phase) {
   return pick(phase, std::array{"to enter the call", "to send its rows", "to take this rank's rows",
                                 "to finish the call", "to take this rank's writes from the network",
-                                "to run its proxy thread"});
+                                "to run its proxy thread, or its NIC"});
 }
 
 const char* name_of(Field field) {

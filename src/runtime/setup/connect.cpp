@@ -119,7 +119,8 @@ class Connector {
                         .nic = {},
                         .service_level = settings.network.service_level,
                         .timeout = settings.timeout,
-                        .gpu = nullptr};
+                        .gpu = nullptr,
+                        .masks = settings.masks};
     bootstrap_.run([&] {
       request.nic = nic_for(options_.network, made_.context.local_rank());
       request.gpu = made_.executor->gpu_interface();
@@ -129,14 +130,24 @@ class Connector {
 
   void open_port(const protocol::RdmaLayout& rdma_layout) {
     const PortRequest request = request_port(rdma_layout);
-    const int asked = made_.settings.port;
-    const transport::PortChoice choice =
-        asked == kDefaultPort ? transport::choose_port(bootstrap_, request)
-                              : transport::PortChoice{&transport::port_providers()[asked], ""};
-    bootstrap_.run([&] { made_.executor->span_nodes(choice.provider->kernel_image); });
-    const transport::Port port = transport::open_port(*choice.provider, bootstrap_, request);
+    const auto start = [&](const transport::PortProvider& provider, const PortRequest& exact) {
+      start_port(provider, exact, rdma_layout);
+    };
+    if (made_.settings.port == kDefaultPort) {
+      made_.fallback_reason = transport::start_default_port(bootstrap_, request, start);
+    } else {
+      start(transport::port_providers()[made_.settings.port], request);
+    }
+    if (bootstrap_.rank() == 0)
+      log(made_.port + (made_.fallback_reason.empty() ? "" : "; ") + made_.fallback_reason);
+  }
+
+  /// If it fails, another port can be started in its place.
+  void start_port(const transport::PortProvider& provider, const PortRequest& request,
+                  const protocol::RdmaLayout& rdma_layout) {
+    bootstrap_.run([&] { made_.executor->span_nodes(provider.kernel_image); });
+    const transport::Port port = transport::open_port(provider, bootstrap_, request);
     resources_->port = port.owner;
-    made_.reserved_bytes += port.bytes;
 
     protocol::NetworkView& view = made_.context.network_view;
     view = {.layout = rdma_layout,
@@ -148,9 +159,7 @@ class Connector {
     if (!port.view.has_proxy)
       bootstrap_.run([&] { check_connections(made_.context, *made_.executor); });
     made_.port = port.description;
-    made_.fallback_reason = choice.fallback_reason;
-    if (bootstrap_.rank() == 0)
-      log(made_.port + (made_.fallback_reason.empty() ? "" : "; ") + made_.fallback_reason);
+    made_.reserved_bytes += port.bytes;
   }
 
   void log(const std::string& way) const {

@@ -3,6 +3,7 @@ add_executable(libfabric_tests)
 shuttle_compile_together(libfabric_tests net
   memory/gpu_share_test.cpp
   net/nics_test.cpp
+  net/nvshmem/queue_pair_test.cpp
   net/proxy_test.cpp
   net/registry_test.cpp
   net/stuck_proxy_test.cpp)
@@ -16,6 +17,11 @@ if(SHUTTLE_HAS_LIBFABRIC)
     net/libfabric/strict_test.cpp
     net/libfabric/tcp_test.cpp)
   target_include_directories(libfabric_tests SYSTEM PRIVATE ${SHUTTLE_LIBFABRIC_HEADERS})
+endif()
+if(SHUTTLE_CUDA AND SHUTTLE_NVSHMEM_HEADERS)
+  shuttle_compile_together(libfabric_tests net net/nvshmem/startup_test.cpp)
+  target_include_directories(libfabric_tests SYSTEM PRIVATE ${SHUTTLE_NVSHMEM_HEADERS}
+    ${PROJECT_SOURCE_DIR}/src/net/nvshmem/rdma_core ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 target_compile_options(libfabric_tests PRIVATE -O0)
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "net/libfabric/refusal.hpp"
 
@@ -34,14 +35,66 @@ TEST_F(Registry, EveryPortCanBeOpenedAndDescribedOrSaysWhyNot) {
 }
 
 TEST_F(Registry, ARankOnTheCpuGetsLibfabricWithoutAWarning) {
-  const transport::PortChoice choice = choose_port(bootstrap, {});
-  EXPECT_EQ(choice.provider->network, Network::kLibfabric);
-  EXPECT_EQ(choice.fallback_reason, "");
+  std::optional<Network> started;
+  const auto start = [&](const PortProvider& provider, const auto&) { started = provider.network; };
+  EXPECT_EQ(start_default_port(bootstrap, {}, start), "");
+  EXPECT_EQ(started, Network::kLibfabric);
 }
 
 TEST_F(Registry, APortThatWasNotBuiltFailsStartUpWithItsReason) {
   const PortProvider missing{.name = "x", .title = "X", .not_built = "it lacks X; install it"};
   EXPECT_TRUE(refuses([&] { open_port(missing, bootstrap, {}); }, {"it lacks X; install it"}));
+}
+
+/// A port that suits every rank, and the fallback.
+class DefaultPort : public Registry {
+ protected:
+  enum class Start : std::uint8_t { kWorks, kFails, kLacksDeadlines, kHangs };
+
+  std::string start(Start preferred, Start fallback) {
+    const std::array providers{
+        PortProvider{.name = "a", .title = "A", .suits = [](const auto&) { return true; }},
+        PortProvider{.name = "b", .title = "B"}};
+    const auto start_one = [&](const PortProvider& provider, const transport::PortRequest& asked) {
+      tried += provider.name;
+      const Start how = &provider == providers.data() ? preferred : fallback;
+      if (how == Start::kFails) throw transport::StartupFailure(0, concat(provider.name, " broke"));
+      if (how == Start::kHangs) throw transport::PortHung(0, "it hung");
+      if (how == Start::kLacksDeadlines && asked.needs_deadlines)
+        throw transport::NoDeadlines(0, "it cannot poll");
+    };
+    return start_default_port(bootstrap, {}, start_one, providers);
+  }
+
+  std::string tried;
+};
+
+TEST_F(DefaultPort, IsThePreferredOneIfThatStarts) {
+  EXPECT_EQ(start(Start::kWorks, Start::kWorks), "");
+  EXPECT_EQ(tried, "a");
+}
+
+TEST_F(DefaultPort, IsTheFallbackAfterAFailedStartAndSaysWhy) {
+  EXPECT_EQ(start(Start::kFails, Start::kWorks), "not A: rank 0: a broke");
+  EXPECT_EQ(tried, "ab");
+}
+
+TEST_F(DefaultPort, GivesBothReasonsIfBothFail) {
+  EXPECT_TRUE(refuses([&] { start(Start::kFails, Start::kFails); }, {"a broke", "b broke"}));
+  EXPECT_EQ(tried, "ab");
+}
+
+TEST_F(DefaultPort, IsOneWithoutDeadlinesOnlyIfNoOtherStarts) {
+  EXPECT_EQ(start(Start::kLacksDeadlines, Start::kWorks), "not A: rank 0: it cannot poll");
+  EXPECT_EQ(std::exchange(tried, ""), "ab");
+  EXPECT_EQ(start(Start::kLacksDeadlines, Start::kFails),
+            "a wait for a dead peer has no deadline; not B: rank 0: b broke");
+  EXPECT_EQ(tried, "aba");
+}
+
+TEST_F(DefaultPort, IsNoneAfterAStartThatNeverEnded) {
+  EXPECT_TRUE(refuses([&] { start(Start::kHangs, Start::kWorks); }, {"it hung"}));
+  EXPECT_EQ(tried, "a");
 }
 
 }  // namespace
