@@ -67,7 +67,7 @@ Rows take_rows(Framework& framework, const LowLatencyDispatchRequest& request) {
   const protocol::Format& format = protocol::format_of(request.quantization);
   const bool quantised = request.scales != nullptr && format.group > 0;
   const TensorRef x = take(framework, "x", request.x, {kAnySize, kAnySize},
-                           request.scales != nullptr ? kAnyDType : kSumDTypes);
+                           format.group > 0 || request.scales != nullptr ? kAnyDType : kSumDTypes);
   expect(quantised || request.scales == nullptr,
          "there are scales but no format that has them;"
          " name the format of x");
@@ -76,6 +76,11 @@ Rows take_rows(Framework& framework, const LowLatencyDispatchRequest& request) {
                                 .type = x.type(),
                                 .quantization = format.id,
                                 .global_scale = take_global_scale(framework, request.global_scale)};
+  if (format.group > 0 && !quantised && x.dtype != DType::kBFloat16) {
+    throw BadArgument(concat("x has dtype ", framework.dtype_name(x.dtype, x.object),
+                             "; pass bfloat16 for ", format.words,
+                             ", or with quantised rows their scales"));
+  }
   if (quantised) {
     if (x.item_bytes != 1) {
       throw BadArgument(concat("x has scales, and dtype ", framework.dtype_name(x.dtype, x.object),

@@ -98,11 +98,11 @@ protocol::throughput::ScaleSource scale_source(const Scales& scales, std::int64_
 }
 
 protocol::Encoding encoding_of(const DispatchInput& input) {
-  const protocol::Format& format =
-      checked_format(input.quantization, /*dispatches=*/true, input.type, input.hidden);
-  expect(format.id == Quantization::kNone || !input.scales,
+  expect(input.quantization == Quantization::kNone || !input.scales,
          "x is to be quantised but has scales already; pass one or the other");
-  return checked_encoding(format, input.global_scale);
+  return checked_encoding(
+      checked_format(input.quantization, /*dispatches=*/true, input.type, input.hidden),
+      input.global_scale);
 }
 
 /// Notes the terms of a payload on which ranks must agree.

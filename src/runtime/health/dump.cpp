@@ -139,8 +139,12 @@ std::string host_name() {
 std::optional<Error> failure_of(const Context& context) {
   protocol::HostStatus& host_status = *context.host_status;
   if (host_status.failed.reached(1)) {
-    const Error error = describe(context.rank, host_status.fault, host_status.reason);
     const auto counter = awaited_counter(host_status.gate);
+    protocol::Fault fault = host_status.fault;
+    // A peer that timed out first knew only that this rank was late.
+    if (counter && fault.cause == protocol::Cause::kTimeout && fault.culprit == context.rank)
+      fault.phase = protocol::Phase::kGate;
+    const Error error = describe(context.rank, fault, host_status.reason);
     return Error(error.code(), error.culprit(),
                  concat(error.what(), counter ? " This rank was waiting for " + *counter + "." : "",
                         last_calls(context)));

@@ -177,7 +177,7 @@ std::pair<ErrorCode, std::string> explain(int rank, const Fault& fault,
       }
       return {ErrorCode::kCapacity,
               concat("rank ", culprit, " has ", fault.expected, " rows to receive but room for ",
-                     fault.value, "; raise its max_rows (num_worst_tokens)")};
+                     fault.value, "; raise its max_rows (num_worst_tokens, num_permuted_tokens)")};
     case Cause::kRefused:
       return {ErrorCode::kInvalidArgument,
               concat("rank ", culprit, " refused its call: ", text_of(reason))};

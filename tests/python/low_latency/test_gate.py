@@ -145,6 +145,20 @@ def test_a_counter_that_misses_its_target_is_named_and_peers_name_its_rank(
         rank.gather()  # Or the peers could learn of it by this rank's leaving.
 
 
+@on_ranks(2)
+def test_the_counter_is_named_even_if_a_peer_times_out_first(rank):
+    batch = Returned(rank, (8, 8))
+    with connect_for(rank, 8, 256, **{"timeout": 1} if rank.index == 0 else {}) as end:
+        got = batch.dispatch(end)
+        gate = Gate(torch.full_like(got.counts, 1 - rank.index), 1)
+        texts = ("a counter of its gate", "counter 0") if rank.index == 1 else ()
+        end.settle()
+        rank.gather()
+        with fails(rank, end, "timeout", 1, *texts):
+            batch.combine(end, got.handle, gate=gate)
+        rank.gather()
+
+
 @on_ranks(3)
 def test_with_masks_peers_go_on_without_a_rank_whose_counter_never_comes(rank):
     batch = Returned(rank, (8, 8, 8), experts=9)
