@@ -33,7 +33,7 @@ using ChannelPairs = std::array<std::uint32_t, kLaneChannels / 2>;
 
 template <protocol::Codec C>
 __device__ float largest_in_group(const ChannelPairs& pairs) {
-  const auto larger = [](__nv_bfloat162 a, __nv_bfloat162 b) {
+  const auto larger = [](const __nv_bfloat162& a, const __nv_bfloat162& b) {
     return C::kSeesNan ? __hmax2_nan(a, b) : __hmax2(a, b);
   };
   const auto sizes = [&](int i) {
