@@ -1,6 +1,7 @@
 # make demo            build, then check and time dispatch and combine (on the GPU if there is one)
 # make test            linters, and all tests that need no GPU
 # make test-quick      one build without CUDA, and the tests that are soon over
+# make test-verbs      the network tests over verbs, in an emulated guest
 # make test-gpu        all tests that need a GPU
 # make test-gpu-quick  a few that between them run every kernel
 # make format          rewrite the sources in the project's style
@@ -20,7 +21,7 @@ SANITIZE_thread := thread
 SANITIZE_address := address,undefined
 
 .PHONY: demo build test test-quick test-gpu test-gpu-quick \
-        lint format test-cpp test-python test-build test-packages \
+        lint format test-cpp test-python test-verbs test-build test-packages \
         test-install lint-cpp lint-python timed-checks other-checks $(SANITIZERS:%=build-%)
 
 demo: build
@@ -71,6 +72,7 @@ test:
 timed-checks:
 	$(MAKE) $(BUILT) test-cpp
 	$(MAKE) $(BUILT) test-python
+	$(MAKE) $(BUILT) test-verbs
 
 other-checks:
 	chrt --idle 0 $(MAKE) $(BUILT) lint
@@ -100,6 +102,13 @@ test-cpp: test-build $(SANITIZERS:%=build-%)
 
 test-python: test-build
 	pytest -q
+
+VERBS_PACKAGES := qemu-system-x86 ibverbs-providers
+test-verbs: test-build
+	@(command -v qemu-system-x86_64 && test -e /etc/libibverbs.d/rxe.driver) >/dev/null \
+	  || (apt-get update -q && apt-get install -qqy --no-install-recommends $(VERBS_PACKAGES)) \
+	  || (echo 'The guest needs these packages: $(VERBS_PACKAGES).' >&2 && false)
+	tests/verbs/run build/main/tests/cpp/shuttle_tests build/verbs
 
 # With INSTALL_TESTS=--full, its builds are optimised, for every architecture, and share nothing.
 test-install: test-build

@@ -35,7 +35,10 @@ shuttle_compile_together(shuttle_tests low_latency
   api/low_latency/property_test.cpp
   api/low_latency/rounding_test.cpp
   api/low_latency/shapes_test.cpp)
-shuttle_compile_together(shuttle_tests nodes api/nodes/eager_test.cpp api/nodes/nodes_test.cpp)
+shuttle_compile_together(shuttle_tests nodes
+  api/nodes/eager_test.cpp
+  api/nodes/libfabric_test.cpp
+  api/nodes/nodes_test.cpp)
 foreach(target references test_support shuttle_tests)
   target_include_directories(${target} PRIVATE .)
   target_link_libraries(${target} PRIVATE shuttle::shuttle GTest::gtest Threads::Threads)

@@ -30,6 +30,7 @@ class RmaCarrier final : public Carrier {
   /// Takes every rank's contact, and keeps only the peers'.
   void meet(std::span<const Contact> contacts);
 
+  [[nodiscard]] bool needs_disconnects() const override { return true; }
   bool start(const protocol::Put& put, std::uint64_t id, bool more) override;
   void progress(Events& events) override;
 

@@ -1,1 +1,1 @@
-shuttle_compile_together(shuttle proxy pending_writes.cpp proxy.cpp)
+shuttle_compile_together(shuttle proxy disconnects.cpp pending_writes.cpp proxy.cpp)

@@ -23,6 +23,8 @@ class Carrier {
 
   virtual ~Carrier() = default;
 
+  /// Whether its proxies must tell each other when they close. It must then report their signals.
+  [[nodiscard]] virtual bool needs_disconnects() const { return false; }
   /// False if it cannot take the put yet, which may hold for one peer only, and for ever. `more`
   /// says that another `start` follows at once.
   virtual bool start(const protocol::Put& put, std::uint64_t id, bool more) = 0;

@@ -7,6 +7,7 @@
 #include "common/running_clock.hpp"
 #include "common/service_thread.hpp"
 #include "memory/host_memory.hpp"
+#include "net/proxy/disconnects.hpp"
 #include "net/proxy/pending_writes.hpp"
 #include "protocol/base/platform.hpp"
 
@@ -35,12 +36,15 @@ class Proxy {
         linger_(linger_for(request.timeout)),
         signal_values_(request.signals),
         pending_(request.topology.ranks),
+        disconnects_(SignalOp::of(kDisconnectSignal, rank_)),
         carrier_(std::move(parts.carrier)) {}
 
   /// Writes to every peer, which also opens the connections, and then starts the thread: the peers'
   /// own connect checks need it. Returns a peer that could not be reached, and why.
   std::optional<Carrier::Loss> start(Clock::duration limit) {
-    tell_peers(kConnectSignal);
+    for (const int peer : peers_)
+      pending_.add({peer, 0, 0, 0, SignalOp::of(kConnectSignal, rank_)}, taken_);
+    active_ = Clock::now();
     finish_writes(limit);
     std::optional<Carrier::Loss> missing = std::exchange(first_loss_, std::nullopt);
     while (const auto oldest = pending_.oldest()) {
@@ -63,14 +67,16 @@ class Proxy {
     }
     while (take_commands()) poll_once();
     finish_writes(linger_);
-    tell_peers(kDisconnectSignal);
-    finish_writes(1s);
+    if (!carrier_->needs_disconnects()) return;
+    for (const int peer : peers_) disconnect(peer);
+    while (!disconnects_.finished()) poll_once();
   }
 
-  void tell_peers(int signal) {
-    for (const int peer : peers_)
-      pending_.add({peer, 0, 0, 0, SignalOp::of(signal, rank_)}, taken_);
-    active_ = Clock::now();
+  /// Does nothing the second time, or if the peer is lost. After a failure even a healthy peer may
+  /// have been abandoned, so such a one still gets a moment to answer.
+  void disconnect(int peer) {
+    if (!pending_.drop(peer)) return;
+    disconnects_.begin(peer, fifo().abandoned[peer].read() != 0 ? 200ms : 1000ms);
   }
 
   /// Gives up once nothing has moved for that long.
@@ -85,6 +91,7 @@ class Proxy {
   void poll_once() {
     bool moved = take_commands();
     moved |= pending_.start(*carrier_);
+    moved |= disconnects_.advance(*carrier_);
     moved |= follow_carrier();
     moved |= skip_abandoned();
     if (!moved) return rest();
@@ -114,9 +121,12 @@ class Proxy {
     carrier_->progress(events_);
     if (rdma_buffers_on_gpu_ && !events_.signal_ops.empty()) gpu_->publish_nic_writes();
     for (const SignalOp signal_op : events_.signal_ops) apply_signal(signal_op);
-    for (const std::uint64_t id : events_.delivered) pending_.land(id);
+    for (const std::uint64_t id : events_.delivered) {
+      if (!disconnects_.land(id)) pending_.land(id);
+    }
     bool moved = !events_.delivered.empty() || !events_.signal_ops.empty();
     for (Carrier::Loss& loss : events_.losses) {
+      disconnects_.give_up(loss.peer);
       if (!pending_.drop(loss.peer)) continue;  // One that repeats must not keep a wait alive.
       moved = true;
       if (!first_loss_) first_loss_ = std::move(loss);
@@ -137,7 +147,8 @@ class Proxy {
                                              signal_op.amount());
     } else if (signal_op.index() == kDisconnectSignal &&
                std::ranges::count(peers_, signal_op.amount()) > 0) {
-      pending_.drop(signal_op.amount());
+      disconnect(signal_op.amount());
+      disconnects_.receive(signal_op.amount());
     }
   }
 
@@ -170,6 +181,7 @@ class Proxy {
   std::vector<std::uint64_t> signal_values_;  // What each signal holds.
   std::uint64_t taken_ = 0;
   PendingWrites pending_;
+  Disconnects disconnects_;
   Carrier::Events events_;
   std::optional<Carrier::Loss> first_loss_;
   Clock::time_point active_;

@@ -2,6 +2,7 @@
 #include "support/cluster.hpp"
 
 #include <array>
+#include <cstdlib>
 #include <string>
 
 #include "support/random.hpp"
@@ -12,6 +13,11 @@ std::vector<int> Cluster::each_rank(const std::vector<int>& pattern) const {
   std::vector<int> numbers(ranks());
   for (int rank = 0; rank < ranks(); ++rank) numbers[rank] = pattern[rank % pattern.size()];
   return numbers;
+}
+
+std::string test_provider() {
+  const char* named = std::getenv("SHUTTLE_TEST_PROVIDER");  // NOLINT(concurrency-mt-unsafe)
+  return named != nullptr ? named : "tcp";
 }
 
 std::ostream& operator<<(std::ostream& stream, const Cluster& cluster) {

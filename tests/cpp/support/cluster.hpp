@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <list>
 #include <ostream>
+#include <string>
 #include <vector>
 
 #include "shuttle/network.hpp"
@@ -37,6 +38,9 @@ struct Cluster {
   /// A number for each rank: those given, over and over.
   [[nodiscard]] std::vector<int> each_rank(const std::vector<int>& pattern) const;
 };
+
+/// libfabric's provider for `Link::kTcp`: tcp, unless SHUTTLE_TEST_PROVIDER names another.
+std::string test_provider();
 
 /// As a test's name.
 std::ostream& operator<<(std::ostream& stream, const Cluster& cluster);

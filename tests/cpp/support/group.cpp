@@ -45,6 +45,10 @@ void Rank::connect(const Options& options) {
   barrier();
 }
 
+void Rank::connect(int ranks, const AllGather& all_gather, const Options& options) {
+  communicators_.emplace_back(index_, ranks, all_gather, options);
+}
+
 std::byte* Rank::store(const Bytes& contents, Place place) {
   if (contents.empty()) return nullptr;
   memory_.push_back(place == Place::kHeap ? communicator().allocate(contents.size())
@@ -76,6 +80,12 @@ void run_unconnected(int ranks, const Body& body) {
       meeting.leave();
     });
   }
+}
+
+void run_alone(int index, const Body& body) {
+  Meeting meeting(1);
+  Rank rank(index, meeting);
+  EXPECT_NO_THROW(body(rank));
 }
 
 void run_ranks(int ranks, const Body& body, const Options& options) {

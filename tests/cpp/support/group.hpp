@@ -56,6 +56,8 @@ class Rank {
 
   /// Collective. The new communicator takes the place of any earlier one.
   void connect(const Options& options);
+  /// For a rank that runs alone.
+  void connect(int ranks, const AllGather& all_gather, const Options& options);
   /// Ends the communicators now, and not with the group.
   void disconnect() { communicators_.clear(); }
   [[nodiscard]] Communicator& communicator() { return communicators_.back(); }
@@ -83,6 +85,8 @@ using Body = std::function<void(Rank&)>;
 
 /// An exception that leaves `body` fails the test.
 void run_unconnected(int ranks, const Body& body);
+/// On this thread, for a rank whose peers are other processes. Its barriers wait for nobody.
+void run_alone(int index, const Body& body);
 void run_ranks(int ranks, const Body& body, const Options& options = test_options());
 
 struct ExpectedError {
