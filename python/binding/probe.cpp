@@ -67,11 +67,10 @@ nb::tuple probe_host() {
 
 nb::list nics(const std::string& sysfs) {
   using transport::Nic;
-  constexpr std::array kKinds{"InfiniBand", "RoCE", "EFA", "other"};  // By Nic::Kind.
   const std::vector<Nic> active = transport::rdma_nics(sysfs);
   nb::list found;
   for (const Nic& nic : transport::installed_rdma_nics(sysfs)) {
-    found.append(nb::make_tuple(text(nic.name), kKinds.at(static_cast<std::size_t>(nic.kind)),
+    found.append(nb::make_tuple(text(nic.name), transport::kind_name(nic.kind),
                                 std::ranges::count(active, nic.name, &Nic::name) > 0));
   }
   return found;

@@ -1,4 +1,5 @@
-target_sources(shuttle PRIVATE nics.cpp registry.cpp)
+target_sources(shuttle PRIVATE registry.cpp)
+shuttle_compile_together(shuttle nics ip.cpp nics.cpp)
 
 # Builds a port from its sources, and defines SHUTTLE_PORT_<NAME> for its entry in registry.cpp.
 function(shuttle_port name)

@@ -1,10 +1,16 @@
 #include "net/nics.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <cstdlib>
 #include <fstream>
 #include <optional>
 #include <utility>
+
+#include "common/file_descriptor.hpp"
 
 namespace shuttle::transport {
 namespace {
@@ -49,6 +55,22 @@ Nic::Kind kind_of(const fs::path& nic, const fs::path& port) {
   return Nic::Kind::kOther;
 }
 
+/// Such as "400 Gb/sec (4X NDR)".
+double rate_of(const fs::path& port) {
+  return std::strtod(first_line(port / "rate").c_str(), nullptr);
+}
+
+/// The numbers of uverbs3 and mlx5_3 need not go together. Where sysfs hides which device is the
+/// NIC's, only the network's library can tell.
+bool can_open(const fs::path& nic, const fs::path& sysfs) {
+  for (const fs::path& verbs : children(sysfs / "class/infiniband_verbs")) {
+    if (first_line(verbs / "ibdev") != nic.filename()) continue;
+    const fs::path device = sysfs.parent_path() / "dev/infiniband" / verbs.filename();
+    return static_cast<bool>(FileDescriptor(::open(device.c_str(), O_RDWR | O_CLOEXEC)));
+  }
+  return true;
+}
+
 /// Greater is nearer.
 std::pair<std::ptrdiff_t, bool> nearness(const fs::path& gpu, const fs::path& nic) {
   if (gpu.empty()) return {};
@@ -68,11 +90,17 @@ fs::path find_gpu(std::string address, const fs::path& sysfs) {
 
 }  // namespace
 
+const char* kind_name(Nic::Kind kind) {
+  constexpr std::array kNames{"InfiniBand", "EFA", "RoCE", "other"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
 std::vector<Nic> rdma_nics(const fs::path& sysfs) {
   std::vector<Nic> nics;
   for (const fs::path& nic : children(sysfs / "class/infiniband")) {
     if (const auto port = active_port(nic)) {
-      nics.push_back({nic.filename(), kind_of(nic, *port), resolved(nic / "device")});
+      nics.push_back({nic.filename(), kind_of(nic, *port), resolved(nic / "device"),
+                      port->filename(), rate_of(*port), can_open(nic, sysfs)});
     }
   }
   return nics;
@@ -85,6 +113,27 @@ std::vector<Nic> installed_rdma_nics(const fs::path& sysfs) {
       nics.push_back({nic.filename(), Nic::Kind::kOther, resolved(nic / "device")});
   }
   return nics;
+}
+
+std::vector<Nic> usable_nics(std::vector<Nic> nics, const NameFilter& filter) {
+  std::erase_if(nics, [&](const Nic& nic) {
+    return !nic.opens || (nic.kind != Nic::Kind::kEfa && !filter.admits(nic.name, nic.port));
+  });
+  return nics;
+}
+
+std::vector<Nic> fastest_nics(std::vector<Nic> nics) {
+  if (nics.empty()) return nics;
+  const auto order = [](const Nic& nic) { return std::pair(nic.kind, -nic.rate); };
+  const auto best = order(*std::ranges::min_element(nics, {}, order));
+  std::erase_if(nics, [&](const Nic& nic) { return order(nic) != best; });
+  return nics;
+}
+
+IpAddress gid_address(const Nic& nic, const std::string& index, const fs::path& sysfs) {
+  if (nic.kind != Nic::Kind::kRoce) return {};
+  return IpAddress::parse(
+      first_line(sysfs / "class/infiniband" / nic.name / "ports" / nic.port / "gids" / index));
 }
 
 Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int local_rank,

@@ -13,7 +13,8 @@ namespace shuttle::transport {
 namespace {
 
 bool gpu_can_drive_nic(const PortRequest& request) {
-  return request.gpu && !request.host_staging && std::ranges::any_of(rdma_nics(), &Nic::uses_verbs);
+  return request.gpu && !request.host_staging &&
+         std::ranges::any_of(usable_nics(rdma_nics()), &Nic::uses_verbs);
 }
 
 // A port's CMake file defines its macro, by calling shuttle_port().

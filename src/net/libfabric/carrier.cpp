@@ -18,9 +18,11 @@ std::size_t window_of(const fi_info& info, std::size_t peers) {
 }
 
 /// Where each peer has a connection of its own, a write to the next peer need not flush the last's.
-bool has_one_send_queue(const fi_info& info) {
+/// efa has one send queue, but up to libfabric 2.6 a write with FI_MORE that it has had to queue
+/// can miss its doorbell.
+bool takes_batches(const fi_info& info) {
   const std::string_view provider = info.fabric_attr->prov_name;
-  return provider != "tcp" && !provider.ends_with("ofi_rxm");
+  return provider != "tcp" && provider != "efa" && !provider.ends_with("ofi_rxm");
 }
 
 std::size_t receives_for(const fi_info& info) {
@@ -50,7 +52,7 @@ RmaCarrier::RmaCarrier(const Library& library, fi_info& info, const Plan& plan)
     : library_(library),
       plan_(plan),
       window_(window_of(info, plan.peers.size())),
-      batches_(has_one_send_queue(info)),
+      batches_(takes_batches(info)),
       requests_(window_ * plan.peers.size()),
       free_requests_(addresses_of(requests_)),
       receives_(receives_for(info)),

@@ -48,6 +48,8 @@ std::string nic_of(const fi_info& info) {
 void read_address(const fi_info& info, Offer& offer) {
   offer.addressing = Addressing::kNative;
   if (info.src_addr == nullptr) return;
+  if (info.addr_format == FI_SOCKADDR_IN || info.addr_format == FI_SOCKADDR_IN6)
+    offer.address = IpAddress::of(*static_cast<const sockaddr*>(info.src_addr));
   if (info.addr_format == FI_SOCKADDR_IN) {
     const in_addr& address = static_cast<const sockaddr_in*>(info.src_addr)->sin_addr;
     offer.addressing = Addressing::kIpv4;

@@ -71,12 +71,31 @@ Nic find_nic(const Site& site, const std::string& name) {
   return found != site.nics.end() ? *found : Nic{name, Nic::Kind::kOther, {}};
 }
 
-Candidates on_nearest_nic(const Candidates& candidates, const Site& site) {
-  const std::set<std::string> names = nic_names(candidates);
+[[noreturn]] void refuse_filter(const NameFilter& filter, const Candidates& candidates) {
+  throw Failure(concat(filter.setting(), " leaves none of the NICs that libfabric offers (",
+                       list_nics(candidates), ")"),
+                "correct it, or name a NIC in SHUTTLE_NIC");
+}
+
+/// libfabric offers only NICs that it could open.
+Candidates on_best_nic(const Candidates& candidates, const NameFilter& filter, const Site& site) {
   std::vector<Nic> nics;
-  nics.reserve(names.size());
-  for (const std::string& name : names) nics.push_back(find_nic(site, name));
+  for (const std::string& name : nic_names(candidates)) {
+    nics.push_back(find_nic(site, name));
+    nics.back().opens = true;
+  }
+  nics = fastest_nics(usable_nics(std::move(nics), filter));
+  if (nics.empty()) refuse_filter(filter, candidates);
   return on_nic(candidates, nearest_nic(nics, site.gpu, site.local_rank, site.sysfs).name);
+}
+
+/// verbs connects through RDMA CM, which takes the GID of the address that it is bound to.
+Candidates with_gid(const Candidates& candidates, const std::string& index, const Site& site) {
+  if (index.empty()) return candidates;
+  const IpAddress address = gid_address(find_nic(site, candidates[0]->nic), index, site.sysfs);
+  const Candidates bound =
+      those(candidates, [&](const Offer& offer) { return address && offer.address == address; });
+  return bound.empty() ? candidates : bound;
 }
 
 Candidates on_interface(const Candidates& candidates, const Preferences& preferences,
@@ -92,9 +111,12 @@ Candidates on_interface(const Candidates& candidates, const Preferences& prefere
     throw Failure("the group spans hosts or network namespaces, and this rank has only loopback",
                   "bring an interface up, and give it an IP address");
   }
+  const Candidates admitted =
+      those(outward, [&](const Offer& offer) { return preferences.interfaces.admits(offer.nic); });
+  if (admitted.empty()) refuse_filter(preferences.interfaces, outward);
   // The others are often bridges to containers, which no other host can reach.
-  const Candidates routed = on_nic(outward, site.default_interface);
-  return routed.empty() ? outward : routed;
+  const Candidates routed = on_nic(admitted, site.default_interface);
+  return routed.empty() ? admitted : routed;
 }
 
 [[noreturn]] void refuse_tcp(const Nic& nic, const Preferences& preferences) {
@@ -115,7 +137,7 @@ Candidates narrow(const Candidates& all, const Preferences& preferences, const S
     return on_named_nic(all, preferences.nic, "SHUTTLE_NIC", preferences);
 
   const Candidates rdma = those(all, [](const Offer& offer) { return offer.rdma(); });
-  if (!rdma.empty()) return on_nearest_nic(rdma, site);
+  if (!rdma.empty()) return on_best_nic(rdma, preferences.rdma_nics, site);
 
   const Candidates tcp =
       those(all, [](const Offer& offer) { return offer.family() == Family::kTcp; });
@@ -126,7 +148,7 @@ Candidates narrow(const Candidates& all, const Preferences& preferences, const S
       those(all, [](const Offer& offer) { return offer.family() == Family::kOther; });
   if (!other.empty()) {
     const bool over_ip = other[0]->addressing != Addressing::kNative;
-    return over_ip ? on_interface(other, preferences, site) : on_nearest_nic(other, site);
+    return over_ip ? on_interface(other, preferences, site) : on_best_nic(other, {}, site);
   }
   if (!site.nics.empty()) refuse_tcp(site.nics[0], preferences);
   throw Failure(
@@ -149,10 +171,9 @@ void check_memory(const Offer& offer, const Preferences& preferences, const Site
     throw Failure(concat("libfabric's ", offer.provider, " takes no GPU memory on ", offer.nic),
                   "install a libfabric built with CUDA and load nvidia-peermem" + staging);
   }
-  if (offer.family() == Family::kEfa && site.release < Release{1, 18}) {
-    throw Failure(
-        "before libfabric 1.18, efa may copy GPU memory by CUDA calls that wait for kernels",
-        "install a later libfabric" + staging);
+  if (offer.family() == Family::kEfa && site.release < Release{1, 20}) {
+    throw Failure("before libfabric 1.20, efa cannot register CUDA's virtual memory",
+                  "install a later libfabric" + staging);
   }
 }
 
@@ -209,12 +230,14 @@ Choice choose(const std::vector<Offer>& offers, const Preferences& preferences, 
     const bool expected = offer.family() != Family::kOther || asked_for(offer, preferences);
     if (expected && offer.addressing != Addressing::kLinkLocal) all.push_back(&offer);
   }
-  const Offer& offer = best_of(narrow(all, preferences, site));
+  const Offer& offer =
+      best_of(with_gid(narrow(all, preferences, site), preferences.gid_index, site));
   check_memory(offer, preferences, site);
   if (preferences.in_order) check_order(offer, site);
-  return {static_cast<std::size_t>(&offer - offers.data()),
-          preferences.service_level &&
-              needs_low_latency_class(offer, *preferences.service_level, site)};
+  return {
+      static_cast<std::size_t>(&offer - offers.data()),
+      preferences.service_level && needs_low_latency_class(offer, *preferences.service_level, site),
+      find_nic(site, offer.nic).kind};
 }
 
 }  // namespace shuttle::transport::libfabric

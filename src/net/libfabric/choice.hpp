@@ -19,6 +19,10 @@ struct Preferences {
   bool host_staging = false;
   bool in_order = false;
   std::optional<int> service_level{};
+  // NCCL's, which apply where none of the above names a NIC.
+  NameFilter rdma_nics{};
+  NameFilter interfaces{};
+  std::string gid_index{};
 };
 
 /// Where the rank finds itself.
@@ -35,6 +39,7 @@ struct Site {
 struct Choice {
   std::size_t offer;
   bool low_latency_class;
+  Nic::Kind kind;
 };
 
 /// Throws a Failure rather than choose something slower or weaker than the user can expect.

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "net/ip.hpp"
+
 namespace shuttle::transport::libfabric {
 
 enum class Family : std::uint8_t { kVerbs, kEfa, kTcp, kOther };
@@ -28,6 +30,7 @@ struct Offer {
   bool gpu_memory = false;
   bool ordered = false;  // Its writes are placed in order, which rules out relaxed ordering.
   std::size_t mtu = 0;   // The port's active one; 0 if it is not known.
+  IpAddress address{};
 
   /// Without the layers above it.
   [[nodiscard]] std::string_view core() const {

@@ -1,9 +1,7 @@
 #include "net/libfabric/port.hpp"
 
 #include <algorithm>
-#include <fstream>
 #include <optional>
-#include <sstream>
 
 #include "common/environment.hpp"
 #include "common/host_id.hpp"
@@ -15,24 +13,14 @@
 namespace shuttle::transport::libfabric {
 namespace {
 
-std::string default_interface() {
-  std::ifstream routes("/proc/thread-self/net/route");
-  for (std::string line; std::getline(routes, line);) {
-    std::string interface;
-    std::string destination;
-    std::istringstream(line) >> interface >> destination;
-    if (destination == "00000000") return interface;
-  }
-  return {};
-}
-
 /// What must be the same on every rank, in words.
 struct Summary : std::array<char, 128> {
   [[nodiscard]] bool valid() const { return back() == '\0'; }
 };
 
-Summary summary_of(const Offer& offer) {
+Summary summary_of(const Offer& offer, Nic::Kind kind) {
   std::string text = offer.provider;
+  if (offer.family() == Family::kVerbs) text += concat(" (", kind_name(kind), ")");
   if (offer.addressing == Addressing::kIpv4) text += " over IPv4";
   if (offer.addressing == Addressing::kIpv6) text += " over IPv6";
   if (offer.gpu_memory) text += " with GPU memory";
@@ -84,7 +72,10 @@ class Opener {
                                   .nic = request_.nic,
                                   .host_staging = request_.host_staging,
                                   .in_order = request_.in_order,
-                                  .service_level = request_.service_level};
+                                  .service_level = request_.service_level,
+                                  .rdma_nics = NameFilter::for_rdma_nics(),
+                                  .interfaces = NameFilter::for_interfaces(),
+                                  .gid_index = variable("NCCL_IB_GID_INDEX").value_or("")};
     const Site site{.release = {FI_MAJOR(library_.version), FI_MINOR(library_.version)},
                     .nics = installed_rdma_nics(),
                     .gpu = gpu != nullptr ? gpu->pci_address() : "",
@@ -106,7 +97,7 @@ class Opener {
     if (offer_.gpu_memory && preferences.in_order) gpu->expect_nic_writes_in_order();
     info_ = &catalogue.info(choice.offer);
     if (choice.low_latency_class) info_->tx_attr->tclass = FI_TC_LOW_LATENCY;
-    return summary_of(offer_);
+    return summary_of(offer_, choice.kind);
   }
 
   void check_nodes(const std::vector<HostId>& hosts) const {
@@ -126,7 +117,7 @@ class Opener {
           rank,
           concat("libfabric gives it ", chosen[rank].data(), ", and rank 0 ", chosen[0].data(),
                  "; install the same libfabric on every host, and give all ranks the same "
-                 "FI_PROVIDER and the same kind of NIC (SHUTTLE_NIC)"));
+                 "FI_PROVIDER and the same kind of NIC (SHUTTLE_NIC or NCCL_IB_HCA)"));
     }
   }
 

@@ -27,6 +27,7 @@ struct Member {
   std::size_t granule;
   std::size_t rdma_bytes;
   int signals;
+  Nic::Kind link;  // kOther if it is not known.
   bool fabric;
   bool rdma;
   bool ipv6_gids;
@@ -78,6 +79,7 @@ std::vector<Nic> candidate_nics(const PortRequest& request) {
         "unset either SHUTTLE_NIC, or NVSHMEM_HCA_LIST and its kin");
   }
   if (request.nic.empty()) {
+    nics = fastest_nics(usable_nics(std::move(nics)));
     if (nics.empty()) return {};
     return {nearest_nic(nics, request.gpu->pci_address(), request.topology.local_rank())};
   }
@@ -124,8 +126,14 @@ void check_members(const std::vector<Member>& members, bool one_host) {
     }
     if (!member.rdma && !one_host) {
       blame(rank,
-            refusal("it has no active InfiniBand or RoCE NIC, which NVSHMEM needs between hosts",
-                    "check its NICs with ibstat"));
+            refusal("it has no usable InfiniBand or RoCE NIC, which NVSHMEM needs between hosts",
+                    "check ibstat, /dev/infiniband and NCCL_IB_HCA"));
+    }
+    if (member.link != members[0].link &&
+        std::max(member.link, members[0].link) < Nic::Kind::kOther) {
+      blame(rank, refusal(concat("its NIC is ", kind_name(member.link), ", and rank 0's ",
+                                 kind_name(members[0].link)),
+                          "name NICs of one network in SHUTTLE_NIC or NCCL_IB_HCA"));
     }
     if (member.rdma_bytes != members[0].rdma_bytes || member.signals != members[0].signals) {
       blame(rank, Failure("it asks for another amount of network memory than rank 0",
@@ -188,6 +196,7 @@ Plan make_plan(const Bootstrap& bootstrap, const PortRequest& request) {
                   plan.granule,
                   request.rdma_bytes,
                   request.signals,
+                  nics.size() == 1 ? nics[0].kind : Nic::Kind::kOther,
                   request.allow_fabric && memory.has_fabric(),
                   plan.rdma,
                   plan.rdma && std::ranges::all_of(nics, is_roce_over_ipv6),

@@ -1,8 +1,6 @@
 // The heartbeat's sockets: finding a route to each host, asking, and answering.
 #include "runtime/health/heartbeat.hpp"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/socket.h>
@@ -45,30 +43,22 @@ struct OpenSockets {
   }
 };
 
-FileDescriptor udp_socket() {
-  return FileDescriptor(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+FileDescriptor udp_socket(int family) {
+  FileDescriptor socket(::socket(family, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int only = 0;
+  if (family == AF_INET6)
+    ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &only, sizeof(only));
+  return socket;
 }
 
-struct SocketAddress : sockaddr_in {
-  SocketAddress(in_addr_t address = 0, in_port_t port = 0)  // NOLINT(google-explicit-constructor)
-      : sockaddr_in{AF_INET, port, {address}, {}} {}
+struct SocketAddress : sockaddr_storage {
   sockaddr* generic() { return reinterpret_cast<sockaddr*>(this); }
-};
-
-/// In the kernel's order, in which the management network usually comes first.
-void list_addresses(std::span<in_addr_t> addresses) {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) return;
-  auto next = addresses.begin();
-  for (const ifaddrs* one = first; one != nullptr && next != addresses.end(); one = one->ifa_next) {
-    if (one->ifa_addr == nullptr || one->ifa_addr->sa_family != AF_INET ||
-        (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) {
-      continue;
-    }
-    *next++ = reinterpret_cast<const sockaddr_in*>(one->ifa_addr)->sin_addr.s_addr;
+  [[nodiscard]] socklen_t size() const {
+    return ss_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
   }
-  ::freeifaddrs(first);
-}
+  /// Both families have it at the same offset.
+  in_port_t port() { return reinterpret_cast<sockaddr_in*>(this)->sin_port; }
+};
 
 }  // namespace
 
@@ -76,7 +66,7 @@ Heartbeat::Heartbeat(const Bootstrap& bootstrap) : rank_(bootstrap.rank()) {
   const auto ids = bootstrap.gather(HostId::here);
   for (const HostId& id : ids) {
     hosts_.push_back(static_cast<int>(std::ranges::find(ids, id) - ids.begin()));
-    routes_[hosts_.back()] = id == ids[rank_] ? htonl(INADDR_LOOPBACK) : 0;
+    routes_[hosts_.back()] = id == ids[rank_] ? IpAddress::loopback() : IpAddress{};
   }
   contacts_ = bootstrap.gather([&] { return open_socket(/*loopback=*/!spans_hosts()); });
   find_routes();
@@ -97,14 +87,25 @@ Heartbeat::~Heartbeat() {
 /// Calls work without a heartbeat, so a host that forbids the socket is no error.
 Heartbeat::Contact Heartbeat::open_socket(bool loopback) {
   Contact contact{{random_word(), random_word()}, 0, {}, ::getpid(), namespace_id("pid")};
-  socket_ = udp_socket();
-  SocketAddress address(htonl(loopback ? INADDR_LOOPBACK : INADDR_ANY));
-  socklen_t size = sizeof(address);
-  if (::bind(socket_.get(), address.generic(), size) == 0 &&
-      ::getsockname(socket_.get(), address.generic(), &size) == 0) {
-    contact.port = address.sin_port;
+  const auto bind_to = [&](int family, const IpAddress& own) {
+    family_ = family;
+    socket_ = udp_socket(family);
+    SocketAddress address{own.for_socket(family, 0)};
+    socklen_t size = address.size();
+    if (::bind(socket_.get(), address.generic(), size) == 0 &&
+        ::getsockname(socket_.get(), address.generic(), &size) == 0) {
+      contact.port = address.port();
+    }
+  };
+  if (loopback) {
+    bind_to(AF_INET, IpAddress::loopback());
+    return contact;
   }
-  if (!loopback) list_addresses(contact.addresses);
+  bind_to(AF_INET6, {});
+  if (contact.port == 0) bind_to(AF_INET, {});  // The kernel may lack IPv6.
+  const std::vector<IpAddress> addresses = transport::outward_addresses();
+  std::copy_n(addresses.begin(), std::min(addresses.size(), contact.addresses.size()),
+              contact.addresses.begin());
   return contact;
 }
 
@@ -112,7 +113,7 @@ Heartbeat::Contact Heartbeat::open_socket(bool loopback) {
 /// that has answered: a firewall refuses too, and so does this host for an address that both have,
 /// such as a bridge's.
 void Heartbeat::find_routes() {
-  const auto lost = [](const auto& route) { return route.second == 0; };
+  const auto lost = [](const auto& route) { return !route.second; };
   const auto end = Clock::now() + 3s;
   const auto local_rank = rank_ - hosts_[rank_];  // Spreads the questions over a host's ranks.
   for (int attempt = 0; std::ranges::any_of(routes_, lost) && Clock::now() < end; ++attempt) {
@@ -121,8 +122,8 @@ void Heartbeat::find_routes() {
           host + local_rank < std::ssize(hosts_) && hosts_[host + local_rank] == host;
       const int peer = has_twin ? host + local_rank : host;
       const auto& addresses = contacts_[peer].addresses;
-      const auto count = std::ranges::find(addresses, 0) - addresses.begin();
-      if (route == 0 && count > 0)
+      const auto count = std::ranges::find(addresses, IpAddress{}) - addresses.begin();
+      if (!route && count > 0)
         send(socket_.get(), peer, addresses[attempt % count], Kind::kQuestion);
     }
     serve({}, 20ms);
@@ -130,7 +131,7 @@ void Heartbeat::find_routes() {
 }
 
 bool Heartbeat::reaches(int peer) const {
-  return contacts_[rank_].port != 0 && contacts_[peer].port != 0 && routes_.at(hosts_[peer]) != 0;
+  return contacts_[rank_].port != 0 && contacts_[peer].port != 0 && routes_.at(hosts_[peer]);
 }
 
 /// A descriptor for a process is readable once that has ended, even if nobody has reaped it.
@@ -146,30 +147,31 @@ bool Heartbeat::has_exited(int peer) const {
   return ::poll(&exit, 1, 0) > 0;
 }
 
-void Heartbeat::send(int socket, int peer, in_addr_t address, Kind kind,
+void Heartbeat::send(int socket, int peer, const IpAddress& address, Kind kind,
                      const Status& status) const {
   const Message message{contacts_[0].password, kind, static_cast<std::int16_t>(rank_),
                         static_cast<std::int16_t>(peer), status};
-  SocketAddress to(address, contacts_[peer].port);
+  SocketAddress to{address.for_socket(family_, contacts_[peer].port)};
+  if (to.ss_family == AF_UNSPEC) return;
   // What cannot be sent is as good as lost on the way.
-  std::ignore = ::sendto(socket, &message, sizeof(message), MSG_NOSIGNAL, to.generic(), sizeof(to));
+  std::ignore = ::sendto(socket, &message, sizeof(message), MSG_NOSIGNAL, to.generic(), to.size());
 }
 
 void Heartbeat::ask(int peer, bool probe) {
   constexpr std::size_t kMaxProbes = 16;
   if (!reaches(peer)) return;
-  const in_addr_t address = routes_[hosts_[peer]];
+  const IpAddress address = routes_[hosts_[peer]];
   if (probe && !probes_.contains(peer)) {
     if (probes_.size() == kMaxProbes) probes_.erase(std::next(probes_.begin(), peer % kMaxProbes));
-    FileDescriptor socket = udp_socket();  // Only a connected one gets ECONNREFUSED.
-    SocketAddress to(address, contacts_[peer].port);
-    if (::connect(socket.get(), to.generic(), sizeof(to)) == 0) probes_[peer] = std::move(socket);
+    FileDescriptor socket = udp_socket(family_);  // Only a connected one gets ECONNREFUSED.
+    SocketAddress to{address.for_socket(family_, contacts_[peer].port)};
+    if (::connect(socket.get(), to.generic(), to.size()) == 0) probes_[peer] = std::move(socket);
   }
   const auto found = probes_.find(peer);
   send((found == probes_.end() ? socket_ : found->second).get(), peer, address, Kind::kQuestion);
 }
 
-void Heartbeat::wake() const { send(socket_.get(), rank_, htonl(INADDR_LOOPBACK), Kind::kWake); }
+void Heartbeat::wake() const { send(socket_.get(), rank_, IpAddress::loopback(), Kind::kWake); }
 
 std::vector<Heartbeat::Reply> Heartbeat::serve(const Status& status,
                                                std::chrono::milliseconds duration) {
@@ -195,7 +197,7 @@ bool Heartbeat::receive(const Status& status, std::vector<Reply>& replies) {
   constexpr int kMaxAtOnce = 256;  // A flood must not keep the caller from its other duties.
   for (int i = 0; i < kMaxAtOnce; ++i) {
     Message message{};
-    SocketAddress source;
+    SocketAddress source{};
     socklen_t size = sizeof(source);
     const ssize_t got =
         ::recvfrom(socket_.get(), &message, sizeof(message), MSG_TRUNC, source.generic(), &size);
@@ -204,14 +206,14 @@ bool Heartbeat::receive(const Status& status, std::vector<Reply>& replies) {
         message.to != rank_ || message.from < 0 || message.from >= std::ssize(contacts_)) {
       continue;
     }
-    const in_addr_t address = source.sin_addr.s_addr;
+    const IpAddress address = IpAddress::of(*source.generic());
     if (message.kind == Kind::kWake) return false;
     if (message.kind == Kind::kQuestion) {
       send(socket_.get(), message.from, address, Kind::kAnswer, status);
       continue;
     }
-    in_addr_t& route = routes_[hosts_[message.from]];
-    if (route == 0 && std::ranges::count(contacts_[message.from].addresses, address) > 0)
+    IpAddress& route = routes_[hosts_[message.from]];
+    if (!route && std::ranges::count(contacts_[message.from].addresses, address) > 0)
       route = address;
     probes_.erase(message.from);
     replies.push_back({message.from, message.kind == Kind::kClose ? std::nullopt

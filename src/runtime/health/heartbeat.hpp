@@ -1,6 +1,6 @@
 // Lets a rank's host ask another's for its status, out of band and whatever the state of its GPU,
-// as NCCL's RAS does. Each rank has one UDP socket, on loopback if all share a host. Nothing is
-// sent while no rank waits long.
+// as NCCL's RAS does. Each rank has one UDP socket, on loopback if all share a host, and otherwise
+// for both IPv4 and IPv6. Nothing is sent while no rank waits long.
 //
 // A socket closes with its process, and the kernel then refuses what is sent to it. That tells a
 // rank that has ended from one that is stopped or cut off, which stays silent. Another socket may
@@ -19,6 +19,7 @@
 
 #include "bootstrap/bootstrap.hpp"
 #include "common/file_descriptor.hpp"
+#include "net/ip.hpp"
 
 namespace shuttle::runtime {
 
@@ -49,11 +50,12 @@ class Heartbeat {
   void wake() const;
 
  private:
+  using IpAddress = transport::IpAddress;
   using Password = std::array<std::uint64_t, 2>;
   struct Contact {
     Password password;  // That of rank 0 counts.
     in_port_t port;     // 0 if it has no socket.
-    std::array<in_addr_t, 16> addresses;
+    std::array<IpAddress, 24> addresses;
     pid_t process;
     std::uint64_t process_namespace;  // 0 if it is not known.
   };
@@ -70,15 +72,17 @@ class Heartbeat {
   Contact open_socket(bool loopback);
   void find_routes();
   [[nodiscard]] bool has_exited(int peer) const;
-  void send(int socket, int peer, in_addr_t address, Kind kind, const Status& status = {}) const;
+  void send(int socket, int peer, const IpAddress& address, Kind kind,
+            const Status& status = {}) const;
   /// Handles what has come, and returns false if that included a `wake`.
   bool receive(const Status& status, std::vector<Reply>& replies);
 
   int rank_;
+  int family_ = AF_INET;  // Of all its sockets. With AF_INET6 they reach IPv4 too.
   transport::FileDescriptor socket_;
   std::vector<Contact> contacts_;
   std::vector<int> hosts_;           // By rank: the first rank on its host.
-  std::map<int, in_addr_t> routes_;  // By host: an address that has answered, or 0.
+  std::map<int, IpAddress> routes_;  // By host: an address that has answered, if any.
   std::map<int, transport::FileDescriptor> probes_;
 };
 

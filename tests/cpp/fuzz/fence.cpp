@@ -32,6 +32,7 @@ int refuse() {
 decltype(::bind) real_bind asm("__real_bind");
 decltype(::bind) wrap_bind asm("__wrap_bind");
 int wrap_bind(int socket, const sockaddr* address, socklen_t size) noexcept {
+  if (address->sa_family == AF_INET6) return refuse();  // The heartbeat then takes IPv4.
   if (address->sa_family != AF_INET) return real_bind(socket, address, size);
   const sockaddr_in loopback{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
   return real_bind(socket, reinterpret_cast<const sockaddr*>(&loopback), sizeof(loopback));

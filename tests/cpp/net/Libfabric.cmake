@@ -3,6 +3,7 @@ add_executable(libfabric_tests)
 shuttle_compile_together(libfabric_tests net
   memory/gpu_share_test.cpp
   net/disconnects_test.cpp
+  net/ip_test.cpp
   net/nics_test.cpp
   net/nvshmem/queue_pair_test.cpp
   net/proxy_test.cpp

@@ -38,6 +38,45 @@ TEST(Nics, ActiveOnesAreListedByNameWithTheirKinds) {
   EXPECT_EQ(transport::installed_rdma_nics(sysfs.root()).back().name, "mlx5_2");
 }
 
+std::string names_of(const std::vector<Nic>& nics) {
+  std::string names;
+  for (const Nic& nic : nics) names += (names.empty() ? "" : " ") + nic.name;
+  return names;
+}
+
+TEST(Nics, OnlyThoseThatOpenAndThatNcclsListAdmitsAreUsable) {
+  const FakeSysfs sysfs;
+  sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:01.0", {.has_device = false});
+  sysfs.add_nic("mlx5_1", "pci0000:00/0000:00:02.0", {});
+  sysfs.add_nic("mlx5_10", "pci0000:00/0000:00:03.0", {});
+  sysfs.add_nic("mlx5_2", "pci0000:00/0000:00:04.0", {});
+  const std::vector<std::pair<const char*, const char*>> lists{{"", "mlx5_1 mlx5_10 mlx5_2"},
+                                                               {"^,", "mlx5_1 mlx5_10 mlx5_2"},
+                                                               {"mlx5_1", "mlx5_1 mlx5_10"},
+                                                               {"=mlx5_0,mlx5_1,", "mlx5_1"},
+                                                               {"^mlx5_1", "mlx5_2"},
+                                                               {"^=mlx5_1", "mlx5_10 mlx5_2"},
+                                                               {"=mlx5_1:2,mlx5_2:1:0", "mlx5_2"},
+                                                               {"=mlx5", ""}};
+  for (const auto& [list, names] : lists)
+    EXPECT_EQ(names_of(usable_nics(rdma_nics(sysfs.root()), {"LIST", list})), names) << list;
+
+  sysfs.add_nic("rdmap1", "pci0000:00/0000:00:05.0", {.driver = "efa"});
+  EXPECT_EQ(names_of(usable_nics(rdma_nics(sysfs.root()), {"LIST", "=mlx5"})), "rdmap1");
+}
+
+TEST(Nics, TheLinkLayerCountsBeforeTheRate) {
+  const FakeSysfs sysfs;
+  const auto fastest = [&] { return names_of(fastest_nics(rdma_nics(sysfs.root()))); };
+  EXPECT_EQ(fastest(), "");
+  sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:01.0", {.link_layer = "Ethernet"});
+  sysfs.add_nic("mlx5_1", "pci0000:00/0000:00:02.0", {.rate = "56 Gb/sec (4X FDR)"});
+  EXPECT_EQ(fastest(), "mlx5_1");
+  sysfs.add_nic("mlx5_2", "pci0000:00/0000:00:03.0", {.rate = "200 Gb/sec (4X HDR)"});
+  sysfs.add_nic("mlx5_3", "pci0000:00/0000:00:04.0", {.rate = "200 Gb/sec (2X NDR)"});
+  EXPECT_EQ(fastest(), "mlx5_2 mlx5_3");
+}
+
 TEST(Nics, OneOnTheGpusSwitchBeatsOneOnItsRootComplex) {
   const FakeSysfs sysfs;
   sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:02.0/0000:09:00.0", {});

@@ -193,6 +193,7 @@ def test_cap_ipc_lock_lifts_the_limit_on_locked_memory(tmp_path, survey_of, capa
             nics=[Nic("rdmap0", "EFA", True)], gpus=[GPU._replace(dma_buf=False)], peermem=False
         ),
         report(gpu=None, gpus=ABSENT, variables={"SHUTTLE_BACKEND": "cpu"}),
+        report(paths=MANY_PEERS),
         report(paths=MANY_PEERS, variables={"FI_UNIVERSE_SIZE": "300"}),
     ],
 )
@@ -223,7 +224,11 @@ def test_what_does_no_harm_is_no_finding(healthy):
         ),
         (report(paths=replace(IBGDA, port="(its host proxy, without IBGDA,")), "DEBUG=INFO", False),
         (report(paths=replace(IBGDA, port="staged through host memory")), "an RDMA NIC", False),
-        (report(paths=MANY_PEERS), "FI_UNIVERSE_SIZE=300", False),
+        (
+            report(paths=MANY_PEERS, variables={"FI_UNIVERSE_SIZE": "256"}),
+            "FI_UNIVERSE_SIZE=300",
+            False,
+        ),
         (report(locked_bytes=65536), "ulimit -l unlimited", False),
         (report(open_files=200), "ulimit -n to 260", False),
     ],

@@ -32,7 +32,7 @@ class NoNamespacesError(Exception):
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(ipv6_only=False):
     """Gives the names of their namespaces."""
     prefix = f"shuttle-test-{os.getpid()}-{secrets.token_hex(4)}"
     hosts = [f"{prefix}-{number}" for number in range(2)]
@@ -44,7 +44,7 @@ def two_hosts():
         for link in (CONTROL, *RAILS):
             _ip(f"-n {hosts[0]} link add {link} type veth peer name {link} netns {hosts[1]}")
             for number, host in enumerate(hosts):
-                _configure(host, number, link)
+                (_configure_ipv6 if ipv6_only else _configure)(host, number, link)
         yield hosts
 
 
@@ -78,6 +78,15 @@ def _configure(host, number, link):
     if link in RAILS:
         _ip(f"-n {host} route add unreachable default table {_table(link)}")
         _ip(f"-n {host} rule add from {mine} lookup {_table(link)}")
+
+
+def _configure_ipv6(host, number, link):
+    """Only the last link, which has the default route, leads to the other host."""
+    subnet = f"2001:db8:{(CONTROL, *RAILS).index(link)}:{0 if link == RAILS[-1] else number}"
+    _ip(f"-n {host} address add {subnet}::{number + 1}/64 dev {link} nodad")
+    _ip(f"-n {host} link set {link} up")
+    if link == RAILS[-1]:
+        _ip(f"-n {host} -6 route add default dev {link}")
 
 
 def _bring_up(host, number, link):

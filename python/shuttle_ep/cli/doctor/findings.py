@@ -14,7 +14,7 @@ from shuttle_ep.cli.doctor.paths import Paths, Refusal
 
 _MIN_LOCKED_BYTES = 1 << 30
 _FILES_BESIDES_PEERS = 256  # For Python, PyTorch and CUDA.
-_DEFAULT_UNIVERSE = 256
+_DEFAULT_UNIVERSE = 1024
 _FIRST_WITH_DMA_BUF = (1, 20)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from shuttle_ep import _native
 
-_PREFIXES = ("SHUTTLE_", "FI_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES")
+_PREFIXES = ("SHUTTLE_", "FI_", "NVSHMEM_", "NCCL_IB_", "NCCL_SOCKET_", "CUDA_VISIBLE_DEVICES")
 _SET_BY_THE_COMMAND = "SHUTTLE_TIMEOUT"
 _PEERMEM = (
     "sys/module/nvidia_peermem",

@@ -106,6 +106,52 @@ TEST_F(Choice, TheRdmaNicNearestTheGpuTakesItsMemory) {
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
 }
 
+TEST_F(Choice, AFrontEndNicLosesHoweverNearItIs) {
+  add_verbs();
+  site.nics[1].rate = 100;
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
+  site.nics[1].rate = 800;
+  site.nics[1].kind = Nic::Kind::kRoce;
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
+  EXPECT_EQ(choose(offers, preferences, site).kind, Nic::Kind::kInfiniBand);
+  preferences.rdma_nics = {"NCCL_IB_HCA", "^mlx5_0"};
+  EXPECT_EQ(choose(offers, preferences, site).kind, Nic::Kind::kRoce);
+}
+
+TEST_F(Choice, NcclsListOfNicsHoldsUnlessOneIsNamed) {
+  add_verbs();
+  preferences.rdma_nics = {"NCCL_IB_HCA", "=mlx5_0:1"};
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
+  preferences.rdma_nics = {"NCCL_IB_HCA", "ibp"};
+  EXPECT_TRUE(refused({"NCCL_IB_HCA=ibp leaves none", "mlx5_0, mlx5_1", "SHUTTLE_NIC"}));
+  preferences.nic = "mlx5_1";
+  EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_1");
+}
+
+TEST_F(Choice, NcclsListOfInterfacesHoldsUnlessOneIsNamed) {
+  preferences.interfaces = {"NCCL_SOCKET_IFNAME", "^docker"};
+  EXPECT_EQ(route(), "tcp eth0");
+  preferences.interfaces = {"NCCL_SOCKET_IFNAME", "=eth1"};
+  EXPECT_EQ(route(), "tcp eth1");
+  preferences.interfaces = {"NCCL_SOCKET_IFNAME", "bond"};
+  EXPECT_TRUE(refused({"NCCL_SOCKET_IFNAME=bond leaves none", "docker0, eth0, eth1"}));
+  preferences.tcp_interface = "eth1";
+  EXPECT_EQ(route(), "tcp eth1");
+}
+
+TEST_F(Choice, NcclsGidIndexPicksAmongTheAddressesOfARoceNic) {
+  sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:01.0", {.link_layer = "Ethernet"});
+  sysfs.add_gid("mlx5_0", "0", "fe80:0000:0000:0000:0000:0000:0000:0001");
+  sysfs.add_gid("mlx5_0", "5", "2001:0db8:0000:0000:0000:0000:0000:0007");
+  site.nics = transport::rdma_nics(sysfs.root());
+  offers = {{"verbs;ofi_rxm", "mlx5_0"}, {"verbs;ofi_rxm", "mlx5_0", Addressing::kIpv6}};
+  offers[1].address = transport::IpAddress::parse("2001:db8::7");
+  for (const std::string index : {"", "0", "5", "-1"}) {
+    preferences.gid_index = index;
+    EXPECT_EQ(chosen().addressing, index == "5" ? Addressing::kIpv6 : Addressing::kIpv4) << index;
+  }
+}
+
 TEST_F(Choice, AnRdmaNicThatIsNotOfferedDoesNotFallToTcp) {
   site.nics = {{"mlx5_0", Nic::Kind::kRoce, {}}};
   site.gpu = kGpu;
@@ -131,12 +177,12 @@ TEST_F(Choice, AnRdmaNicStagesOnlyIfAskedOrWithoutAGpu) {
   EXPECT_EQ(route(), "verbs;ofi_rxm mlx5_0");
 }
 
-TEST_F(Choice, EfaTakesGpuMemoryOnlyWhereCudaCallsCanBeForbidden) {
+TEST_F(Choice, EfaTakesGpuMemoryOnlyWhereItCanRegisterIt) {
   add_efa();
-  site.release = {1, 18};
+  site.release = {1, 20};
   EXPECT_EQ(route(), "efa rdmap1");
-  site.release = {1, 17};
-  EXPECT_TRUE(refused({"1.18", "SHUTTLE_HOST_STAGING=1"}));
+  site.release = {1, 19};
+  EXPECT_TRUE(refused({"1.20", "SHUTTLE_HOST_STAGING=1"}));
 }
 
 TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
@@ -146,7 +192,7 @@ TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
   EXPECT_TRUE(chosen().ordered);
   offers.back().ordered = false;
   EXPECT_TRUE(refused({"eager", "relax"}));
-  site.nics[1].kind = Nic::Kind::kOther;
+  for (Nic& nic : site.nics) nic.kind = Nic::Kind::kOther;
   EXPECT_TRUE(refused({"eager", "InfiniBand or RoCE"}));
 }
 

@@ -17,18 +17,21 @@ class FakeSysfs {
     std::string link_layer = "InfiniBand";
     std::string node_type = "1: CA";
     std::string driver = "mlx5_core";
+    std::string rate = "400 Gb/sec (4X NDR)";
+    bool has_device = true;
   };
 
   FakeSysfs() {
     std::string folder = std::filesystem::temp_directory_path() / "shuttle-sysfs-XXXXXX";
     if (::mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot make " + folder);
-    root_ = std::filesystem::canonical(folder);
+    root_ = std::filesystem::canonical(folder) / "sys";
+    std::filesystem::create_directory(root_);
   }
   FakeSysfs(const FakeSysfs&) = delete;
   FakeSysfs& operator=(const FakeSysfs&) = delete;
   ~FakeSysfs() {
     std::error_code ignored;
-    std::filesystem::remove_all(root_, ignored);
+    std::filesystem::remove_all(root_.parent_path(), ignored);
   }
 
   [[nodiscard]] const std::filesystem::path& root() const { return root_; }
@@ -53,6 +56,14 @@ class FakeSysfs {
     write(nic / "ports/1/link_layer", adapter.link_layer);
     link(nic / "device", device);
     link(root_ / "class/infiniband" / name, nic);
+    write(nic / "ports/1/rate", adapter.rate);
+    const std::string verbs = "uverbs-" + name;
+    write(root_ / "class/infiniband_verbs" / verbs / "ibdev", name);
+    if (adapter.has_device) write(root_.parent_path() / "dev/infiniband" / verbs, "");
+  }
+
+  void add_gid(const std::string& nic, const std::string& index, const std::string& gid) const {
+    write(root_ / "class/infiniband" / nic / "ports/1/gids" / index, gid);
   }
 
  private:

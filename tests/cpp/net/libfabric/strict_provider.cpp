@@ -229,7 +229,7 @@ StrictProvider::StrictProvider() {
 
   tx_.size = kSendQueue;
   rx_.size = kReceiveQueue;
-  domain_.name = fabric_.prov_name = name_.data();
+  call_itself("strict");
   domain_.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
                     FI_MR_ENDPOINT | FI_MR_HMEM;
   info.mode = FI_CONTEXT2 | FI_RX_CQ_DATA;

@@ -28,6 +28,11 @@ class StrictProvider {
   StrictProvider& operator=(const StrictProvider&) = delete;
   ~StrictProvider();
 
+  void call_itself(const char* name) {
+    name_ = name;
+    domain_.name = fabric_.prov_name = name_.data();
+  }
+
   transport::libfabric::Library library{};
   fi_info info{};
 
@@ -77,7 +82,7 @@ class StrictProvider {
   fi_rx_attr rx_{};
   fi_domain_attr domain_{};
   fi_fabric_attr fabric_{};
-  std::string name_ = "efa";
+  std::string name_;
   std::deque<Node> nodes_;
   int open_objects_ = 0;
 };

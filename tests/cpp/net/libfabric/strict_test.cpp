@@ -55,6 +55,12 @@ TEST_F(Strict, WritesAreExactUnderEveryMode) {
   EXPECT_GT(provider.batched_writes, 0);
 }
 
+TEST_F(Strict, EfaIsPromisedNoFurtherWrite) {
+  provider.call_itself("efa");
+  open({{1}, {0}}, &gpu).expect_exact_writes();
+  EXPECT_EQ(provider.batched_writes, 0);
+}
+
 TEST_F(Strict, WritesAreExactThroughADmaBuf) { open({{1}, {0}}, &gpu).expect_exact_writes(); }
 
 TEST_F(Strict, OnlyPeersAreAddressed) {
