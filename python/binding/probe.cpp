@@ -8,6 +8,7 @@
 
 #include "all_gather.hpp"
 #include "net/nics.hpp"
+#include "net/registry.hpp"
 #include "runtime/setup/probe.hpp"
 
 namespace nb = nanobind;
@@ -65,6 +66,12 @@ nb::tuple probe_host() {
   return nb::make_tuple(value_or_reason(host.gpus), ports);
 }
 
+/// Loads no library.
+nb::object missing_network() {
+  const char* reason = transport::fallback_port().not_built;
+  return reason != nullptr ? text(reason) : nb::none();
+}
+
 nb::list nics(const std::string& sysfs) {
   using transport::Nic;
   const std::vector<Nic> active = transport::rdma_nics(sysfs);
@@ -104,6 +111,7 @@ nb::tuple probe_startup(int rank, int ranks, const nb::callable& gather, bool cu
 }  // namespace
 
 void bind_probe(nb::module_& module) {
+  module.def("missing_network", missing_network);
   module.def("nics", nics);
   module.def("nearest_nic", nearest_nic);
   module.def("probe_host", probe_host);

@@ -1,6 +1,7 @@
 // The list of ports. Start-up, SHUTTLE_NETWORK, Python's `network=` and `doctor` all read it.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <span>
@@ -31,6 +32,10 @@ struct PortProvider {
 
 /// In order of preference. The list is the same in every build, so ranks can exchange indices.
 std::span<const PortProvider> port_providers();
+/// The one that suits every host.
+inline const PortProvider& fallback_port() {
+  return *std::ranges::find(port_providers(), nullptr, &PortProvider::suits);
+}
 /// Indexed by `Network`. Each views a null-terminated literal.
 std::span<const std::string_view> network_names();
 

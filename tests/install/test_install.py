@@ -94,6 +94,20 @@ def test_the_wheel_works_without_nvcc(from_wheel):
     assert_works(from_wheel, cuda=HAS_NVCC)
 
 
+def test_the_wheel_runs_two_nodes_over_tcp(from_wheel):
+    program = ("-m", "shuttle_ep", "doctor", "--ranks", 2)
+    network = {"SHUTTLE_RANKS_PER_NODE": "1", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    printed = from_wheel.run("python", *program, **network)
+    assert re.search(r"Network +all ranks +libfabric \(tcp.* on lo\)", printed), printed
+
+
+def test_a_build_that_finds_no_libfabric_warns(tmp_path):
+    options = ["-DSHUTTLE_CUDA=OFF", "-DCMAKE_CUDA_COMPILER=", "--log-level=WARNING"]
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, f"-DSHUTTLE_LIBFABRIC_HEADERS={tmp_path}"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
+    assert "without the libfabric port" in done.stderr and "libfabric-dev" in done.stderr
+
+
 def test_the_wheel_holds_the_package_and_its_types_and_nothing_else(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"shuttle_ep/py.typed", "shuttle_ep/_native.pyi"} <= names

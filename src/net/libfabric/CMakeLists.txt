@@ -19,5 +19,6 @@ if(found)
   target_include_directories(shuttle SYSTEM PRIVATE ${SHUTTLE_LIBFABRIC_HEADERS})
   target_link_libraries(shuttle PRIVATE ${CMAKE_DL_LIBS})
 else()
-  message(STATUS "Building without the libfabric port, which needs libfabric-dev 1.17 or later")
+  message(WARNING "Building without the libfabric port, which several nodes need unless they use "
+    "NVSHMEM. Install libfabric-dev 1.17 or later, or set LIBFABRIC_ROOT, and build again.")
 endif()

@@ -1,16 +1,23 @@
 """The `shuttle-ep` command, on the CPU. Each process takes seconds to start, so there are few."""
 
+import contextlib
+import io
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from shuttle_ep import _native
+from shuttle_ep.cli.check.command import Check
+from shuttle_ep.cli.check.low_latency import LowLatencyCheck
 from shuttle_ep.cli.common.errors import WrongResultError
+from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.reference import Reference, expert_factor
 from shuttle_ep.cli.common.workload import Workload
 from shuttle_ep.cli.main import main
@@ -46,6 +53,19 @@ def test_check_starts_its_own_ranks_and_passes():
     printed = run_python(f"-m shuttle_ep check --ranks 3 {TINY}")
     assert_one_exact_report(printed, 3)
     assert "1 node of 3 ranks" in printed
+    assert "libfabric" not in printed
+
+
+@on_ranks(1)
+def test_check_says_if_the_build_has_no_libfabric(rank):
+    with (
+        mock.patch.object(_native, "missing_network", lambda: "it has none; install it"),
+        mock.patch.object(Check, "_round_trips", lambda *_: {}),
+        mock.patch.object(LowLatencyCheck, "round_trips", lambda *_: {}),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        assert Check(Workload(1, 12, 32, 7, 3, 0, None))(LocalRanks([rank.group], False))
+    assert printed.getvalue().endswith("libfabric, and it has none; install it.\n")
 
 
 def test_check_takes_its_ranks_from_torchrun_and_its_nodes_from_the_environment():

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from shuttle_ep import Combined, Communicator, Dispatched
+from shuttle_ep import Combined, Communicator, Dispatched, _native
 from shuttle_ep.cli.check.low_latency import LowLatencyCheck
 from shuttle_ep.cli.common import display
 from shuttle_ep.cli.common.errors import WrongResultError
@@ -90,6 +90,8 @@ class Check:
             verdict = "\n".join(faults) or f"All {len(rows)} round trips are exact."
             if nodes.count > 1:
                 verdict += f"\n{crossed / 1e6:,.1f} MB crossed the network."
+            elif missing := _native.missing_network():  # pip hides the build's own warning.
+                verdict += f"\nSeveral nodes need NVSHMEM or libfabric, and {missing}."
             columns = ("Round trip", "Elements compared", "Result")
             above = [hardware, nodes.describe(), work.describe(), low_latency.describe()]
             display.print_table(above, columns, rows, verdict)
