@@ -88,6 +88,19 @@ fs::path find_gpu(std::string address, const fs::path& sysfs) {
   return resolved(sysfs / "bus/pci/devices" / address);
 }
 
+std::vector<const Nic*> nearest_nics(const std::vector<Nic>& nics, const fs::path& gpu) {
+  auto best = nearness(gpu, nics.at(0).device);
+  std::vector<const Nic*> nearest;
+  for (const Nic& nic : nics) {
+    const auto near = nearness(gpu, nic.device);
+    if (near < best) continue;
+    if (near > best) nearest.clear();
+    best = near;
+    nearest.push_back(&nic);
+  }
+  return nearest;
+}
+
 }  // namespace
 
 const char* kind_name(Nic::Kind kind) {
@@ -138,17 +151,24 @@ IpAddress gid_address(const Nic& nic, const std::string& index, const fs::path& 
 
 Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int local_rank,
                 const fs::path& sysfs) {
-  const fs::path gpu = find_gpu(gpu_pci_address, sysfs);
-  auto best = nearness(gpu, nics.at(0).device);
-  std::vector<const Nic*> nearest;
-  for (const Nic& nic : nics) {
-    const auto near = nearness(gpu, nic.device);
-    if (near < best) continue;
-    if (near > best) nearest.clear();
-    best = near;
-    nearest.push_back(&nic);
-  }
+  const auto nearest = nearest_nics(nics, find_gpu(gpu_pci_address, sysfs));
   return *nearest[local_rank % nearest.size()];
+}
+
+std::vector<Nic> share_of_nics(const std::vector<Nic>& nics, const std::vector<std::string>& gpus,
+                               std::size_t index, const fs::path& sysfs) {
+  const auto nearest = nearest_nics(nics, find_gpu(gpus.at(index), sysfs));
+  std::size_t before = 0;
+  std::size_t sharers = 1;
+  for (std::size_t other = 0; other < gpus.size(); ++other) {
+    if (other == index || nearest_nics(nics, find_gpu(gpus[other], sysfs)) != nearest) continue;
+    ++sharers;
+    if (other < index) ++before;
+  }
+  std::vector<Nic> share;
+  for (std::size_t at = before % nearest.size(); at < nearest.size(); at += sharers)
+    share.push_back(*nearest[at]);
+  return share;
 }
 
 }  // namespace shuttle::transport

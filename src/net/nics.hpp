@@ -48,4 +48,9 @@ IpAddress gid_address(const Nic& nic, const std::string& index,
 Nic nearest_nic(const std::vector<Nic>& nics, const std::string& gpu_pci_address, int local_rank,
                 const std::filesystem::path& sysfs = "/sys");
 
+/// The share of `gpus[index]` in the NICs that are nearest it. `gpus` has a PCI address for each
+/// rank of the host, and those that have the same nearest NICs divide them. It is never empty.
+std::vector<Nic> share_of_nics(const std::vector<Nic>& nics, const std::vector<std::string>& gpus,
+                               std::size_t index, const std::filesystem::path& sysfs = "/sys");
+
 }  // namespace shuttle::transport

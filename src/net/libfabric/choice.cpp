@@ -77,8 +77,18 @@ Nic find_nic(const Site& site, const std::string& name) {
                 "correct it, or name a NIC in SHUTTLE_NIC");
 }
 
+/// Only EFA's are striped: any two of them reach each other, and they keep no order to lose.
+std::vector<Nic> stripe_nics(std::vector<Nic> nics, const Site& site) {
+  constexpr std::size_t kMaxStripes = 4;  // One proxy thread polls them all.
+  std::erase_if(nics, [](const Nic& nic) { return nic.kind != Nic::Kind::kEfa; });
+  if (nics.empty() || site.gpu.empty() || site.host_gpus.empty()) return {};
+  nics = share_of_nics(nics, site.host_gpus, site.index_in_host, site.sysfs);
+  if (nics.size() > kMaxStripes) nics.erase(nics.begin() + kMaxStripes, nics.end());
+  return nics;
+}
+
 /// libfabric offers only NICs that it could open.
-Candidates on_best_nic(const Candidates& candidates, const NameFilter& filter, const Site& site) {
+Candidates on_best_nics(const Candidates& candidates, const NameFilter& filter, const Site& site) {
   std::vector<Nic> nics;
   for (const std::string& name : nic_names(candidates)) {
     nics.push_back(find_nic(site, name));
@@ -86,6 +96,10 @@ Candidates on_best_nic(const Candidates& candidates, const NameFilter& filter, c
   }
   nics = fastest_nics(usable_nics(std::move(nics), filter));
   if (nics.empty()) refuse_filter(filter, candidates);
+  Candidates striped;
+  for (const Nic& nic : stripe_nics(nics, site))
+    std::ranges::copy(on_nic(candidates, nic.name), std::back_inserter(striped));
+  if (!striped.empty()) return striped;
   return on_nic(candidates, nearest_nic(nics, site.gpu, site.local_rank, site.sysfs).name);
 }
 
@@ -131,13 +145,13 @@ Candidates on_interface(const Candidates& candidates, const Preferences& prefere
                        "do without RDMA"));
 }
 
-/// The offers of the NIC that the rank is to use.
+/// The offers of the NIC that the rank is to use, or of several EFA NICs.
 Candidates narrow(const Candidates& all, const Preferences& preferences, const Site& site) {
   if (!preferences.nic.empty())
     return on_named_nic(all, preferences.nic, "SHUTTLE_NIC", preferences);
 
   const Candidates rdma = those(all, [](const Offer& offer) { return offer.rdma(); });
-  if (!rdma.empty()) return on_best_nic(rdma, preferences.rdma_nics, site);
+  if (!rdma.empty()) return on_best_nics(rdma, preferences.rdma_nics, site);
 
   const Candidates tcp =
       those(all, [](const Offer& offer) { return offer.family() == Family::kTcp; });
@@ -148,7 +162,7 @@ Candidates narrow(const Candidates& all, const Preferences& preferences, const S
       those(all, [](const Offer& offer) { return offer.family() == Family::kOther; });
   if (!other.empty()) {
     const bool over_ip = other[0]->addressing != Addressing::kNative;
-    return over_ip ? on_interface(other, preferences, site) : on_best_nic(other, {}, site);
+    return over_ip ? on_interface(other, preferences, site) : on_best_nics(other, {}, site);
   }
   if (!site.nics.empty()) refuse_tcp(site.nics[0], preferences);
   throw Failure(
@@ -162,6 +176,17 @@ const Offer& best_of(const Candidates& candidates) {
   return **std::ranges::min_element(candidates, {}, [](const Offer* offer) {
     return std::tuple(offer->family(), !offer->gpu_memory, !offer->ordered, offer->addressing);
   });
+}
+
+/// `first`, and the offers like it on the other NICs among the candidates.
+Candidates stripes_of(const Offer& first, const Candidates& candidates) {
+  Candidates stripes{&first};
+  if (first.family() != Family::kEfa) return stripes;
+  for (const Offer* offer : candidates) {
+    const bool alike = offer->provider == first.provider && offer->gpu_memory == first.gpu_memory;
+    if (alike && on_nic(stripes, offer->nic).empty()) stripes.push_back(offer);
+  }
+  return stripes;
 }
 
 void check_memory(const Offer& offer, const Preferences& preferences, const Site& site) {
@@ -230,14 +255,15 @@ Choice choose(const std::vector<Offer>& offers, const Preferences& preferences, 
     const bool expected = offer.family() != Family::kOther || asked_for(offer, preferences);
     if (expected && offer.addressing != Addressing::kLinkLocal) all.push_back(&offer);
   }
-  const Offer& offer =
-      best_of(with_gid(narrow(all, preferences, site), preferences.gid_index, site));
+  const Candidates narrowed = with_gid(narrow(all, preferences, site), preferences.gid_index, site);
+  const Offer& offer = best_of(narrowed);
   check_memory(offer, preferences, site);
   if (preferences.in_order) check_order(offer, site);
-  return {
-      static_cast<std::size_t>(&offer - offers.data()),
-      preferences.service_level && needs_low_latency_class(offer, *preferences.service_level, site),
-      find_nic(site, offer.nic).kind};
+  std::vector<std::size_t> stripes;
+  for (const Offer* stripe : stripes_of(offer, narrowed)) stripes.push_back(stripe - offers.data());
+  const bool low_latency_class =
+      preferences.service_level && needs_low_latency_class(offer, *preferences.service_level, site);
+  return {stripes[0], low_latency_class, find_nic(site, offer.nic).kind, stripes};
 }
 
 }  // namespace shuttle::transport::libfabric

@@ -34,12 +34,15 @@ struct Site {
   bool one_host = false;            // Whether loopback reaches the whole group.
   std::string default_interface{};  // That of the default route.
   std::filesystem::path sysfs = "/sys";
+  std::vector<std::string> host_gpus{};  // The PCI address for each rank of the host,
+  std::size_t index_in_host = 0;         // and which of them this rank is.
 };
 
 struct Choice {
   std::size_t offer;
   bool low_latency_class;
   Nic::Kind kind;
+  std::vector<std::size_t> stripes;  // `offer`, and then its like on any further NICs to use.
 };
 
 /// Throws a Failure rather than choose something slower or weaker than the user can expect.

@@ -1,7 +1,7 @@
 #include "net/libfabric/port.hpp"
 
 #include <algorithm>
-#include <optional>
+#include <memory>
 
 #include "common/environment.hpp"
 #include "common/host_id.hpp"
@@ -9,12 +9,17 @@
 #include "net/libfabric/catalogue.hpp"
 #include "net/libfabric/choice.hpp"
 #include "net/proxy/proxy.hpp"
+#include "net/proxy/striped_carrier.hpp"
 
 namespace shuttle::transport::libfabric {
 namespace {
 
 /// What must be the same on every rank, in words.
 struct Summary : std::array<char, 128> {
+  [[nodiscard]] bool valid() const { return back() == '\0'; }
+};
+
+struct PciAddress : std::array<char, 32> {
   [[nodiscard]] bool valid() const { return back() == '\0'; }
 };
 
@@ -37,34 +42,55 @@ class Opener {
 
   Port run() {
     const auto hosts = bootstrap_.gather(HostId::here);
-    const bool one_host = std::ranges::count(hosts, hosts[0]) == bootstrap_.ranks();
     check_nodes(hosts);
-    check_agreement(bootstrap_.gather([&] { return select(one_host); }));
+    const auto gpus = bootstrap_.gather([&] {
+      PciAddress address{};
+      if (request_.gpu) request_.gpu->pci_address().copy(address.data(), address.size() - 1);
+      return address;
+    });
+    check_agreement(bootstrap_.gather([&] { return select(hosts, gpus); }));
+    // A rank's n-th NIC writes to its peers' n-th.
+    const std::size_t stripes =
+        std::ranges::min(bootstrap_.gather([&] { return stripes_.size(); }));
+    stripes_.resize(std::clamp<std::size_t>(stripes, 1, stripes_.size()));
 
     const int node_size = request_.topology.node_size;
     PeerMapping rdma_buffers = make_rdma_buffers();
     PeerMapping proxy_memory =
         share_host_memory(bootstrap_, request_, ProxyMemory::bytes(request_.signals), node_size);
 
-    std::unique_ptr<RmaCarrier> carrier;
-    const auto contacts = bootstrap_.gather([&] {
-      carrier = std::make_unique<RmaCarrier>(
-          library_, *info_,
-          RmaCarrier::Plan{rdma_buffers.segments[request_.topology.local_rank()],
-                           request_.rdma_bytes, offer_.gpu_memory ? request_.gpu.get() : nullptr,
-                           request_.peers()});
-      return carrier->endpoint().contact();
-    });
-    bootstrap_.run([&] { carrier->meet(contacts); });
-
-    std::string description = describe(carrier->endpoint());
+    const Region& own = rdma_buffers.segments[request_.topology.local_rank()];
+    std::unique_ptr<RmaCarrier> first = open_carrier(stripes_[0], own);
+    std::string description = describe(first->endpoint());
+    std::unique_ptr<Carrier> carrier = std::move(first);
+    if (stripes_.size() > 1) {
+      auto striped = std::make_unique<StripedCarrier>();
+      striped->add(std::move(carrier));
+      for (std::size_t i = 1; i < stripes_.size(); ++i)
+        striped->add(open_carrier(stripes_[i], own));
+      carrier = std::move(striped);
+    }
     return open_proxied(bootstrap_, request_,
                         {std::move(carrier), std::move(rdma_buffers), std::move(proxy_memory),
                          offer_.gpu_memory, std::move(description), remedy()});
   }
 
  private:
-  Summary select(bool one_host) {
+  /// Collective.
+  std::unique_ptr<RmaCarrier> open_carrier(std::size_t offer, const Region& rdma_buffer) {
+    std::unique_ptr<RmaCarrier> carrier;
+    const auto contacts = bootstrap_.gather([&] {
+      carrier = std::make_unique<RmaCarrier>(
+          library_, catalogue_->info(offer),
+          RmaCarrier::Plan{rdma_buffer, request_.rdma_bytes,
+                           offer_.gpu_memory ? request_.gpu.get() : nullptr, request_.peers()});
+      return carrier->endpoint().contact();
+    });
+    bootstrap_.run([&] { carrier->meet(contacts); });
+    return carrier;
+  }
+
+  Summary select(const std::vector<HostId>& hosts, const std::vector<PciAddress>& gpus) {
     library_ = Library::load();
     const GpuInterface* gpu = request_.gpu.get();
     const Preferences preferences{.providers = variable("FI_PROVIDER").value_or(""),
@@ -76,15 +102,20 @@ class Opener {
                                   .rdma_nics = NameFilter::for_rdma_nics(),
                                   .interfaces = NameFilter::for_interfaces(),
                                   .gid_index = variable("NCCL_IB_GID_INDEX").value_or("")};
-    const Site site{.release = {FI_MAJOR(library_.version), FI_MINOR(library_.version)},
-                    .nics = installed_rdma_nics(),
-                    .gpu = gpu != nullptr ? gpu->pci_address() : "",
-                    .local_rank = request_.topology.local_rank(),
-                    .one_host = one_host,
-                    .default_interface = default_interface()};
-    const Catalogue& catalogue = catalogue_.emplace(
+    Site site{.release = {FI_MAJOR(library_.version), FI_MINOR(library_.version)},
+              .nics = installed_rdma_nics(),
+              .gpu = gpu != nullptr ? gpu->pci_address() : "",
+              .local_rank = request_.topology.local_rank(),
+              .one_host = std::ranges::count(hosts, hosts[0]) == bootstrap_.ranks(),
+              .default_interface = default_interface()};
+    for (int rank = 0; rank < bootstrap_.ranks(); ++rank) {
+      if (rank == bootstrap_.rank()) site.index_in_host = site.host_gpus.size();
+      if (hosts[rank] == hosts[bootstrap_.rank()]) site.host_gpus.emplace_back(gpus[rank].data());
+    }
+    catalogue_ = std::make_unique<Catalogue>(
         library_,
         Catalogue::Extras{gpu != nullptr && !preferences.host_staging, preferences.in_order});
+    const Catalogue& catalogue = *catalogue_;
     const Choice choice = choose(catalogue.offers(), preferences, site);
     if (preferences.in_order && request_.topology.rails) {
       throw Failure(
@@ -95,8 +126,10 @@ class Opener {
     }
     offer_ = catalogue.offers()[choice.offer];
     if (offer_.gpu_memory && preferences.in_order) gpu->expect_nic_writes_in_order();
-    info_ = &catalogue.info(choice.offer);
-    if (choice.low_latency_class) info_->tx_attr->tclass = FI_TC_LOW_LATENCY;
+    stripes_ = choice.stripes;
+    for (const std::size_t offer : stripes_) {
+      if (choice.low_latency_class) catalogue.info(offer).tx_attr->tclass = FI_TC_LOW_LATENCY;
+    }
     return summary_of(offer_, choice.kind);
   }
 
@@ -137,7 +170,10 @@ class Opener {
   }
 
   [[nodiscard]] std::string describe(const Endpoint& endpoint) const {
-    std::string port = concat("libfabric (", offer_.provider, " on ", offer_.nic, ")");
+    std::string nics;
+    for (const std::size_t offer : stripes_)
+      nics += (nics.empty() ? "" : "+") + catalogue_->offers()[offer].nic;
+    std::string port = concat("libfabric (", offer_.provider, " on ", nics, ")");
     if (!request_.gpu) return port;
     if (!offer_.gpu_memory) return port + ", staged through host memory";
     return port + ", with GPU memory registered" + (endpoint.uses_dma_buf() ? " as a dma-buf" : "");
@@ -152,9 +188,9 @@ class Opener {
   const Bootstrap& bootstrap_;
   const PortRequest& request_;
   Library library_{};
-  std::optional<Catalogue> catalogue_;
+  std::unique_ptr<Catalogue> catalogue_;
   Offer offer_;
-  fi_info* info_ = nullptr;
+  std::vector<std::size_t> stripes_;  // Offers, of which `offer_` is the first.
 };
 
 }  // namespace

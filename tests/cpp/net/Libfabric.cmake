@@ -8,6 +8,7 @@ shuttle_compile_together(libfabric_tests net
   net/nvshmem/queue_pair_test.cpp
   net/proxy_test.cpp
   net/registry_test.cpp
+  net/striped_carrier_test.cpp
   net/stuck_proxy_test.cpp)
 target_include_directories(libfabric_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(libfabric_tests PRIVATE shuttle::shuttle GTest::gtest_main Threads::Threads)

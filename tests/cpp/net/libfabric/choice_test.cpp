@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "common/failure.hpp"
 #include "net/libfabric/fake_sysfs.hpp"
 #include "net/libfabric/refusal.hpp"
 
@@ -183,6 +184,39 @@ TEST_F(Choice, EfaTakesGpuMemoryOnlyWhereItCanRegisterIt) {
   EXPECT_EQ(route(), "efa rdmap1");
   site.release = {1, 19};
   EXPECT_TRUE(refused({"1.20", "SHUTTLE_HOST_STAGING=1"}));
+}
+
+TEST_F(Choice, GpusOnOneSwitchDivideItsEfaNics) {
+  // Two switches. The first has two GPUs and four NICs, and the second one GPU and five.
+  const auto place = [](int on_switch, int slot) {
+    return concat("pci0000:00/0000:00:0", on_switch, ".0/0000:1", on_switch, ":0", slot, ".0");
+  };
+  for (int nic = 0; nic < 9; ++nic) {
+    const std::string name = concat("rdmap", nic);
+    sysfs.add_nic(name, place(nic < 4 ? 0 : 1, nic), {.driver = "efa"});
+    for (const bool gpu_memory : {false, true, true})
+      offers.push_back({"efa", name, Addressing::kNative, false, gpu_memory});
+  }
+  for (const std::string& gpu : {place(0, 8), place(1, 0), place(0, 9)}) sysfs.add_device(gpu, 0);
+  site.nics = transport::rdma_nics(sysfs.root());
+  site.host_gpus = {"0000:10:08.0", "0000:11:00.0", "0000:10:09.0"};
+  const auto nics_of = [&](std::size_t rank) {
+    site.index_in_host = rank;
+    site.gpu = site.host_gpus[rank];
+    std::string digits;
+    for (const std::size_t offer : choose(offers, preferences, site).stripes) {
+      EXPECT_TRUE(offers[offer].gpu_memory);
+      digits += offers[offer].nic.back();
+    }
+    return digits;
+  };
+  EXPECT_EQ(nics_of(0), "02");
+  EXPECT_EQ(nics_of(1), "4567");
+  EXPECT_EQ(nics_of(2), "13");
+  site.host_gpus.assign(6, "0000:10:08.0");
+  EXPECT_EQ(nics_of(5), "1");
+  preferences.nic = "rdmap8";
+  EXPECT_EQ(nics_of(0), "8");
 }
 
 TEST_F(Choice, EagerDeliveryTakesOrderedVerbs) {
