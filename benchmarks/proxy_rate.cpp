@@ -81,6 +81,7 @@ class Sender {
     std::size_t room = 2 * sizeof(protocol::ControlBlock);
     std::align(alignof(protocol::ControlBlock), sizeof(protocol::ControlBlock), start, room);
     context_.controls[0] = static_cast<protocol::ControlBlock*>(start);
+    context_.own_state = &context_.controls[0]->state;
     if (!on_gpu) {
       std::construct_at(context_.controls[0]);
     } else if constexpr (kHasCuda) {

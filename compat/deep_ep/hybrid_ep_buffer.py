@@ -104,9 +104,7 @@ class HybridEPBuffer:
         self.rank = members.rank
         self.group_size = members.size
         # Expert-major rows gain nothing from a heap.
-        self._engine = Engine(
-            members, heap_bytes=0, allow_mnnvl=bool(use_mnnvl), resizable_results=True
-        )
+        self._engine = Engine(members, heap_bytes=0, allow_mnnvl=use_mnnvl, resizable_results=True)
         try:
             config = BufferConfig(
                 checked_number("hidden_dim", hidden_dim, 0, _MAX_SIZE),

@@ -32,6 +32,13 @@ using AllGather = std::function<void(std::span<const std::byte> mine, std::span<
 
 enum class Backend : std::uint8_t { kCpu, kCuda };
 
+/// Where the memory lies that the ranks of a node share.
+enum class NodeLink : std::uint8_t {
+  kPeer,    // In the GPUs of one host, which have peer access.
+  kFabric,  // In the GPUs of several hosts, which multi-node NVLink joins.
+  kHost,    // In host memory: on the CPU, and for GPUs without peer access.
+};
+
 /// `SHUTTLE_BACKEND` if it is set; otherwise CUDA where there is a GPU, and else the CPU.
 Backend default_backend();
 
@@ -39,13 +46,15 @@ struct Options {
   std::optional<Backend> backend{};         // Default: `default_backend()`.
   std::optional<std::size_t> heap_bytes{};  // Default: `SHUTTLE_HEAP_BYTES`, or 1 GiB. May be 0.
   /// At least 4 MiB, and the same on every rank. Default: 32 MiB, or 128 across nodes; with staging
-  /// and no heap, 4 MiB or 32 KiB for each rank, whichever is more.
+  /// and no heap, 4 MiB or 32 KiB for each rank, whichever is more. Without peer access, one node
+  /// takes at most 8 MiB.
   std::optional<std::size_t> window_bytes{};
   std::size_t staging_bytes = 0;            // For low-latency calls; the same on every rank.
   std::optional<double> timeout_seconds{};  // Default: `SHUTTLE_TIMEOUT`, or 1800; masks: 100.
   double warning_seconds = 30;              // How often a wait names the late rank on stderr.
-  bool allow_mnnvl = false;                 // Share memory by fabric handles if every rank can.
-  Stream stream = nullptr;                  // The communication stream. Default: a new one.
+  /// Whether hosts that NVLink joins may be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or true.
+  std::optional<bool> allow_mnnvl{};
+  Stream stream = nullptr;  // The communication stream. Default: a new one.
   NetworkOptions network{};
   /// A thread that has waited long for peers calls this from time to time. True aborts. Of
   /// this communicator's methods it may call `abort` and `dump`.
@@ -72,6 +81,10 @@ struct Options {
   /// heap, and the host waits for the peers in it. If any rank cannot get the memory, it warns, and
   /// no rank ever has a heap. Nor if that call is captured, on which ranks must agree.
   bool defer_heap = false;
+  /// If this is false on any rank, rows pass through pinned host memory and no rank has a heap, as
+  /// when GPUs cannot map each other. Ranks that all set it to false may differ in their back end.
+  /// Default: `SHUTTLE_PEER_ACCESS`, or true.
+  std::optional<bool> peer_access{};
 };
 
 /// The calls that peers count on. A plan is the start of a dispatch.
@@ -90,7 +103,8 @@ struct Launch {
   Event done = nullptr;     // Recorded when the results are complete.
   bool wait = true;         // Whether `stream` waits for the results.
   /// The most SMs to use. By default a large call that overlaps nothing takes all, as does a
-  /// low-latency call, and any other 16. On the CPU it counts threads, 1 by default.
+  /// low-latency call, and any other 16. Through host memory no call takes more than 4. On the CPU
+  /// it counts threads, 1 by default.
   int sms = 0;
   bool send_only = false;  // Low-latency calls: leave the rest to `receive`.
 };
@@ -282,6 +296,7 @@ class Communicator {
   [[nodiscard]] int ranks() const;
   /// Nodes are equal blocks of consecutive ranks.
   [[nodiscard]] int ranks_per_node() const;
+  [[nodiscard]] NodeLink link() const;
   [[nodiscard]] Backend backend() const;
   [[nodiscard]] Stream stream() const;
   [[nodiscard]] std::size_t heap_bytes() const;

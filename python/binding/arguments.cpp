@@ -64,12 +64,13 @@ void make_options(Options* self, const nb::kwargs& given) {
                      .timeout_seconds = timeout.is_none()
                                             ? std::nullopt
                                             : std::optional(nb::cast<double>(nb::float_(timeout))),
-                     .allow_mnnvl = truth(get("allow_mnnvl")),
+                     .allow_mnnvl = truth_or_none(get("allow_mnnvl")),
                      .network = network_options(given),
                      .masks = truth(get("masks")),
                      .exit_on_graph_fault = truth_or_none(get("exit_on_graph_fault")),
                      .async_errors = truth_or_none(get("async_errors")),
-                     .defer_heap = truth(get("defer_heap"))};
+                     .defer_heap = truth(get("defer_heap")),
+                     .peer_access = flag("peer_access", get("peer_access"))};
 }
 
 std::size_t size_staging(nb::handle ranks, nb::handle max_tokens, nb::handle hidden,

@@ -60,6 +60,11 @@ nb::bytes dump(const Engine& engine) {
   return nb::bytes(text.data(), text.size());
 }
 
+const char* link_name(const Engine& engine) {
+  constexpr std::array kNames{"peer", "fabric", "host"};  // By NodeLink.
+  return kNames.at(static_cast<std::size_t>(engine.get()->link()));
+}
+
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
@@ -197,6 +202,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("shared_stream", &Engine::shared_stream)
       .def("inherited", query<&Communicator::inherited>)
       .def("node_size", query<&Communicator::ranks_per_node>)
+      .def("link", link_name)
       .def("heap_bytes", query<&Communicator::heap_bytes>)
       .def("reserved_bytes", query<&Communicator::reserved_bytes>)
       .def_rw("guesses_rows", &Engine::guesses_rows)

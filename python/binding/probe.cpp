@@ -105,7 +105,7 @@ nb::tuple probe_startup(int rank, int ranks, const nb::callable& gather, bool cu
                                                 topology.first_hop(peer))));
   }
   return nb::make_tuple(topology.node_size, topology.rails, text(found.port),
-                        text(found.fallback_reason), hops);
+                        text(found.fallback_reason), hops, cuda && found.link == NodeLink::kHost);
 }
 
 }  // namespace

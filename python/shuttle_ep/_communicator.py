@@ -74,7 +74,9 @@ class Communicator:
             name gives the size.
         timeout: Seconds to wait for a peer. Default: `SHUTTLE_TIMEOUT`, or 1800; with masks, 100.
         backend: Default: `SHUTTLE_BACKEND`, or CUDA on the current device if there is a GPU.
-        allow_mnnvl: Share memory by fabric handles if every rank has them.
+        allow_mnnvl: Let hosts that NVLink joins be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or on.
+        peer_access: If false on any rank, rows pass through pinned host memory and there is no
+            heap, as when GPUs cannot map each other. Default: `SHUTTLE_PEER_ACCESS`, or on.
         ranks_per_node: Split each host into nodes of this size, which talk only through the
             network. Default: `SHUTTLE_RANKS_PER_NODE`, or the ranks of a host.
         topology: On rails, only ranks with the same index in their nodes connect. Default:
@@ -104,7 +106,8 @@ class Communicator:
         staging_bytes: int = 0,
         timeout: float | None = None,
         backend: Literal["cpu", "cuda"] | None = None,
-        allow_mnnvl: bool = False,
+        allow_mnnvl: bool | None = None,
+        peer_access: bool | None = None,
         ranks_per_node: int | None = None,
         topology: Topology | None = None,
         network: str | None = None,
@@ -123,6 +126,7 @@ class Communicator:
             timeout=timeout,
             backend=backend,
             allow_mnnvl=allow_mnnvl,
+            peer_access=peer_access,
             ranks_per_node=ranks_per_node,
             topology=topology,
             network=network,

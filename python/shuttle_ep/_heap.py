@@ -54,13 +54,8 @@ class HeapPool:
         # It fails under the cudaMallocAsync allocator, which has no pools.
         with contextlib.suppress(RuntimeError):
             self._pool = torch.cuda.MemPool(_allocator().allocator())
-        owner = _streams.idle(device)
-        key = owner.stream_id, owner.device_index, owner.device_type
-        # The allocator's settings can round a request up, but never a power of two.
-        for size in (whole, 1 << (whole.bit_length() - 1)):
-            if self._pool is not None and engine.adopt_pool(self._pool.id, key, size):
-                return
-        _warn("cannot use the heap")
+        if self._pool is None or not _adopt(engine, self._pool, device):
+            _warn("cannot use the heap")
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # The interpreter may be shutting down.
@@ -82,6 +77,18 @@ class HeapPool:
         pool, self._pool = self._pool, None
         if pool is not None:
             _torch.abandon_pool(pool, self._device.index, self._process == os.getpid())
+
+
+def _adopt(engine: _native.Engine, pool: torch.cuda.MemPool, device: torch.device) -> bool:
+    owner = _streams.idle(device)
+    key = owner.stream_id, owner.device_index, owner.device_type
+    whole = engine.heap_bytes()
+    if engine.adopt_pool(pool.id, key, whole):
+        return True
+    # The allocator's settings can also round a request up, but never a power of two.
+    sizes = whole, 1 << (whole.bit_length() - 1)
+    with _torch.without_expandable_segments():
+        return any(engine.adopt_pool(pool.id, key, size) for size in sizes)
 
 
 def _warn(problem: str) -> None:

@@ -4,8 +4,10 @@ Nearly all stand for public ones that take several times as long. A small dispat
 twenty such calls, and its kernels last seventy microseconds. PyTorch's compiler calls most too.
 """
 
+import contextlib
 import ctypes
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -112,6 +114,24 @@ def _keep_in_order_under_inductor(operator: Any) -> None:
         return result
 
     inductor.lowerings.setdefault(operator, lower)
+
+
+@contextlib.contextmanager
+def without_expandable_segments() -> Iterator[None]:
+    """PyTorch 2.8 and 2.9 give a pool no new segment while the allocator has that setting."""
+    memory: Any = torch.cuda.memory
+    settings = memory._snapshot()["allocator_settings"]
+    if not settings["expandable_segments"]:
+        yield
+        return
+    # Each call resets the settings that it leaves out.
+    given = settings["PYTORCH_CUDA_ALLOC_CONF"].split(",")
+    others = [item for item in given if item.strip() and "expandable_segments" not in item]
+    memory._set_allocator_settings(",".join([*others, "expandable_segments:False"]))
+    try:
+        yield
+    finally:
+        memory._set_allocator_settings(",".join([*others, "expandable_segments:True"]))
 
 
 def abandon_pool(pool: torch.cuda.MemPool, device: int, own: bool) -> None:

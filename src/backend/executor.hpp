@@ -35,6 +35,8 @@ class Executor {
   virtual ~Executor() = default;
 
   virtual transport::MemorySystem& memory() = 0;
+  /// Shared host memory that the stages can reach. On the CPU it is `memory()`.
+  virtual transport::MemorySystem& host_memory() = 0;
   /// Null on the CPU.
   virtual std::shared_ptr<transport::GpuInterface> gpu_interface() = 0;
   /// Makes the stages ready for a group that spans nodes, before any task. `kernel_image` is the

@@ -1,4 +1,5 @@
-shuttle_compile_together(shuttle memory host_memory.cpp host_pages.cpp peer_mapping.cpp)
+shuttle_compile_together(shuttle memory clique.cpp host_memory.cpp host_pages.cpp peer_mapping.cpp)
+target_link_libraries(shuttle PRIVATE ${CMAKE_DL_LIBS})
 if(SHUTTLE_CUDA)
   shuttle_compile_together(shuttle memory cuda_driver.cpp cuda_memory.cpp pinned_memory.cpp)
 endif()

@@ -10,7 +10,18 @@ namespace {
 
 static_assert(sizeof(CUmemFabricHandle) == sizeof(FabricHandle));
 
-constexpr const char* kNeedsPeers = "use GPUs that have peer access (nvidia-smi topo -p2p r)";
+/// Drivers refuse a peer's memory with many different codes, so only a lack of memory is told
+/// apart.
+void require_reach(CUresult status, const char* action) {
+  try {
+    require(status, action,
+            "check that the GPUs have peer access (nvidia-smi topo -p2p r), that no container or "
+            "cgroup hides one from another's process and, across hosts, IMEX (nvidia-imex-ctl -N)");
+  } catch (const Failure& failure) {
+    if (status == CUDA_ERROR_OUT_OF_MEMORY) throw;
+    throw Unreachable(failure);
+  }
+}
 
 CUmemAllocationHandleType handle_type(Sharing sharing) {
   return sharing == Sharing::kFabric ? CU_MEM_HANDLE_TYPE_FABRIC
@@ -49,8 +60,8 @@ class Allocation {
     void* shared = sharing == Sharing::kFabric
                        ? static_cast<void*>(fabric.data())
                        : std::bit_cast<void*>(std::intptr_t{grant.descriptor.get()});
-    require(driver().cuMemImportFromShareableHandle(&handle_, shared, handle_type(sharing)),
-            "import its memory", kNeedsPeers);
+    require_reach(driver().cuMemImportFromShareableHandle(&handle_, shared, handle_type(sharing)),
+                  "import its memory");
   }
 
   Allocation(const Allocation&) = delete;
@@ -109,9 +120,9 @@ Region CudaMemory::attach(const Grant& grant, std::size_t bytes, Sharing sharing
 void CudaMemory::borrow(const Region& region) {
   const Device::Scope scope(device_);
   const CUmemAccessDesc access{location(device_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  require(
+  require_reach(
       driver().cuMemSetAccess(std::bit_cast<CUdeviceptr>(region.data()), region.bytes, &access, 1),
-      "access its memory", kNeedsPeers);
+      "access its memory");
 }
 
 Region CudaMemory::map(CUmemGenericAllocationHandle handle, std::size_t bytes) {
@@ -126,7 +137,7 @@ Region CudaMemory::map(CUmemGenericAllocationHandle handle, std::size_t bytes) {
     driver().cuMemAddressFree(address, bytes);
   };
   Region region{{std::bit_cast<std::byte*>(address), unmap}, bytes};
-  require(mapped, "map GPU memory");
+  require_reach(mapped, "map GPU memory");
   borrow(region);
   return region;
 }

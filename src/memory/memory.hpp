@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "common/failure.hpp"
 #include "common/file_descriptor.hpp"
 
 namespace shuttle::transport {
@@ -30,6 +31,12 @@ struct Grant {
 };
 
 using DeviceId = std::array<std::uint8_t, 16>;
+
+/// What `attach` and `borrow` throw if this rank's device cannot reach the peer's memory.
+class Unreachable : public Failure {
+ public:
+  explicit Unreachable(const Failure& failure) : Failure(failure) {}
+};
 
 /// Where a back end's peer-visible memory comes from.
 class MemorySystem {

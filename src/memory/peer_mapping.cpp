@@ -1,10 +1,11 @@
 #include "memory/peer_mapping.hpp"
 
 #include <algorithm>
-
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "bootstrap/fd_exchange.hpp"
 #include "common/environment.hpp"
@@ -31,6 +32,18 @@ struct Offer {
   FabricHandle segment;
   FabricHandle heap;
   FdExchange::Address address;
+};
+
+/// Whether a rank could reach all of its peers' memory, and if not, why.
+struct Reach {
+  static constexpr std::uint64_t kRefused = 0x4e'4f'50'45'45'52'53'21;  // No stray bit makes it.
+
+  std::uint64_t verdict;
+  std::array<char, 400> reason;
+
+  [[nodiscard]] bool valid() const {
+    return verdict == 0 || (verdict == kRefused && reason.back() == '\0');
+  }
 };
 
 template <typename T>
@@ -98,7 +111,10 @@ class Connector {
     choose_sharing(all);
     offers_ = of_members(bootstrap_.gather([&] { return create_regions(); }));
     // Also the barrier that keeps every rank's registration and socket until all have mapped.
-    bootstrap_.run([&] { map_peers(); });
+    const auto reaches = bootstrap_.gather([&] { return map_peers(), reach_; });
+    for (int rank = 0; rank < bootstrap_.ranks(); ++rank) {
+      if (reaches[rank].verdict != 0) throw NoPeerAccess(rank, reaches[rank].reason.data());
+    }
 
     // Handle ids count up from the identity, and must never be 0.
     mapping_.identity = all[0].nonce >> 2U;
@@ -116,7 +132,11 @@ class Connector {
 
   /// Every rank checks every block of ranks, so that all fail alike.
   void choose_sharing(const std::vector<Hello>& all) {
-    const auto like_first = [&](const Hello& hello) { return hello.process == hellos_[0].process; };
+    // A GPU cannot use the mapping of a CPU rank, which is not pinned.
+    const auto on_cpu = [](const Hello& hello) { return hello.device == DeviceId{}; };
+    const auto like_first = [&](const Hello& hello) {
+      return hello.process == hellos_[0].process && on_cpu(hello) == on_cpu(hellos_[0]);
+    };
     one_process_ = std::ranges::all_of(hellos_, like_first);
     sharing_ = std::ranges::all_of(all, &Hello::fabric) ? Sharing::kFabric : Sharing::kDescriptor;
     for (int rank = 0; rank < bootstrap_.ranks() && sharing_ != Sharing::kFabric; ++rank) {
@@ -124,8 +144,8 @@ class Connector {
       if (all[rank].host == all[first].host) continue;
       throw StartupFailure(rank, concat("it must share memory with rank ", first,
                                         ", which is on another host; keep each node on one host "
-                                        "(SHUTTLE_RANKS_PER_NODE), or set "
-                                        "allow_mnnvl on every rank of a multi-node NVLink system"));
+                                        "(SHUTTLE_RANKS_PER_NODE), or in one multi-node NVLink "
+                                        "domain with allow_mnnvl left on"));
     }
   }
 
@@ -208,9 +228,9 @@ class Connector {
     about(peer, [&] {
       const Offer& offer = offers_[peer];
       expect_whole_segment(offer.segment_bytes);
+      attached_[peer] = true;
       if (has_segments())
         mapping_.segments[peer] = memory_.attach(grants.segment, offer.segment_bytes, sharing_);
-      attached_[peer] = true;
       if (offer.heap_bytes == 0) return;
       mapping_.heaps[peer] = memory_.attach(grants.heap, offer.heap_bytes, sharing_);
     });
@@ -236,13 +256,19 @@ class Connector {
         "give every rank the same options, and check the all-gather");
   }
 
-  /// Names the peer in whatever `action` throws.
+  /// Names the peer in whatever `action` throws. Memory that is out of reach is only noted.
   template <typename Action>
-  void about(int peer, Action action) const {
+  void about(int peer, Action action) {
+    const auto named = [&](const Failure& failure) {
+      return failure.within(concat("sharing memory with rank ", first_ + peer));
+    };
     try {
       action();
+    } catch (const Unreachable& failure) {
+      if (std::exchange(reach_.verdict, Reach::kRefused) != 0) return;
+      std::string(named(failure).what()).copy(reach_.reason.data(), reach_.reason.size() - 1);
     } catch (const Failure& failure) {
-      throw failure.within(concat("sharing memory with rank ", first_ + peer));
+      throw named(failure);
     }
   }
 
@@ -261,6 +287,7 @@ class Connector {
   std::vector<bool> attached_;
   Sharing sharing_ = Sharing::kDescriptor;
   bool one_process_ = false;
+  Reach reach_{};
   SegmentAndHeap<Grant> own_;
   std::optional<Registration> registration_;
   std::optional<FdExchange> fd_exchange_;

@@ -27,6 +27,12 @@ struct PeerMapping {
   int ranks_on_same_sms = 0;   // Of the whole group, this one included.
 };
 
+/// A rank's device cannot reach a peer's memory, and nothing else went wrong.
+class NoPeerAccess : public StartupFailure {
+ public:
+  using StartupFailure::StartupFailure;
+};
+
 /// Collective. Throws the same StartupFailure on every rank.
 PeerMapping connect(const Bootstrap& bootstrap, MemorySystem& memory,
                     const PeerMappingRequest& request);

@@ -1,6 +1,7 @@
 #include "memory/pinned_memory.hpp"
 
 #include "common/failure.hpp"
+#include "common/process.hpp"
 
 namespace shuttle::transport {
 
@@ -19,7 +20,7 @@ void PinnedMemory::borrow(const Region& region) {
   require(cudaHostGetDevicePointer(&on_device, region.data(), 0), "map host memory on the GPU");
   if (on_device != region.data()) {
     throw Failure("the GPU cannot reach pinned host memory at the host's addresses",
-                  "use NVIDIA's native Linux driver, or keep the group on one node");
+                  "use NVIDIA's native Linux driver, or one node of GPUs that have peer access");
   }
 }
 
@@ -30,7 +31,9 @@ Region PinnedMemory::pin(const Region& region) {
           concat("pin ", region.bytes, " bytes of host memory").c_str(),
           "free some of the host's memory, or ask for less staging");
   // The deleter holds the mapping, which thus ends after the registration.
-  const auto unpin = [device = device_, mapping = region.memory](std::byte* start) mutable {
+  const auto unpin = [device = device_, mapping = region.memory,
+                      maker = Process()](std::byte* start) mutable {
+    if (!maker.is_current()) return;  // A forked child has neither a context nor the mapping.
     const Device::Cleanup cleanup(device);
     cudaHostUnregister(start);
     mapping.reset();

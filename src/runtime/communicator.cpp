@@ -73,6 +73,7 @@ Communicator& Communicator::operator=(Communicator&&) noexcept = default;
 int Communicator::rank() const { return impl_->context().rank; }
 int Communicator::ranks() const { return impl_->context().ranks; }
 int Communicator::ranks_per_node() const { return impl_->context().local_ranks(); }
+NodeLink Communicator::link() const { return impl_->link(); }
 Backend Communicator::backend() const { return impl_->backend(); }
 Stream Communicator::stream() const {
   impl_->executor().share_stream();

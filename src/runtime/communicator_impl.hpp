@@ -33,6 +33,7 @@ class Communicator::Impl {
  public:
   Impl(runtime::Connection connection, const std::function<bool()>& interrupted)
       : backend_(connection.settings.backend),
+        link_(connection.link),
         executor_(std::move(connection.executor)),
         heap_(std::make_shared<runtime::Heap>(connection.heap)),
         deferred_heap_(connection.deferred_heap),
@@ -60,6 +61,7 @@ class Communicator::Impl {
 
   [[nodiscard]] const protocol::GroupContext& context() const { return context_; }
   [[nodiscard]] Backend backend() const { return backend_; }
+  [[nodiscard]] NodeLink link() const { return link_; }
   [[nodiscard]] backend::Executor& executor() const { return *executor_; }
   [[nodiscard]] runtime::Heap& heap() const { return *heap_; }
 
@@ -234,6 +236,11 @@ class Communicator::Impl {
   /// Runs a dispatch or a combine.
   void transfer(auto args, Launch launch) {
     make_deferred_heap(launch);
+    if (backend_ == Backend::kCuda && link_ == NodeLink::kHost) {
+      // Warps take turns to write and to read. Short turns keep both directions of PCIe busy, and
+      // it is so slow that the further fences do not count.
+      args.batch = std::min(args.batch, 2 * protocol::kPieceBytes / args.split.piece_bytes);
+    }
     if (takes_whole_gpu(args, launch)) {
       // Under MPS another group may share the GPUs, and one block is enough for its call to end.
       launch.sms = max_blocks_ - (context_.ranks > 1 ? 1 : 0);
@@ -370,6 +377,7 @@ class Communicator::Impl {
 
   transport::Process maker_;
   Backend backend_;
+  NodeLink link_;
   std::unique_ptr<backend::Executor> executor_;
   std::shared_ptr<runtime::Heap> heap_;
   std::optional<runtime::DeferredHeap> deferred_heap_;  // Until the first throughput call.

@@ -82,7 +82,10 @@ class Buffer(LowLatencyCalls):
             heap_bytes=unless_set("SHUTTLE_HEAP_BYTES", num_nvl_bytes),
             defer_heap=low_latency_mode,
             staging_bytes=staging_bytes,
-            allow_mnnvl=allow_mnnvl or use_fabric,
+            # False is only DeepEP's default, and so leaves it to detection.
+            allow_mnnvl=unless_set("SHUTTLE_ALLOW_MNNVL", True)
+            if allow_mnnvl or use_fabric
+            else None,
             resizable_results=True,
             masks=masks,
         )

@@ -46,15 +46,15 @@ void run_block(Thread thread, const typename Stage::template Context<AnyGroup>& 
 class Executor final : public backend::Executor {
  public:
   transport::MemorySystem& memory() override { return memory_; }
+  transport::MemorySystem& host_memory() override { return memory_; }
   std::shared_ptr<transport::GpuInterface> gpu_interface() override { return nullptr; }
   void span_nodes(const void* /*kernel_image*/) override {}
   protocol::HostStatus& host_status() override { return host_status_; }
   void hold(std::shared_ptr<void> mappings) override { mappings_ = std::move(mappings); }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
-    constexpr std::size_t kCacheLine = 64;
     void* memory = nullptr;
-    if (bytes > PTRDIFF_MAX || ::posix_memalign(&memory, kCacheLine, bytes) != 0) {
+    if (bytes > PTRDIFF_MAX || ::posix_memalign(&memory, alignof(protocol::State), bytes) != 0) {
       throw Failure(concat("cannot allocate ", bytes, " bytes"), "ask for less");
     }
     return {memory, [](void* start) { std::free(start); }};

@@ -21,6 +21,8 @@ bool available() { return false; }
 
 std::vector<Gpu> find_gpus() { refuse(); }
 
+std::optional<transport::Clique> usable_clique() { refuse(); }
+
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it.
 std::shared_ptr<void> released_when_idle(std::shared_ptr<void> /*memory*/) { refuse(); }
 

@@ -14,6 +14,7 @@
 #include "backend/cuda/stream_order.hpp"
 #include "common/failure.hpp"
 #include "memory/cuda_memory.hpp"
+#include "memory/pinned_memory.hpp"
 
 namespace shuttle::cuda_backend {
 namespace {
@@ -46,6 +47,7 @@ class Executor final : public backend::Executor {
         launcher_(device_, force_vectors) {}
 
   transport::MemorySystem& memory() override { return memory_; }
+  transport::MemorySystem& host_memory() override { return pinned_; }
   protocol::HostStatus& host_status() override { return *host_status_; }
 
   std::shared_ptr<transport::GpuInterface> gpu_interface() override {
@@ -158,6 +160,7 @@ class Executor final : public backend::Executor {
   StreamOrder order_;
   std::shared_ptr<protocol::HostStatus> host_status_ = make_host_status(device_);
   transport::CudaMemory memory_;
+  transport::PinnedMemory pinned_{device_};
   std::shared_ptr<void> resources_;    // All that a kernel can touch.
   std::shared_ptr<GpuInterface> gpu_;  // Only across nodes.
   Launcher launcher_;

@@ -5,6 +5,7 @@
 
 #include "common/failure.hpp"
 #include "memory/cuda_driver.hpp"
+#include "memory/cuda_memory.hpp"
 
 namespace shuttle::cuda_backend {
 namespace {
@@ -46,6 +47,17 @@ std::vector<Gpu> find_gpus() {
   std::vector<Gpu> gpus(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) gpus[ordinal] = describe_gpu(ordinal, count);
   return gpus;
+}
+
+std::optional<transport::Clique> usable_clique() {
+  int ordinal = 0;
+  std::array<char, 32> address{};
+  transport::require(cudaGetDevice(&ordinal), "find a GPU");
+  transport::require(cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal),
+                     "query the GPU");
+  const auto clique = transport::find_clique(address.data());
+  if (clique && transport::CudaMemory(transport::Device(), nullptr).has_fabric()) return clique;
+  return std::nullopt;
 }
 
 std::shared_ptr<void> released_when_idle(std::shared_ptr<void> memory) {

@@ -1,10 +1,13 @@
-// The GPUs of this host, for `shuttle-ep doctor`.
+// What can be asked about this host's GPUs without an executor.
 #pragma once
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "memory/clique.hpp"
 
 namespace shuttle::cuda_backend {
 
@@ -22,6 +25,9 @@ struct Gpu {
 /// Those that this process sees, by ordinal. Creates no context. Throws a Failure if it
 /// cannot ask.
 std::vector<Gpu> find_gpus();
+
+/// The current GPU's clique, if it has one and can export fabric handles.
+std::optional<transport::Clique> usable_clique();
 
 /// The same memory, but it is let go only once all of this process's work on the current GPU has
 /// ended, as by `cudaFree`.

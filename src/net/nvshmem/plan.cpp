@@ -59,7 +59,8 @@ std::uint64_t this_process() {
 void check_back_end(const PortRequest& request) {
   if (!request.gpu) throw refusal("NVSHMEM needs a GPU, and this rank runs on the CPU");
   if (request.host_staging) {
-    throw refusal("NVSHMEM cannot stage through host memory", "turn host staging off");
+    throw refusal("NVSHMEM cannot stage through host memory",
+                  "turn host staging off, and use GPUs that have peer access");
   }
   library();
   if (device_attribute(request.gpu->ordinal(),

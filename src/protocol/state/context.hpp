@@ -38,6 +38,7 @@ struct NodeView {
   std::int64_t window_bytes = 0;
   std::int64_t staging_buffer_bytes = 0;
   HostStatus* host_status = nullptr;
+  State* own_state = nullptr;
   bool masks = false;  // Whether low-latency calls go on without a rank that is lost.
   bool exits_on_graph_fault = false;
   bool holds_on_fault = false;  // Whether an eager call that fails holds its stream.
@@ -90,7 +91,7 @@ struct Context : BasicTopology<V>, NodeView {
     return controls[owner]->peer_signals;
   }
   [[nodiscard]] SHUTTLE_HD PeerSignals& peer_signals() const { return peer_signals(local_rank()); }
-  [[nodiscard]] SHUTTLE_HD State& state() const { return controls[local_rank()]->state; }
+  [[nodiscard]] SHUTTLE_HD State& state() const { return *own_state; }
   [[nodiscard]] SHUTTLE_HD std::byte* window(int owner) const {
     return reinterpret_cast<std::byte*>(controls[owner] + 1);
   }

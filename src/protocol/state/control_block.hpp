@@ -81,7 +81,8 @@ struct alignas(128) NetworkState {
   PerRank<Counter<std::int32_t>> writes;  // The puts of the current low-latency send, by first hop.
 };
 
-/// The state that only this rank writes. It is on the device, so that a replayed graph advances it.
+/// The state that only this rank reads and writes. It is on the device, so that a replayed graph
+/// advances it, and because PCIe does not in general carry atomics to host memory.
 struct alignas(128) State {
   std::uint64_t epoch;     // Throughput calls completed.
   std::uint64_t sent;      // Low-latency calls sent.
@@ -91,7 +92,6 @@ struct alignas(128) State {
   // A bit for each pending slot and each staging buffer whose call is sent but not yet received.
   Counter<std::uint32_t> in_flight;
   Counter<std::uint32_t> failed;
-  SharedReason reason;  // The text of the last refusal. Local peers read it.
 
   // Shared by the blocks of one stage. The last block puts them back to zero.
   alignas(128) Counter<std::int32_t> next_piece;
@@ -120,10 +120,11 @@ struct alignas(128) State {
 };
 
 /// The start of a rank's segment, which its local peers map. The window follows and, on one node,
-/// the staging buffers.
+/// the staging buffers. What peers share takes only loads and stores, so it may be in host memory.
 struct alignas(4096) ControlBlock {
   PeerSignals peer_signals;
-  State state;
+  SharedReason reason;  // The text of the last refusal. Local peers read it.
+  State state;          // Unused if the rank has no peer access, and keeps its state elsewhere.
 };
 
 }  // namespace shuttle::protocol

@@ -13,7 +13,7 @@ namespace shuttle::protocol {
 template <Variant V>
 SHUTTLE_HD SharedReason& reason_of(const Context<V>& context, int peer) {
   const int local_rank = context.local_rank_of(peer);
-  if (context.same_node(peer)) return context.controls[local_rank]->state.reason;
+  if (context.same_node(peer)) return context.controls[local_rank]->reason;
   const NetworkView& network = context.network();
   return network.at<SharedReason>(local_rank, network.layout.reason(context.node_of(peer)));
 }

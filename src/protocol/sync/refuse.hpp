@@ -78,7 +78,8 @@ SHUTTLE_HD void run_refuse(const T& group, const Context<V>& context, const Refu
   if (is_leader(group)) skip_missed_calls(context, args.operation);
   group.sync();  // Every thread must read the numbers that this leaves.
   const std::uint64_t sequence = state.epoch + state.sent + call_number(state.refusals) + 1;
-  for (const int i : strided(group, kReasonWords)) state.reason[i].write(args.reason[i]);
+  SharedReason& reason = context.controls[context.local_rank()]->reason;
+  for (const int i : strided(group, kReasonWords)) reason[i].write(args.reason[i]);
   detail::catch_up_unmasked(group, context);
   group.sync();  // The marks cover those stores, and all have read the count before it changes.
   for (const int local_rank : strided(group, context.local_ranks())) {

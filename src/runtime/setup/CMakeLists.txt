@@ -4,6 +4,7 @@ shuttle_compile_together(shuttle setup
   drain.cpp
   footprint.cpp
   network_settings.cpp
+  node_memory.cpp
   nodes.cpp
   probe.cpp
   settings.cpp)

@@ -18,6 +18,7 @@ struct Connection {
   Settings settings{};
   std::unique_ptr<backend::Executor> executor;  // It holds the memory and the port.
   protocol::GroupContext context{};
+  NodeLink link = NodeLink::kHost;
   transport::Region heap;
   std::optional<DeferredHeap> deferred_heap;
   Watchdog* watchdog = nullptr;  // The executor holds it too.

@@ -43,8 +43,8 @@ StartupProbe probe_startup(const transport::Bootstrap& bootstrap, Backend backen
     made.executor->drain();
     drain_network(made.context, *made.executor, /*unreceived=*/false);
   });
-  return {static_cast<const protocol::RankTopology&>(made.context), made.port,
-          made.fallback_reason};
+  return {static_cast<const protocol::RankTopology&>(made.context), made.port, made.fallback_reason,
+          made.link};
 }
 
 }  // namespace shuttle::runtime

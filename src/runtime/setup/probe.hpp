@@ -34,6 +34,7 @@ struct StartupProbe {
   protocol::RankTopology topology;
   std::string port;             // As in the log, but this rank's. Empty on one node.
   std::string fallback_reason;  // Why a better port was passed over, if one was.
+  NodeLink link;
 };
 
 /// Collective. Connects as a communicator for both modes would, with the options in the

@@ -21,6 +21,9 @@ constexpr std::size_t kMaxHeapBytes = std::size_t{1} << 48U;
 constexpr std::size_t kPageBytes = 4096;
 constexpr std::size_t kMinWindowBytes = std::size_t{4} << 20U;
 constexpr std::size_t kDefaultWindowBytes = std::size_t{32} << 20U;
+// A ring's first lap only leaves a GPU and its last only enters one, so each of those leaves half
+// of the link to host memory idle. Smaller rings shorten them.
+constexpr std::size_t kHostWindowBytes = std::size_t{8} << 20U;
 constexpr std::size_t kMinRingBytes = std::size_t{32} << 10U;  // The largest slot, for each rank.
 constexpr const char* kPassTheSame = "pass the same on every rank";
 constexpr std::size_t kMaxWindowBytes = std::size_t{1} << 30U;
@@ -38,6 +41,14 @@ std::size_t heap_bytes(const Options& options) {
     throw Failure(concat("cannot allocate a heap of ", bytes, " bytes"), "ask for a smaller heap");
   }
   return bytes;
+}
+
+bool on_unless_turned_off(std::optional<bool> option, const char* name) {
+  return option ? *option : flag_variable(name, /*otherwise=*/true);
+}
+
+bool allows_peer_access(const Options& options) {
+  return on_unless_turned_off(options.peer_access, "SHUTTLE_PEER_ACCESS");
 }
 
 int port_index(std::optional<Network> option) {
@@ -88,13 +99,19 @@ bool Settings::valid() const {
   const bool window_fits = window_bytes >= kMinWindowBytes && window_bytes <= kMaxWindowBytes &&
                            window_bytes % kPageBytes == 0;
   return backend <= Backend::kCuda && (window_bytes == 0 || window_fits) &&
-         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks, defer_heap) &&
+         staging_bytes <= kMaxHeapBytes && transport::are_flags(masks, defer_heap, peer_access) &&
          network.valid() && port >= kDefaultPort && port < std::ssize(transport::port_providers());
 }
 
 Backend backend_from_environment() {
   const auto choice = choice_variable("SHUTTLE_BACKEND", {"cpu", "cuda"}, "cpu or cuda");
   return (choice ? choice == 1 : cuda_backend::available()) ? Backend::kCuda : Backend::kCpu;
+}
+
+bool allows_mnnvl(const Options& options) {
+  return on_unless_turned_off(options.allow_mnnvl, "SHUTTLE_ALLOW_MNNVL") &&
+         allows_peer_access(options) &&
+         (options.backend ? *options.backend : backend_from_environment()) == Backend::kCuda;
 }
 
 std::size_t heap_bytes_from_environment() {
@@ -135,19 +152,19 @@ Settings resolve(const Options& options) {
   }
   const double timeout =
       options.timeout_seconds ? *options.timeout_seconds : timeout_from_environment(options.masks);
-  const auto on_unless_turned_off = [](std::optional<bool> option, const char* name) {
-    return option ? *option : flag_variable(name, /*otherwise=*/true);
-  };
   const Backend backend = options.backend ? *options.backend : backend_from_environment();
   return {.backend = backend,
           .heap_bytes = heap_bytes(options),
           // The staging follows the window, and must be aligned.
           .window_bytes = options.window_bytes.value_or(0) / kPageBytes * kPageBytes,
+          .host_window_bytes = 0,
           .staging_bytes = options.staging_bytes,
           .timeout = duration("the timeout (SHUTTLE_TIMEOUT)", timeout),
           .warning = duration("warning_seconds", options.warning_seconds),
           .masks = options.masks,
           .defer_heap = options.defer_heap,
+          .peer_access = allows_peer_access(options),
+          .allow_mnnvl = allows_mnnvl(options),
           .exit_on_graph_fault =
               on_unless_turned_off(options.exit_on_graph_fault, "SHUTTLE_EXIT_ON_GRAPH_FAULT"),
           .async_errors = on_unless_turned_off(options.async_errors, "SHUTTLE_ASYNC_ERRORS") &&
@@ -163,6 +180,8 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTop
   const bool decodes = std::ranges::all_of(
       all, [](const Settings& one) { return one.staging_bytes > 0 && one.heap_bytes == 0; });
   const int ranks = topology.ranks;
+  const bool window_given =
+      std::ranges::any_of(all, [](const Settings& one) { return one.window_bytes > 0; });
   for (Settings& one : all) {
     if (one.window_bytes == 0) one.window_bytes = default_window_bytes(topology, decodes);
   }
@@ -170,10 +189,13 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTop
     return std::string(one.port == kDefaultPort ? "the default"
                                                 : transport::port_providers()[one.port].name);
   });
-  expect_same(all, "back end", "give every rank a GPU, or set SHUTTLE_BACKEND",
-              [](const Settings& one) {
-                return std::string(one.backend == Backend::kCuda ? "cuda" : "cpu");
-              });
+  // A CPU rank among GPUs is most often one that has not found its own, so all must ask for that.
+  if (std::ranges::any_of(all, &Settings::peer_access)) {
+    expect_same(all, "back end", "give every rank a GPU, or set SHUTTLE_BACKEND",
+                [](const Settings& one) {
+                  return std::string(one.backend == Backend::kCuda ? "cuda" : "cpu");
+                });
+  }
   expect_same(all, "staging_bytes (num_rdma_bytes)", kPassTheSame,
               std::mem_fn(&Settings::staging_bytes));
   expect_same(all, "window_bytes", kPassTheSame, std::mem_fn(&Settings::window_bytes));
@@ -184,6 +206,10 @@ Settings settle(Settings own, std::vector<Settings> all, const protocol::RankTop
   expect_same(all, "masks (enable_shrink)", kPassTheSame, std::mem_fn(&Settings::masks));
   if (all[0].masks) expect_maskable(all[0], topology);
   own.window_bytes = all[0].window_bytes;
+  own.host_window_bytes = window_given || topology.spans_nodes()
+                              ? own.window_bytes
+                              : std::min(own.window_bytes, kHostWindowBytes);
+  own.peer_access = std::ranges::all_of(all, &Settings::peer_access);
   own.defer_heap = std::ranges::all_of(all, &Settings::defer_heap) &&
                    std::ranges::any_of(all, [](const Settings& one) { return one.heap_bytes > 0; });
   return own;

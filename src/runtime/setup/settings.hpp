@@ -16,12 +16,15 @@ inline constexpr int kDefaultPort = -1;
 struct Settings {
   Backend backend;
   std::size_t heap_bytes;
-  std::size_t window_bytes;  // 0 until `settle`, unless it was given.
+  std::size_t window_bytes;       // 0 until `settle`, unless it was given.
+  std::size_t host_window_bytes;  // In its place without peer access. Only `settle` sets it.
   std::size_t staging_bytes;
   std::chrono::nanoseconds timeout;
   std::chrono::nanoseconds warning;
   bool masks;
   bool defer_heap;
+  bool peer_access;
+  bool allow_mnnvl;
   bool exit_on_graph_fault;
   bool async_errors;
   bool force_vectors;
@@ -45,6 +48,8 @@ void expect_same_network(const std::vector<NetworkSettings>& all);
 std::size_t default_window_bytes(const protocol::RankTopology& topology, bool decodes);
 
 Backend backend_from_environment();
+/// Whether a rank with these options lets its node span hosts.
+bool allows_mnnvl(const Options& options);
 std::size_t heap_bytes_from_environment();
 double timeout_from_environment(bool masks);
 

@@ -86,6 +86,7 @@ class Group {
 
   void add_memory(const protocol::GroupContext& owner, const runtime::Footprint& footprint) {
     auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
+    contexts[owner.rank].own_state = &control->state;
     auto* heap = zeros<std::byte>(kHeapBytes);
     heaps.emplace_back(transport::Region{{mappings_.back(), heap}, kHeapBytes});
     for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {

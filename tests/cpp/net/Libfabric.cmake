@@ -2,6 +2,7 @@
 add_executable(libfabric_tests)
 shuttle_compile_together(libfabric_tests net
   memory/gpu_share_test.cpp
+  memory/links_test.cpp
   net/disconnects_test.cpp
   net/ip_test.cpp
   net/nics_test.cpp
@@ -13,6 +14,10 @@ shuttle_compile_together(libfabric_tests net
 target_include_directories(libfabric_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(libfabric_tests PRIVATE shuttle::shuttle GTest::gtest_main Threads::Threads)
 shuttle_warnings(libfabric_tests)
+add_library(fake_nvml MODULE memory/fake_nvml.cpp)
+shuttle_warnings(fake_nvml)
+add_dependencies(libfabric_tests fake_nvml)
+target_compile_definitions(libfabric_tests PRIVATE SHUTTLE_FAKE_NVML="$<TARGET_FILE:fake_nvml>")
 if(SHUTTLE_HAS_LIBFABRIC)
   shuttle_compile_together(libfabric_tests net
     net/libfabric/choice_test.cpp

@@ -20,6 +20,7 @@ class StuckProxy : public testing::Test {
     context_.timeout_ns = 20'000'000;
     context_.host_status = host_status_.get();
     context_.controls[0] = control_.get();
+    context_.own_state = &control_->state;
     protocol::NetworkView& network = context_.network_view;
     network.layout = {context_, 1 << 20, 1 << 16};
     rdma_buffer_.resize(network.layout.bytes() / sizeof(Line));

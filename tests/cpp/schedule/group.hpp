@@ -99,6 +99,7 @@ class Group {
 
   void add_memory(const protocol::GroupContext& owner, const runtime::Footprint& footprint) {
     auto* control = zeros<protocol::ControlBlock>(footprint.segment_bytes);
+    contexts[owner.rank].own_state = &control->state;
     std::byte* heap = memory.take(kHeapBytes, kPageBytes);
     heaps.emplace_back(transport::Region{{std::shared_ptr<void>(), heap}, kHeapBytes});
     for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {

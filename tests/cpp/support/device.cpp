@@ -52,7 +52,8 @@ void copy_on_gpu(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stre
 
 }  // namespace
 
-Device::Device() : stream_(on_gpu() ? make_gpu_stream() : nullptr) {}
+Device::Device(Backend backend)
+    : stream_(backend == Backend::kCuda ? make_gpu_stream() : nullptr) {}
 
 std::shared_ptr<void> Device::allocate(std::size_t bytes) const {
   if (stream_) return allocate_on_gpu(bytes);

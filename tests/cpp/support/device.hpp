@@ -15,7 +15,7 @@ inline bool on_gpu() { return default_backend() == Backend::kCuda; }
 /// On a GPU it works on a stream of its own: the default stream would wait for the other ranks.
 class Device {
  public:
-  Device();
+  explicit Device(Backend backend = default_backend());
 
   [[nodiscard]] Stream stream() const { return stream_.get(); }
 

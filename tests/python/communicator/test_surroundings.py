@@ -3,11 +3,13 @@
 import copy
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import shuttle_ep
+from shuttle_ep import _heap
 from tests.python.harness.apis import ShuttleEnd, connect_low_latency
 from tests.python.harness.failures import fails, raises
 from tests.python.harness.layer import Layer
@@ -79,6 +81,26 @@ def test_a_copy_of_a_model_shares_its_communicator(rank):
         model.comm = comm
         model.layer = shuttle_ep.ExpertParallel(comm, [torch.nn.Linear(8, 8)], 1)
         assert copy.deepcopy(model).comm is comm
+
+
+def test_expandable_segments_are_off_while_an_allocator_that_needs_it_adopts_the_heap():
+    given = ["expandable_segments:True,garbage_collection_threshold:0.5"]
+
+    def snapshot():
+        expands = "expandable_segments:True" in given[-1]
+        settings = {"PYTORCH_CUDA_ALLOC_CONF": given[-1], "expandable_segments": expands}
+        return {"allocator_settings": settings}
+
+    engine = mock.Mock(heap_bytes=lambda: 48 * MIB)
+    engine.adopt_pool.side_effect = lambda *_: "expandable_segments:False" in given[-1]
+    allocator = {"_snapshot": snapshot, "_set_allocator_settings": given.append}
+    with (
+        mock.patch.multiple(torch.cuda.memory, **allocator),
+        mock.patch("shuttle_ep._streams.idle"),
+    ):
+        assert _heap._adopt(engine, mock.Mock(), torch.device("cuda", 0))
+    assert engine.adopt_pool.call_args.args[-1] == 48 * MIB
+    assert given[-1] == "garbage_collection_threshold:0.5,expandable_segments:True"
 
 
 @pytest.mark.gpu

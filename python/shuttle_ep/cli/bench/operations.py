@@ -46,7 +46,9 @@ class Operations:
     def build(self, comms: list[Communicator]) -> Iterator[Operation]:
         yield self._dispatch("FP8 dispatch", comms, self._references(torch.float8_e4m3fn))
         yield self._dispatch("BF16 dispatch", comms, self.references)
-        yield self._combine("combine, input in the heap", comms, in_heap=True)
+        # Ranks without peer access have no heap.
+        if comms[0].in_heap(comms[0].empty((1,), torch.uint8)):
+            yield self._combine("combine, input in the heap", comms, in_heap=True)
         yield self._combine("combine, ordinary input", comms, in_heap=False)
         if self._alignment is None:  # In expert-major order the heap makes no difference.
             yield from self._ordinary_dispatches(comms)

@@ -70,9 +70,9 @@ def _gpu(report: RankReport) -> Iterator[Finding]:
         )
     if report.gpu is not None and any(gpu.unreachable for gpu in report.host.found_gpus):
         yield Finding(
-            "some GPUs have no peer access, and so cannot be in one node; find sets that have with"
-            " nvidia-smi topo -p2p r, and choose one in CUDA_VISIBLE_DEVICES or make each a node"
-            " with SHUTTLE_RANKS_PER_NODE"
+            "some GPUs have no peer access, so a node with both passes its rows through host"
+            " memory, which is slower; find sets that have with nvidia-smi topo -p2p r, and choose"
+            " one in CUDA_VISIBLE_DEVICES"
         )
 
 

@@ -42,7 +42,7 @@ def probe_paths(group: Group, gpu_ids: list[str | None]) -> Paths | Refusal:
     """Collective. `gpu_ids` tells the GPU of each rank, or None on the CPU."""
     mine = gpu_ids[group.rank]
     try:
-        size, rails, port, fallback_reason, hops = _native.probe_startup(
+        size, rails, port, fallback_reason, hops, no_peer_access = _native.probe_startup(
             group.rank, group.size, group.gather_bytes, mine is not None
         )
     except Error as error:
@@ -53,7 +53,9 @@ def probe_paths(group: Group, gpu_ids: list[str | None]) -> Paths | Refusal:
         if peer == group.rank:
             return ITSELF
         if first_hops is None:
-            return HOST_MEMORY if mine is None else SAME_GPU if gpu_ids[peer] == mine else PEER_GPU
+            if mine is None or no_peer_access:
+                return HOST_MEMORY
+            return SAME_GPU if gpu_ids[peer] == mine else PEER_GPU
         throughput, low_latency = first_hops
         return DIRECT if throughput == peer else MIXED if low_latency == peer else RELAYED
 

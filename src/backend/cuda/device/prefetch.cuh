@@ -29,7 +29,7 @@ __device__ void prefetch_peer_signals(const auto& context, int counts) {
 }
 
 __device__ void prefetch_state(const auto& context) {
-  prefetch(&context.state(), offsetof(protocol::State, reason));
+  prefetch(&context.state(), offsetof(protocol::State, failed) + sizeof(protocol::State::failed));
 }
 
 __device__ __forceinline__ void prefetch_for(protocol::stage::Membership, const auto& context,
