@@ -123,6 +123,7 @@ test-quick: .venv/ready test-packages
 	pytest -q tests/python --quick --seeds 0:4
 
 test-gpu: test-build
+	cmake --build build/main --target mixed_group_weakened
 	scripts/test-gpu build/main/tests/cpp/shuttle_tests
 
 test-gpu-quick: test-build

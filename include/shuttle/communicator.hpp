@@ -52,7 +52,7 @@ struct Options {
   std::size_t staging_bytes = 0;            // For low-latency calls; the same on every rank.
   std::optional<double> timeout_seconds{};  // Default: `SHUTTLE_TIMEOUT`, or 1800; masks: 100.
   double warning_seconds = 30;              // How often a wait names the late rank on stderr.
-  /// Whether hosts that NVLink joins may be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or true.
+  /// Whether hosts that NVLink joins may be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or `!masks`.
   std::optional<bool> allow_mnnvl{};
   Stream stream = nullptr;  // The communication stream. Default: a new one.
   NetworkOptions network{};

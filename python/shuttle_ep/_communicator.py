@@ -74,7 +74,8 @@ class Communicator:
             name gives the size.
         timeout: Seconds to wait for a peer. Default: `SHUTTLE_TIMEOUT`, or 1800; with masks, 100.
         backend: Default: `SHUTTLE_BACKEND`, or CUDA on the current device if there is a GPU.
-        allow_mnnvl: Let hosts that NVLink joins be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or on.
+        allow_mnnvl: Let hosts that NVLink joins be one node. Default: `SHUTTLE_ALLOW_MNNVL`, or on
+            unless there are masks.
         peer_access: If false on any rank, rows pass through pinned host memory and there is no
             heap, as when GPUs cannot map each other. Default: `SHUTTLE_PEER_ACCESS`, or on.
         ranks_per_node: Split each host into nodes of this size, which talk only through the

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <utility>
 
@@ -136,10 +137,25 @@ std::vector<Nic> usable_nics(std::vector<Nic> nics, const NameFilter& filter) {
 }
 
 std::vector<Nic> fastest_nics(std::vector<Nic> nics) {
+  struct Group {
+    int count = 0;
+    double rate = 0;
+  };
+  std::map<Nic::Kind, Group> kinds;
+  for (const Nic& nic : nics) {
+    ++kinds[nic.kind].count;
+    kinds[nic.kind].rate += nic.rate;
+  }
+  // A few ports for storage, or for managing NVSwitches, must not win over the GPUs' own network.
+  auto best = kinds.begin();
+  for (auto kind = best; kind != kinds.end(); ++kind) {
+    const Group& group = kind->second;
+    if (group.count > best->second.count && group.rate >= 4 * best->second.rate) best = kind;
+  }
+  std::erase_if(nics, [&](const Nic& nic) { return nic.kind != best->first; });
   if (nics.empty()) return nics;
-  const auto order = [](const Nic& nic) { return std::pair(nic.kind, -nic.rate); };
-  const auto best = order(*std::ranges::min_element(nics, {}, order));
-  std::erase_if(nics, [&](const Nic& nic) { return order(nic) != best; });
+  const auto rate = std::ranges::max(nics, {}, &Nic::rate).rate;
+  std::erase_if(nics, [&](const Nic& nic) { return nic.rate != rate; });
   return nics;
 }
 

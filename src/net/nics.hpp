@@ -36,7 +36,8 @@ std::vector<Nic> installed_rdma_nics(const std::filesystem::path& sysfs = "/sys"
 /// Those that open, and that `filter` admits. As in NCCL, it does not apply to EFA.
 std::vector<Nic> usable_nics(std::vector<Nic> nics,
                              const NameFilter& filter = NameFilter::for_rdma_nics());
-/// Those of the best kind, and among them those of the highest rate.
+/// Those of the best kind, unless another has more NICs with four times their rate in all; and
+/// among them those of the highest rate.
 std::vector<Nic> fastest_nics(std::vector<Nic> nics);
 /// The IP address in an entry of a RoCE port's GID table, if there is one.
 IpAddress gid_address(const Nic& nic, const std::string& index,

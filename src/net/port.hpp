@@ -29,7 +29,7 @@ struct PortRequest {
   std::chrono::nanoseconds timeout;
   std::shared_ptr<GpuInterface> gpu;  // Null on the CPU.
   bool masks = false;
-  bool needs_deadlines = false;  // A port that could wait without one throws NoDeadlines.
+  bool needs_deadlines = false;  // A port that could wait without one then fails to open.
 
   /// The ranks that this one may connect to, in staggered order.
   [[nodiscard]] std::vector<int> peers() const {
@@ -41,11 +41,6 @@ struct PortRequest {
     }
     return found;
   }
-};
-
-/// A port would work, but could wait for a dead peer without a deadline. It can be opened again.
-class NoDeadlines : public StartupFailure {
-  using StartupFailure::StartupFailure;
 };
 
 /// A port's start never ended. It may have left a kernel running, which would hang any other port.

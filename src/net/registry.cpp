@@ -75,7 +75,6 @@ std::string start_default_port(const Bootstrap& bootstrap, const PortRequest& re
   PortRequest with_deadlines = request;
   with_deadlines.needs_deadlines = true;
   std::string obstacles;
-  const PortProvider* last_resort = nullptr;
   const PortProvider* provider = providers.data();
   for (; provider->suits != nullptr; ++provider) {
     const auto suited = bootstrap.gather([&] { return provider->suits(request) ? 1 : 0; });
@@ -87,8 +86,6 @@ std::string start_default_port(const Bootstrap& bootstrap, const PortRequest& re
       throw;
     } catch (const StartupFailure& failure) {
       obstacles += concat(obstacles.empty() ? "" : "; ", obstacle(*provider, failure));
-      if (last_resort == nullptr && dynamic_cast<const NoDeadlines*>(&failure) != nullptr)
-        last_resort = provider;
     }
   }
   try {
@@ -96,10 +93,7 @@ std::string start_default_port(const Bootstrap& bootstrap, const PortRequest& re
     return obstacles;
   } catch (const StartupFailure& failure) {
     if (obstacles.empty()) throw;
-    if (last_resort == nullptr)
-      throw StartupFailure(failure.culprit(), concat(failure.what(), " (", obstacles, ")"));
-    start(*last_resort, request);
-    return concat("a wait for a dead peer has no deadline; ", obstacle(*provider, failure));
+    throw StartupFailure(failure.culprit(), concat(failure.what(), " (", obstacles, ")"));
   }
 }
 

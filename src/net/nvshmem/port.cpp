@@ -22,9 +22,9 @@ void check_peers_unmapped(const PortRequest& request, const DeviceState& state) 
 Port open(const Bootstrap& bootstrap, const PortRequest& request) {
   Session session(bootstrap, request);
   if (request.needs_deadlines && request.masks) {
-    throw NoDeadlines(0,
-                      "masks need fences, and NVSHMEM's wait for a dead peer with no deadline; "
-                      "set SHUTTLE_NETWORK to choose a network yourself");
+    throw StartupFailure(0,
+                         "masks need fences, and NVSHMEM's wait for a dead peer with no deadline; "
+                         "set SHUTTLE_NETWORK to choose a network yourself");
   }
   session.join();
   if (request.needs_deadlines) session.expect_deadlines();

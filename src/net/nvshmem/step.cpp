@@ -18,16 +18,23 @@ void run_step(const Bootstrap& bootstrap, const char* action, std::chrono::nanos
 
   // Every rank decides by what was gathered, so all make the same number of all-gathers.
   enum class Step : std::uint8_t { kOverdue, kRunning, kEnded };
+  const auto ends = [&] { return outcome.wait_for(interval) == std::future_status::ready; };
   std::vector<Step> steps;
   std::chrono::nanoseconds waited{};
   do {
     waited += interval;
-    steps = bootstrap.gather([&] {
-      if (outcome.wait_for(interval) == std::future_status::timeout)
-        return waited < limit ? Step::kRunning : Step::kOverdue;
-      outcome.get();
-      return Step::kEnded;
-    });
+    try {
+      steps = bootstrap.gather([&] {
+        if (!ends()) return waited < limit ? Step::kRunning : Step::kOverdue;
+        outcome.get();
+        return Step::kEnded;
+      });
+    } catch (const StartupFailure& failure) {
+      // No other port may start beside a thread that still waits in NVSHMEM for the failed rank.
+      if (std::ranges::count(bootstrap.gather([&] { return ends() ? 1 : 0; }), 0) == 0) throw;
+      throw PortHung(failure.culprit(),
+                     concat(failure.what(), "; or set SHUTTLE_NETWORK=libfabric"));
+    }
   } while (std::ranges::min(steps) == Step::kRunning);
   const auto overdue = std::ranges::find(steps, Step::kOverdue);
   if (overdue == steps.end()) return;

@@ -166,10 +166,12 @@ void Session::expect_deadlines() const {
       bootstrap_.gather([&] { return !plan_.rdma || world_.queue_pairs.count > 0 ? 1 : 0; });
   const auto cannot = std::ranges::find(can_poll, 0);
   if (cannot == can_poll.end()) return;
-  throw NoDeadlines(static_cast<int>(cannot - can_poll.begin()),
-                    concat("IBGDA did not start with reliable connections, and without them a "
-                           "wait for a dead peer has no deadline; ",
-                           kAskWhy));
+  throw StartupFailure(
+      static_cast<int>(cannot - can_poll.begin()),
+      concat(
+          "IBGDA did not start with reliable connections, and without them a "
+          "wait for a dead peer has no deadline; set SHUTTLE_NETWORK=nvshmem to accept that, or ",
+          kAskWhy));
 }
 
 const Slab& Session::take(std::size_t bytes, const std::shared_ptr<void>& user) {

@@ -35,7 +35,7 @@ class Session {
 
   /// Starts NVSHMEM for this group, unless it already runs.
   void join();
-  /// Throws NoDeadlines if some rank's kernels cannot poll its NIC's queues.
+  /// Fails the start-up if some rank's kernels cannot poll its NIC's queues.
   void expect_deadlines() const;
   /// A slab whose first `bytes` are zeros. It is `user`'s until that ends, which must be after
   /// its last kernel.

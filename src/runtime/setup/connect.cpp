@@ -232,6 +232,8 @@ Connection connect(const Bootstrap& bootstrap, const Options& options) {
     Connector connector(bootstrap, options);
     try {
       return connector.run();
+    } catch (const transport::PortHung&) {
+      throw;
     } catch (const transport::StartupFailure& failure) {
       // NVML knows nothing of a broken IMEX, or of a port that needs each node on one host.
       if (!connector.joined_hosts()) throw;

@@ -109,7 +109,9 @@ Backend backend_from_environment() {
 }
 
 bool allows_mnnvl(const Options& options) {
-  return on_unless_turned_off(options.allow_mnnvl, "SHUTTLE_ALLOW_MNNVL") &&
+  // Masks could not survive the loss of a host whose memory this rank has imported.
+  return (options.allow_mnnvl ? *options.allow_mnnvl
+                              : flag_variable("SHUTTLE_ALLOW_MNNVL", !options.masks)) &&
          allows_peer_access(options) &&
          (options.backend ? *options.backend : backend_from_environment()) == Backend::kCuda;
 }

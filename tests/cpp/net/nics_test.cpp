@@ -77,6 +77,20 @@ TEST(Nics, TheLinkLayerCountsBeforeTheRate) {
   EXPECT_EQ(fastest(), "mlx5_2 mlx5_3");
 }
 
+TEST(Nics, ManyOnRoceBeatAFewInfiniBandPortsForStorageOrManagement) {
+  const FakeSysfs sysfs;
+  const auto add = [&](int i, const auto& port) {
+    sysfs.add_nic("mlx5_" + std::to_string(i),
+                  "pci0000:00/0000:00:" + std::to_string(10 + i) + ".0", port);
+  };
+  for (int i = 0; i < 8; ++i) add(i, FakeSysfs::Adapter{.link_layer = "Ethernet"});
+  for (int i = 8; i < 12; ++i) {
+    add(i, FakeSysfs::Adapter{.rate = "100 Gb/sec (2X HDR)"});
+    EXPECT_EQ(names_of(fastest_nics(rdma_nics(sysfs.root()))),
+              "mlx5_0 mlx5_1 mlx5_2 mlx5_3 mlx5_4 mlx5_5 mlx5_6 mlx5_7");
+  }
+}
+
 TEST(Nics, OneOnTheGpusSwitchBeatsOneOnItsRootComplex) {
   const FakeSysfs sysfs;
   sysfs.add_nic("mlx5_0", "pci0000:00/0000:00:02.0/0000:09:00.0", {});

@@ -61,7 +61,7 @@ class DefaultPort : public Registry {
       if (how == Start::kFails) throw transport::StartupFailure(0, concat(provider.name, " broke"));
       if (how == Start::kHangs) throw transport::PortHung(0, "it hung");
       if (how == Start::kLacksDeadlines && asked.needs_deadlines)
-        throw transport::NoDeadlines(0, "it cannot poll");
+        throw transport::StartupFailure(0, "it cannot poll");
     };
     return start_default_port(bootstrap, {}, start_one, providers);
   }
@@ -84,12 +84,12 @@ TEST_F(DefaultPort, GivesBothReasonsIfBothFail) {
   EXPECT_EQ(tried, "ab");
 }
 
-TEST_F(DefaultPort, IsOneWithoutDeadlinesOnlyIfNoOtherStarts) {
+TEST_F(DefaultPort, IsNeverOneWithoutDeadlines) {
   EXPECT_EQ(start(Start::kLacksDeadlines, Start::kWorks), "not A: rank 0: it cannot poll");
   EXPECT_EQ(std::exchange(tried, ""), "ab");
-  EXPECT_EQ(start(Start::kLacksDeadlines, Start::kFails),
-            "a wait for a dead peer has no deadline; not B: rank 0: b broke");
-  EXPECT_EQ(tried, "aba");
+  EXPECT_TRUE(refuses([&] { start(Start::kLacksDeadlines, Start::kFails); },
+                      {"it cannot poll", "b broke"}));
+  EXPECT_EQ(tried, "ab");
 }
 
 TEST_F(DefaultPort, IsNoneAfterAStartThatNeverEnded) {

@@ -233,7 +233,8 @@ TEST(NvshmemStep, EndsAlikeOnAllRanksIfOneIsSlowOrFailsOrHangs) {
   const auto slow = [] { std::this_thread::sleep_for(30ms); };
   const auto fail = [] { throw std::runtime_error("no GID"); };
   EXPECT_EQ(step_of_two(1h, {[] {}, slow}), twice("ended"));
-  EXPECT_EQ(step_of_two(1h, {hang, fail}), twice("1: no GID"));
+  EXPECT_EQ(step_of_two(1h, {[] {}, fail}), twice("1: no GID"));
+  EXPECT_EQ(step_of_two(1h, {hang, fail}), twice("hung: 1"));
   EXPECT_EQ(step_of_two(20ms, {hang, hang}), twice("hung: 0"));
   release.set_value();
 }
