@@ -25,6 +25,8 @@ from shuttle_ep.cli.common.errors import UsageError, WrongResultError
 from shuttle_ep.cli.common.workload import DECODE_TOKENS, SCALE_GROUP, Workload
 from shuttle_ep.cli.doctor.command import doctor
 from shuttle_ep.cli.inspect.command import inspect
+from shuttle_ep.cli.report.command import report
+from shuttle_ep.cli.report.steps import Plan
 from shuttle_ep.cli.soak.kills import Kills
 from shuttle_ep.cli.soak.rounds import Rounds
 
@@ -36,6 +38,7 @@ _DEFAULTS = {
     ("bench", "cuda"): (8, 4096, 7168, 256, 8),
 }
 _CPU_LAYER_TOKENS = 64
+_REPORT_TOKENS_OF_ALL = 1 << 18  # Each rank holds every rank's batch, for its reference.
 _SOAK_RANKS = 4
 _SOAK_COUNTS = (10_000, 1000, 10)  # Low-latency rounds, throughput rounds and kills.
 
@@ -118,6 +121,35 @@ def _parser() -> argparse.ArgumentParser:
         " Shuttle from working.",
     ).add_argument
     add("--ranks", type=_within(1, _native.MAX_RANKS), help="ranks to start; omit under torchrun")
+
+    add = commands.add_parser(
+        "report",
+        parents=[shared],
+        help="run doctor, check and the main benchmarks, and write a page about this machine",
+        description="Writes one HTML page, and JSON beside it. By default it starts a rank for each"
+        " GPU, or two on the CPU. The exit status is 1 if a step fails or runs out of time.",
+    ).add_argument
+    add(
+        "--output",
+        type=expanduser,
+        default="shuttle-report.html",
+        metavar="PATH",
+        help="the page (default: %(default)s); the JSON's name ends in .json instead",
+    )
+    add("--sms", type=_within(1, 1024), nargs="+", help="SMs per rank to try (on the CPU, threads)")
+    add("--repeats", type=_within(1, 10**6), default=5, help="timings to take the median of")
+    add(
+        "--time-limit",
+        type=_within(1, 10**6),
+        default=270,
+        metavar="SECONDS",
+        help="for all steps together (default: %(default)s)",
+    )
+    add(
+        "--keep-names",
+        action="store_true",
+        help="keep host names, user names, paths, addresses and UUIDs in the report",
+    )
 
     add = commands.add_parser(
         "soak",
@@ -229,6 +261,25 @@ def _layer_benches(options: argparse.Namespace, backend: str) -> list[LayerBench
     return benches
 
 
+def _report(options: argparse.Namespace, backend: str) -> int:
+    if len(options.tokens or ()) > 1:
+        raise UsageError("a report has one batch size; pass one number to --tokens")
+    count = ranks.count(options.ranks, torch.cuda.device_count() if backend == "cuda" else 2)
+
+    def workload(command: str) -> Workload:
+        _, tokens, hidden, experts, topk = _DEFAULTS[command, backend]
+        tokens = min(tokens, _REPORT_TOKENS_OF_ALL // count)
+        return _workloads(options, (count, tokens, hidden, max(experts, count), topk))[0]
+
+    timed, most = workload("bench"), _native.MAX_LOW_LATENCY_HIDDEN
+    if timed.hidden % SCALE_GROUP != 0 or timed.hidden > most:
+        raise UsageError(
+            f"--hidden is {timed.hidden}; pass a multiple of {SCALE_GROUP} up to {most}"
+        )
+    plan = Plan(workload("check"), timed, sorted(set(options.sms or ())), options.repeats)
+    return report(plan, options.output, options.time_limit, options.keep_names)
+
+
 def _soak(options: argparse.Namespace) -> int:
     count = ranks.count(options.ranks, _SOAK_RANKS)
     can_kill = count > 1 and not ranks.under_torchrun()
@@ -254,6 +305,8 @@ def _run(options: argparse.Namespace) -> int:
     backend = "cuda" if uses_cuda() else "cpu"
     if options.command == "soak":
         return _soak(options)
+    if options.command == "report":
+        return _report(options, backend)
     if options.command == "check":
         works = _workloads(options, _DEFAULTS["check", backend])
         return ranks.run(ranks.Series([check.Check(work) for work in works]), works[0].ranks)
@@ -284,7 +337,9 @@ def _run(options: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _environment(options: argparse.Namespace) -> Iterator[None]:
     """Sets the variables of one run. They would be wrong for a later one in this process."""
-    variables = {"SHUTTLE_TIMEOUT": os.environ.get("SHUTTLE_TIMEOUT", "120")}  # Nothing compiles.
+    # Nothing compiles. In a report, the error that names a rank should come before a step's limit.
+    timeout = "45" if options.command == "report" else "120"
+    variables = {"SHUTTLE_TIMEOUT": os.environ.get("SHUTTLE_TIMEOUT", timeout)}
     if options.command == "bench" and (options.folded or options.in_turn):
         # Each rank's stream needs a hardware queue to itself, or a kernel that waits can hold up
         # the one that it waits for. CUDA reads this only when it starts, so a run in turn must

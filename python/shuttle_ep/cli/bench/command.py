@@ -1,6 +1,7 @@
 """`shuttle-ep bench`: times each operation against its floor, and verifies what it timed."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,8 +9,8 @@ import torch
 
 from shuttle_ep import Communicator
 from shuttle_ep.cli.bench.host_cost import measure_host_costs
-from shuttle_ep.cli.bench.low_latency import LowLatencyOperations
-from shuttle_ep.cli.bench.measurement import Measurement, measure
+from shuttle_ep.cli.bench.low_latency import USUAL, LowLatencyOperations
+from shuttle_ep.cli.bench.measurement import Measurement, Operation, measure
 from shuttle_ep.cli.bench.operations import Operations
 from shuttle_ep.cli.bench.report import Report
 from shuttle_ep.cli.bench.timing import (
@@ -27,6 +28,7 @@ from shuttle_ep.cli.common.reference import Reference
 from shuttle_ep.cli.common.workload import Workload
 
 _ALIGNMENT = 128
+_HEADLINE = (*USUAL, "combine, input in the heap", "combine, ordinary input")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Bench:
     as_json: bool
     in_step: bool = False
     masks: bool = False
+    headline: bool = False  # Only the usual operations, and no host costs.
 
     def __call__(self, local_ranks: LocalRanks) -> bool:
         self.run(local_ranks)
@@ -46,9 +49,15 @@ class Bench:
 
     def run(self, local_ranks: LocalRanks) -> Report:
         """The leading process also prints the report."""
+        report = self.measure(local_ranks, copy_rate(local_ranks))
+        if local_ranks.is_leader:
+            (report.print_json if self.as_json else report.print_tables)()
+        return report
+
+    def measure(self, local_ranks: LocalRanks, rate: float) -> Report:
+        """`rate` is the `copy_rate` of these ranks."""
         hardware = display.describe_hardware(local_ranks, self.workload.ranks)
         operations, choices = self._operations(local_ranks), self._sms(local_ranks)
-        rate = copy_rate(local_ranks)
         results: list[Measurement] = []
         host_costs = []
         sizes = operations.heap_bytes(), operations.staging_bytes()
@@ -57,7 +66,7 @@ class Bench:
             memory = max(local_ranks.gather(max(comm._engine.reserved_bytes() for comm in comms)))
             steps = len(operations) * len(choices) * timer.steps()
             with display.progress(steps, local_ranks.is_leader) as advance:
-                for operation in operations.build(comms):
+                for operation in itertools.takewhile(self._wants, operations.build(comms)):
                     step = functools.partial(advance, operation.name)
                     results += [
                         measure(local_ranks, timer, comms, operation, sms, rate, step)
@@ -65,9 +74,10 @@ class Bench:
                     ]
                     operation.runs.clear()  # They hold its tensors, whose memory the next needs.
             # A replay runs no host code, so that is timed apart.
-            if isinstance(timer, GraphTimer) and isinstance(operations, LowLatencyOperations):
+            replayed = isinstance(timer, GraphTimer) and not self.headline
+            if replayed and isinstance(operations, LowLatencyOperations):
                 host_costs = measure_host_costs(local_ranks, comms[0], operations)
-        report = Report(
+        return Report(
             hardware,
             nodes,
             timer.method,
@@ -81,9 +91,10 @@ class Bench:
             host_costs,
             self._routed_tokens(local_ranks),
         )
-        if local_ranks.is_leader:
-            (report.print_json if self.as_json else report.print_tables)()
-        return report
+
+    def _wants(self, operation: Operation) -> bool:
+        """Both modes build their usual operations first."""
+        return not self.headline or operation.name in _HEADLINE
 
     def _routed_tokens(self, local_ranks: LocalRanks) -> list[list[int]]:
         """[source][target]: the tokens that chose an expert of that rank."""

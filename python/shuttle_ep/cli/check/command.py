@@ -62,10 +62,34 @@ _CASES_ACROSS_NODES = (
 
 
 @dataclass(frozen=True)
+class Checked:
+    setting: list[str]  # The hardware, the nodes and the shapes.
+    rows: list[tuple[str, int, bool]]  # Each round trip, its elements, and whether it is exact.
+    faults: list[str]
+    bytes_between_nodes: int | None  # None on one node.
+
+    def print_table(self) -> None:
+        verdict = "\n".join(self.faults) or f"All {len(self.rows)} round trips are exact."
+        if self.bytes_between_nodes is not None:
+            verdict += f"\n{self.bytes_between_nodes / 1e6:,.1f} MB crossed the network."
+        elif missing := _native.missing_network():  # pip hides the build's own warning.
+            verdict += f"\nSeveral nodes need NVSHMEM or libfabric, and {missing}."
+        columns = ("Round trip", "Elements compared", "Result")
+        rows = [(name, f"{count:,}", "exact" if ok else "WRONG") for name, count, ok in self.rows]
+        display.print_table(self.setting, columns, rows, verdict)
+
+
+@dataclass(frozen=True)
 class Check:
     workload: Workload
 
     def __call__(self, local_ranks: LocalRanks) -> bool:
+        checked = self.run(local_ranks)
+        if local_ranks.is_leader:
+            checked.print_table()
+        return not checked.faults
+
+    def run(self, local_ranks: LocalRanks) -> Checked:
         work = self.workload
         hardware = display.describe_hardware(local_ranks, work.ranks)
         low_latency = LowLatencyCheck(work)
@@ -82,20 +106,12 @@ class Check:
                     outcomes = local_ranks.gather(_outcome(round_trip))
                     wrong = [f"{name}: {text}" for text in outcomes if isinstance(text, str)]
                     compared = sum(count for count in outcomes if isinstance(count, int))
-                    rows.append((name, f"{compared:,}", "WRONG" if wrong else "exact"))
+                    rows.append((name, compared, not wrong))
                     faults += wrong
                     advance(name)
             crossed = local_ranks.traffic([with_heap, without_heap]).between_nodes
-        if local_ranks.is_leader:
-            verdict = "\n".join(faults) or f"All {len(rows)} round trips are exact."
-            if nodes.count > 1:
-                verdict += f"\n{crossed / 1e6:,.1f} MB crossed the network."
-            elif missing := _native.missing_network():  # pip hides the build's own warning.
-                verdict += f"\nSeveral nodes need NVSHMEM or libfabric, and {missing}."
-            columns = ("Round trip", "Elements compared", "Result")
-            above = [hardware, nodes.describe(), work.describe(), low_latency.describe()]
-            display.print_table(above, columns, rows, verdict)
-        return not faults
+        setting = [hardware, nodes.describe(), work.describe(), low_latency.describe()]
+        return Checked(setting, rows, faults, crossed if nodes.count > 1 else None)
 
     def _heap_bytes(self, nodes: Nodes) -> int:
         work = self.workload

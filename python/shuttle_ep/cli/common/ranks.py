@@ -166,7 +166,7 @@ def mps_shares(requested: int | None) -> dict[str, str]:
 def run(job: Job, ranks: int) -> int:
     """Runs `job` with a process per rank, and returns the exit status."""
     if under_torchrun():
-        return _join(job, int(os.environ.get("LOCAL_RANK", "0")), {})
+        return join(job, int(os.environ.get("LOCAL_RANK", "0")), {})
     with tempfile.TemporaryDirectory(prefix="shuttle-ep-") as folder:
         context = multiprocessing.get_context("spawn")
         processes = [
@@ -228,13 +228,19 @@ def end_with_parent(parent: int) -> bool:
 def _child(job: Job, rank: int, ranks: int, folder: str, parent: int) -> None:
     if not end_with_parent(parent):
         return
+    share_this_host(ranks)
+    store = dist.FileStore(os.path.join(folder, "store"), ranks)
+    sys.exit(join(job, rank, {"store": store, "rank": rank, "world_size": ranks}))
+
+
+def share_this_host(ranks: int) -> None:
+    """For a rank whose peers are all here."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
-    store = dist.FileStore(os.path.join(folder, "store"), ranks)
-    sys.exit(_join(job, rank, {"store": store, "rank": rank, "world_size": ranks}))
 
 
-def _join(job: Job, local_rank: int, rendezvous: dict[str, Any]) -> int:
+def join(job: Job, local_rank: int, rendezvous: dict[str, Any]) -> int:
+    """Runs `job` as one rank. `rendezvous` is passed to `init_process_group`."""
     if uses_cuda():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     dist.init_process_group("gloo", **rendezvous)

@@ -24,13 +24,17 @@ class Doctor:
     refused: tuple[str, str] | None = None  # A back end that was asked for, and why it is not had.
 
     def __call__(self, local_ranks: ranks.LocalRanks) -> bool:
-        reports: list[RankReport] = local_ranks.gather(self._report(local_ranks))
+        reports = self.examine(local_ranks)
         findings = diagnose(reports)
         if local_ranks.is_leader:
             print_summary(reports, findings)
         # torchrun ends all ranks once one has failed, even while it prints.
         local_ranks.gather(None)
         return not any(finding.fatal for finding in findings)
+
+    def examine(self, local_ranks: ranks.LocalRanks) -> list[RankReport]:
+        """Every rank's report."""
+        return local_ranks.gather(self._report(local_ranks))
 
     def _report(self, local_ranks: ranks.LocalRanks) -> RankReport:
         group, host = as_group(local_ranks._groups[0]), survey()

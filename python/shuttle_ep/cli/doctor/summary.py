@@ -24,13 +24,13 @@ def print_summary(reports: list[RankReport], findings: dict[Finding, list[int]])
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _FILE_WIDTH
-    console.print(_table(("Part", "On", "Found"), _inventory(reports)))
+    console.print(_table(("Part", "On", "Found"), inventory(reports)))
     paths = [report.paths for report in reports if isinstance(report.paths, Paths)]
     if len(paths) == len(reports):
         _print_paths(console, paths)
     for finding, ranks in findings.items():
         label, style = ("Problem", "bold red") if finding.fatal else ("Warning", "yellow")
-        rest = _plain(f" on {_name(ranks, len(reports))}: {finding.text}.")
+        rest = _plain(f" on {name_ranks(ranks, len(reports))}: {finding.text}.")
         console.print(Text.assemble((label, style), rest), soft_wrap=True)
     verdict = "Shuttle starts on these ranks. To verify its results, run shuttle-ep check."
     if any(finding.fatal for finding in findings):
@@ -38,7 +38,8 @@ def print_summary(reports: list[RankReport], findings: dict[Finding, list[int]])
     console.print(Text(verdict), soft_wrap=True)
 
 
-def _inventory(reports: list[RankReport]) -> Iterator[tuple[str, str, str]]:
+def inventory(reports: list[RankReport]) -> Iterator[tuple[str, str, str]]:
+    """A part, the ranks, and what they found of it."""
     yield "Hosts", "", _some(dict.fromkeys(report.host.name for report in reports))
     parts: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, report in enumerate(reports):
@@ -46,7 +47,7 @@ def _inventory(reports: list[RankReport]) -> Iterator[tuple[str, str, str]]:
             parts[part][text].append(rank)
     for part, variants in parts.items():
         for index, (text, ranks) in enumerate(list(variants.items())[:_MAX_VARIANTS]):
-            yield "" if index else part, _name(ranks, len(reports)), text
+            yield "" if index else part, name_ranks(ranks, len(reports)), text
         if len(variants) > _MAX_VARIANTS:
             yield "", "the others", f"{len(variants) - _MAX_VARIANTS} more variants"
 
@@ -149,7 +150,7 @@ def _plain(text: str) -> Text:
     return Text("".join(one if one.isprintable() else ascii(one)[1:-1] for one in text))
 
 
-def _name(ranks: list[int], everyone: int) -> str:
+def name_ranks(ranks: list[int], everyone: int) -> str:
     return "all ranks" if len(ranks) == everyone > 1 else _ranks(ranks)
 
 

@@ -1,0 +1,1 @@
+"""`shuttle-ep report`: doctor, check and the main benchmarks, as one page."""
