@@ -2,6 +2,7 @@
 // communicator and its calls, and row counts from the odds of uniform routing.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdio>
 #include <exception>
@@ -83,14 +84,30 @@ class Model {
         context_, low_latency_handle(),
         LowLatencyCombineInput{.x = unread_, .hidden = kHidden, .weights = unread<float>()},
         {unread_});
-    const double far = static_cast<double>(topology_.ranks - kNodeSize) / topology_.ranks;
-    return kDecodeTokens * kTopK * far * task.sent_extent;
+    return returned_rows() * task.sent_extent;
   }
+
+  // The puts of one low-latency call. Each rank of the other nodes gets a header.
+
+  [[nodiscard]] int headers() const { return topology_.ranks - kNodeSize; }
+
+  /// A rank also gets a list, unless no token goes to it.
+  [[nodiscard]] double low_latency_dispatch_puts() const {
+    const double lists = headers() * (1 - std::pow(1 - copies(1) / headers(), kDecodeTokens));
+    return kDecodeTokens * copies(topology_.rails ? kNodeSize : 1) + lists + headers();
+  }
+
+  [[nodiscard]] double low_latency_combine_puts() const { return returned_rows() + headers(); }
 
  private:
   static std::size_t staging_for(int ranks, Topology topology) {
     const NetworkOptions network{.ranks_per_node = kNodeSize, .topology = topology, .eager = false};
     return staging_bytes({ranks, kDecodeTokens, kHidden, kTopK, Type::kBFloat16, network});
+  }
+
+  [[nodiscard]] double returned_rows() const {
+    const double far = static_cast<double>(topology_.ranks - kNodeSize) / topology_.ranks;
+    return kDecodeTokens * kTopK * far;
   }
 
   /// How many blocks of that many ranks, outside its own node, a token reaches on average.
@@ -169,6 +186,14 @@ void print_tables() {
           std::printf(" %.0f |", microseconds(bytes));
         }
       });
+  std::printf("\n");
+  print_table({"Ordered, any call", "Unordered dispatch, mesh", "Unordered dispatch, rails",
+               "Unordered combine"},
+              [](Case /*plain*/, Case mesh, Case rails) {
+                std::printf(" %d | %.0f | %.0f | %.0f |", mesh.headers(),
+                            mesh.low_latency_dispatch_puts(), rails.low_latency_dispatch_puts(),
+                            mesh.low_latency_combine_puts());
+              });
 }
 
 }  // namespace

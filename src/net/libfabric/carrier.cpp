@@ -6,6 +6,7 @@
 #include <functional>
 #include <iterator>
 #include <string_view>
+#include <utility>
 
 namespace shuttle::transport::libfabric {
 namespace {
@@ -23,6 +24,20 @@ std::size_t window_of(const fi_info& info, std::size_t peers) {
 bool takes_batches(const fi_info& info) {
   const std::string_view provider = info.fabric_attr->prov_name;
   return provider != "tcp" && provider != "efa" && !provider.ends_with("ofi_rxm");
+}
+
+/// fi_cq(3), "Target completion semantics": where the endpoint guarantees message ordering between
+/// two transfers, the second's completion at the target says that the first's data is available.
+/// fi_endpoint(3) wants that ordering on both sides, and lets a provider limit the size of the
+/// writes whose data it orders. efa keeps only sends in order (fi_efa(7)).
+///
+/// For GPU memory fi_cq(3) adds two conditions. Both writes must go to one memory domain, as the
+/// RDMA buffer and its sink do. And the target must flush, as the proxy does before any signal.
+bool orders_writes(const fi_info& info) {
+  const auto longest = std::min<std::size_t>(info.ep_attr->max_msg_size, protocol::kMaxPutBytes);
+  const std::uint64_t order = info.tx_attr->msg_order & info.rx_attr->msg_order;
+  return (order & (FI_ORDER_WAW | FI_ORDER_RMA_WAW)) != 0 &&
+         info.ep_attr->max_order_waw_size >= longest;
 }
 
 std::size_t receives_for(const fi_info& info) {
@@ -53,6 +68,7 @@ RmaCarrier::RmaCarrier(const Library& library, fi_info& info, const Plan& plan)
       plan_(plan),
       window_(window_of(info, plan.peers.size())),
       batches_(takes_batches(info)),
+      ordered_(orders_writes(info)),
       requests_(window_ * plan.peers.size()),
       free_requests_(addresses_of(requests_)),
       receives_(receives_for(info)),
@@ -101,6 +117,7 @@ bool RmaCarrier::post(protocol::Put put, std::optional<std::uint64_t> id, bool m
                               (put.signal_op.empty() ? 0 : FI_REMOTE_CQ_DATA);
   const ssize_t status = fi_writemsg(endpoint_.get(), &message, flags);
   if (status != 0) {
+    refused_ = true;
     if (status != -FI_EAGAIN) {
       losses_.push_back({put.peer, library_.strerror(static_cast<int>(-status))});
       if (!id) batched_ = 0;  // Nothing will end that batch.
@@ -127,21 +144,28 @@ void RmaCarrier::post_receives() {
 }
 
 void RmaCarrier::progress(Events& events) {
+  // A provider may replace a broken connection, and refuses writes meanwhile. The old one's errors
+  // must all be reported by then, or a signal on the new one would vouch for writes that were lost.
+  const bool to_the_end = std::exchange(refused_, false) && ordered_;
+  for (bool more = true; more;) more = read_completions(events) && to_the_end;
+  post_receives();
+  end_batch();
+  std::ranges::move(losses_, std::back_inserter(events.losses));
+  losses_.clear();
+}
+
+bool RmaCarrier::read_completions(Events& events) {
   std::array<fi_cq_data_entry, 128> entries;
   const ssize_t count = fi_cq_read(endpoint_.completions(), entries.data(), entries.size());
   for (ssize_t i = 0; i < count; ++i) complete(entries[i], events);
-  if (count == -FI_EAVAIL) {
-    read_error();
-  } else if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR && !broken_) {
+  if (count == -FI_EAVAIL) return read_error();
+  if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR && !broken_) {
     broken_ = true;
     const std::string reason = concat("this rank's completion queue failed: ",
                                       library_.strerror(static_cast<int>(-count)));
     for (const int peer : plan_.peers) losses_.push_back({peer, reason});
   }
-  post_receives();
-  end_batch();
-  std::ranges::move(losses_, std::back_inserter(events.losses));
-  losses_.clear();
+  return count > 0;
 }
 
 void RmaCarrier::complete(const fi_cq_data_entry& entry, Events& events) {
@@ -152,13 +176,14 @@ void RmaCarrier::complete(const fi_cq_data_entry& entry, Events& events) {
   }
 }
 
-void RmaCarrier::read_error() {
+bool RmaCarrier::read_error() {
   Extended<fi_cq_err_entry> entry;
-  if (fi_cq_readerr(endpoint_.completions(), &entry.known, 0) != 1) return;
+  if (fi_cq_readerr(endpoint_.completions(), &entry.known, 0) != 1) return false;
   // An error in what comes in names no peer; the sender hears of it, or a deadline passes.
   if (const Request* request = release(entry.known.op_context)) {
     losses_.push_back({request->peer, library_.strerror(entry.known.err)});
   }
+  return true;
 }
 
 const RmaCarrier::Request* RmaCarrier::release(void* context) {

@@ -33,6 +33,7 @@ class RmaCarrier final : public Carrier {
   [[nodiscard]] bool needs_disconnects() const override { return true; }
   bool start(const protocol::Put& put, std::uint64_t id, bool more) override;
   void progress(Events& events) override;
+  [[nodiscard]] bool orders_signals() const override { return ordered_; }
 
  private:
   struct Peer {
@@ -51,8 +52,10 @@ class RmaCarrier final : public Carrier {
   bool post(protocol::Put put, std::optional<std::uint64_t> id, bool more);
   void end_batch();
   void post_receives();
+  /// Returns whether the queue held anything.
+  bool read_completions(Events& events);
   void complete(const fi_cq_data_entry& entry, Events& events);
-  void read_error();
+  bool read_error();
   /// Takes back what an operation held. The request, if it was one of this rank's writes.
   const Request* release(void* context);
 
@@ -60,6 +63,7 @@ class RmaCarrier final : public Carrier {
   Plan plan_;
   std::size_t window_;  // Writes that may be under way to one peer.
   bool batches_;
+  bool ordered_;
 
   std::vector<Peer> peers_;  // By rank.
   std::vector<Request> requests_;
@@ -70,6 +74,7 @@ class RmaCarrier final : public Carrier {
   int batched_ = 0;     // Writes that the provider may be holding back,
   int batch_peer_ = 0;  // and the last one's peer.
   bool broken_ = false;
+  bool refused_ = false;  // Whether the provider has refused a write since the last progress.
 
   Endpoint endpoint_;  // Last, so that it is closed before the requests go.
 };

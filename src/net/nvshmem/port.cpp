@@ -1,5 +1,7 @@
 #include "net/nvshmem/port.hpp"
 
+#include <algorithm>
+
 #include "net/nvshmem/device_state.hpp"
 #include "net/nvshmem/library.hpp"
 #include "net/nvshmem/world.hpp"
@@ -8,9 +10,13 @@ namespace shuttle::transport::nvshmem {
 namespace {
 
 /// Only a running NVSHMEM knows which peers it reaches over NVLink, which can span hosts.
+bool is_mapped(const DeviceState& state, int peer) {
+  return library().nvshmem_ptr(state.rdma_buffer, peer / state.ranks_per_pe) != nullptr;
+}
+
 void check_peers_unmapped(const PortRequest& request, const DeviceState& state) {
   for (const int peer : request.peers()) {
-    if (library().nvshmem_ptr(state.rdma_buffer, peer / state.ranks_per_pe) == nullptr) continue;
+    if (!is_mapped(state, peer)) continue;
     throw Failure(concat("eager delivery cannot reach rank ", peer,
                          ", because NVSHMEM's copies between GPUs land in any order"),
                   "set NVSHMEM_DISABLE_P2P=1, or turn eager delivery off");
@@ -51,6 +57,12 @@ Port open(const Bootstrap& bootstrap, const PortRequest& request) {
                           request.topology.rank % ranks_per_pe,
                           request.masks ? QueuePairs{} : session.queue_pairs()};
   port.view = protocol::PortView::gpu_initiated(state);
+  port.view.copies =
+      std::ranges::any_of(request.peers(), [&](int peer) { return is_mapped(state, peer); });
+  // NVSHMEM's "Memory Ordering": what a PE has issued to a peer before `nvshmem_fence` is delivered
+  // before what it issues after. Nothing else orders two puts. But with IBGDA the fence waits until
+  // the writes to all peers have completed, with no deadline, and a send must wait for nobody.
+  if (!session.has_ibgda()) port.view.signal_order = protocol::SignalOrder::kIfFenced;
   port.bytes = slab.bytes;
   port.description = session.describe();
   if (request.in_order) bootstrap.run([&] { check_peers_unmapped(request, state); });

@@ -230,6 +230,8 @@ void Session::together(const char* action, std::function<void()> work) {
   world_.broken = false;
 }
 
+bool Session::has_ibgda() const { return world_.ibgda; }
+
 std::string Session::describe() const {
   const Plan plan = world_.plan.value_or(plan_);
   std::string means = "copies between the GPUs of one host";

@@ -43,6 +43,7 @@ class Session {
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] QueuePairs queue_pairs() const;
+  [[nodiscard]] bool has_ibgda() const;
   [[nodiscard]] std::string describe() const;
 
  private:

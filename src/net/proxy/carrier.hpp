@@ -30,6 +30,9 @@ class Carrier {
   virtual bool start(const protocol::Put& put, std::uint64_t id, bool more) = 0;
   /// Moves puts along, in both directions, and appends what has happened.
   virtual void progress(Events& events) = 0;
+  /// Whether its library promises that a put's signal is reported only once the puts that were
+  /// started before it, to the same peer, have landed too. If one of them fails, it never is.
+  [[nodiscard]] virtual bool orders_signals() const { return false; }
 };
 
 }  // namespace shuttle::transport

@@ -9,11 +9,12 @@ using protocol::Put;
 using protocol::SignalOp;
 
 /// Flagged packets carry no signal. They join only after whole packets, so no packet's start moves.
-bool join(Put& put, const Put& next) {
+bool join(Put& put, const Put& next, bool flagged_packets) {
   constexpr int kMaxBytes = 1 << 20;
   const int amount = put.signal_op.amount() + next.signal_op.amount();
   const bool continues = next.from == put.from + put.bytes && next.to == put.to + put.bytes;
-  const bool whole = !put.signal_op.empty() || put.bytes % protocol::kPacketBytes == 0;
+  const bool whole =
+      !flagged_packets || !put.signal_op.empty() || put.bytes % protocol::kPacketBytes == 0;
   if (!continues || !whole || put.fenced || next.fenced ||
       next.signal_op.index() != put.signal_op.index() || amount >= SignalOp::kAmounts ||
       put.bytes + next.bytes > kMaxBytes) {
@@ -31,7 +32,7 @@ void PendingWrites::add(const Put& put, std::uint64_t commands_before) {
   if (queue.dropped) return;
   if (queue.waiting.empty()) {
     busy_.push_back(put.peer);
-  } else if (join(queue.waiting.back().put, put)) {
+  } else if (join(queue.waiting.back().put, put, flagged_packets_)) {
     return;
   }
   queue.waiting.push_back({put, first_number_ + outstanding_.size()});

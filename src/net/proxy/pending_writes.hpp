@@ -19,7 +19,8 @@ class PendingWrites {
     std::uint64_t commands_before;
   };
 
-  explicit PendingWrites(int ranks) : queues_(ranks) {}
+  explicit PendingWrites(int ranks, bool flagged_packets = false)
+      : flagged_packets_(flagged_packets), queues_(ranks) {}
 
   /// Joins the write to the last one for its peer if it continues that. It comes after
   /// `commands_before` of the FIFO's commands.
@@ -55,6 +56,7 @@ class PendingWrites {
   bool start_queue(int peer, Carrier& carrier);
   void forget_finished();
 
+  bool flagged_packets_;
   std::deque<Outstanding> outstanding_;
   std::uint64_t first_number_ = 0;
   std::vector<PeerQueue> queues_;

@@ -35,7 +35,7 @@ class Proxy {
         rdma_buffers_on_gpu_(parts.rdma_buffers_on_gpu),
         linger_(linger_for(request.timeout)),
         signal_values_(request.signals),
-        pending_(request.topology.ranks),
+        pending_(request.topology.ranks, request.in_order),
         disconnects_(SignalOp::of(kDisconnectSignal, rank_)),
         carrier_(std::move(parts.carrier)) {}
 
@@ -216,6 +216,8 @@ Port open_proxied(const Bootstrap& bootstrap, const PortRequest& request, ProxyP
                segment_at(parts.proxy_memory, topology, topology.local_rank()).bytes;
   port.description = parts.description;
   const std::string remedy = parts.remedy;
+  // An order holds only if both ends keep it.
+  const auto orders = bootstrap.gather([&] { return parts.carrier->orders_signals() ? 1 : 0; });
 
   const auto proxy = std::make_shared<Proxy>(request, std::move(parts));
   bootstrap.run([&] {
@@ -223,6 +225,7 @@ Port open_proxied(const Bootstrap& bootstrap, const PortRequest& request, ProxyP
     if (missing) throw no_route(topology, missing->peer, missing->reason, remedy);
   });
   port.view = protocol::PortView::proxied(&proxy->fifo());
+  if (std::ranges::count(orders, 0) == 0) port.view.signal_order = protocol::SignalOrder::kAlways;
   port.owner = proxy;
   return port;
 }

@@ -23,8 +23,9 @@ struct WireSpec {
   std::chrono::nanoseconds signal{};  // From a put's last packet to its signal.
   // From then, when the sender is told, until the signal reaches a node's first rank.
   std::chrono::nanoseconds lag{};
-  bool split = false;  // Whether the parts of a packet land in any order.
-  bool lie = false;    // Whether it denies that.
+  bool split = false;    // Whether the parts of a packet land in any order.
+  bool lie = false;      // Whether it denies that.
+  bool ordered = false;  // Whether a signal also waits for the earlier puts to its peer.
 };
 
 bool apply(WireSpec& spec, std::string_view name, double value) {
@@ -45,6 +46,8 @@ bool apply(WireSpec& spec, std::string_view name, double value) {
     spec.split = value != 0;
   } else if (name == "lie") {
     spec.lie = value != 0;
+  } else if (name == "ordered") {
+    spec.ordered = value != 0;
   } else {
     return false;
   }
@@ -60,7 +63,7 @@ WireSpec wire_from_environment() {
     if (value && apply(spec, trimmed(item.substr(0, equals)), *value)) continue;
     throw Failure(
         concat("SHUTTLE_WIRE has '", item, "'"),
-        "give numbers for any of seed, latency, jitter, signal, lag, split and lie, as in "
+        "give numbers for any of seed, latency, jitter, signal, lag, split, lie and ordered, as in "
         "seed=1,jitter=50");
   }
   return spec;
@@ -74,6 +77,7 @@ class Wire final : public Carrier {
         spec_(spec),
         rdma_buffers_(std::move(rdma_buffers)),
         proxy_memory_(std::move(proxy_memory)),
+        landed_(topology.ranks),
         random_(spec.seed * kMaxRanks + topology.rank) {}
 
   Wire(const Wire&) = delete;
@@ -98,6 +102,10 @@ class Wire final : public Carrier {
       last = offset == 0 ? due : std::max(last, due);
       offset += bytes;
     }
+    if (spec_.ordered) {
+      landed_[put.peer] = std::max(landed_[put.peer], last);
+      if (!put.signal_op.empty()) last = landed_[put.peer];
+    }
     last += (put.signal_op.empty() ? Clock::duration{} : spec_.signal) + Clock::duration(1);
     const Clock::duration lag =
         topology_.local_rank_of(put.peer) == 0 ? spec_.lag : Clock::duration{};
@@ -115,6 +123,8 @@ class Wire final : public Carrier {
       if (event.ends) events.delivered.push_back(*event.ends);
     }
   }
+
+  [[nodiscard]] bool orders_signals() const override { return spec_.ordered; }
 
  private:
   struct Event {
@@ -159,6 +169,7 @@ class Wire final : public Carrier {
   WireSpec spec_;
   PeerMapping rdma_buffers_;  // Of all ranks.
   PeerMapping proxy_memory_;
+  std::vector<Clock::time_point> landed_;  // By peer: when its puts so far will have.
   std::mt19937_64 random_;
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::vector<Loss> losses_;

@@ -27,13 +27,15 @@ SHUTTLE_HD std::byte* send_buffer(const Call<V>& call) {
 }
 
 /// Issues `count` puts, which `row_put_at(i)` describes. With flagged packets, their flags must
-/// have been written.
+/// have been written. Otherwise each raises the call's signal by 1, unless the port lets the
+/// header's signal vouch for them all.
 template <Warp W, Variant V, typename RowPutAt>
 SHUTTLE_HD void put_rows(const W& warp, const Call<V>& call, int count, RowPutAt row_put_at) {
   const Context<V>& context = call.context();
   const RdmaLayout& layout = context.network().layout;
-  const bool signalled =
-      !context.flagged_packets() && !SHUTTLE_FAULT(signal_counts_only_the_header);
+  const bool signalled = !context.flagged_packets() &&
+                         context.network().port.signal_order == SignalOrder::kNone &&
+                         !SHUTTLE_FAULT(signal_counts_only_the_header);
   call.send_each(warp, count, [&](int i) -> Put {
     const RowPut row_put = row_put_at(i);
     return {row_put.first_hop, row_put.bytes, layout.send_buffer(call.epoch()) + row_put.from,
@@ -52,7 +54,9 @@ SHUTTLE_HD void withdraw_net_header(const Call<V>& call, int target) {
 
 /// Sends this rank's NetHeader to every rank of the other nodes. Without flagged packets it must
 /// come after all of the call's other puts have been issued: the header for each first hop adds
-/// what brings that rank's signal to `kWholeCall`.
+/// what brings that rank's signal to `kWholeCall`. The port sees it after them too, whichever block
+/// or kernel issued them: this block has acquired every other's arrival, and a gated send has
+/// ended.
 ///
 /// The send buffer is reused without waiting for a masked rank, perhaps while puts to that rank
 /// have yet to read it. So with masks the header is fenced, which makes the NIC read it after the
@@ -69,6 +73,7 @@ SHUTTLE_HD void put_net_headers(const C& threads, const Call<V>& call) {
     if (!call.reaches(target)) continue;
     if (context.masked(target)) withdraw_net_header(call, target);  // Lost during this send.
     SignalOp signal_op;
+    bool fenced = context.masking() && !SHUTTLE_FAULT(net_header_not_fenced);
     if (context.flagged_packets()) {
       store_whole(&call.net_header_for(target).flag, PacketFlag::of(call.epoch()));
     } else {
@@ -78,11 +83,12 @@ SHUTTLE_HD void put_net_headers(const C& threads, const Call<V>& call) {
           first_hop != target
               ? 1
               : kWholeCall - other_headers - context.state().network.writes[first_hop].swap(0));
+      fenced |= context.network().port.signal_order == SignalOrder::kIfFenced &&
+                !SHUTTLE_FAULT(only_signal_not_fenced);
     }
     call.send({first_hop, sizeof(NetHeader), layout.net_header(Side::kOut, call.epoch(), target),
                layout.net_header(Side::kIn, call.epoch(), context.pair_index(context.rank, target)),
-               signal_op,
-               /*fenced=*/context.masking() && !SHUTTLE_FAULT(net_header_not_fenced)});
+               signal_op, fenced});
   }
 }
 

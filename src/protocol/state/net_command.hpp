@@ -16,8 +16,8 @@
 namespace shuttle::protocol {
 
 /// Adds an amount to one of the receiver's signals once the put's own bytes have landed, as
-/// NVSHMEM's put-with-signal does. It says nothing about any other put. The signal's index and the
-/// amount fit a NIC's 32 bits of immediate data.
+/// NVSHMEM's put-with-signal does. `SignalOrder` tells what it says about other puts. The signal's
+/// index and the amount fit a NIC's 32 bits of immediate data.
 struct SignalOp {
   static constexpr int kAmountBits = 18;
   static constexpr int kAmounts = 1 << kAmountBits;
@@ -37,9 +37,21 @@ struct SignalOp {
   }
 };
 
+/// When a port promises that a put's signal also follows the bytes of the rank's earlier puts to
+/// that peer, without its sender waiting for them. Those bytes may still land in any order. If
+/// one of those puts fails, the signal is never raised.
+enum class SignalOrder : std::uint8_t {
+  kNone,
+  kIfFenced,
+  kAlways,
+};
+
 /// With flagged packets, a port must write each such part of a put, counted from the put's start,
 /// in the order of its bytes.
 inline constexpr int kPacketBytes = 4096;
+
+/// Every put is shorter.
+inline constexpr int kMaxPutBytes = 32 << 20;
 
 /// Copies from this rank's *RDMA buffer*, the memory that its port has registered, to a peer's.
 /// Offsets and sizes are multiples of 16. There may be no bytes, or no signal operation. Puts land
@@ -139,6 +151,9 @@ class PortView {
 
   bool has_proxy = false;  // Otherwise the kernels issue their puts themselves.
   bool signals_in_host_memory = false;
+  /// Without a proxy: whether a put may be a copy to mapped memory, made by the threads that call.
+  bool copies = true;
+  SignalOrder signal_order = SignalOrder::kNone;
 
  private:
   alignas(void*) std::array<std::byte, 40> state_{};

@@ -67,6 +67,17 @@ SHUTTLE_COLD bool await_room(const Context<V>& context, std::uint64_t count) {
   return true;
 }
 
+template <typename P, typename W, typename PutAt>
+[[nodiscard]] SHUTTLE_HD bool put_by_lanes(const P& port, const W& warp, int count, PutAt put_at) {
+  bool started = true;
+  for (const int i : strided(warp, count)) {
+    const Put request = put_at(i);
+    port.context->state().network.bytes.add(request.bytes);
+    started = port.put(request) && started;
+  }
+  return warp.all(started);
+}
+
 /// Hands puts to the proxy thread, through its FIFO.
 template <Variant V>
 struct ProxyPort {
@@ -84,13 +95,7 @@ struct ProxyPort {
 
   template <typename W, typename PutAt>
   [[nodiscard]] SHUTTLE_HD bool put_by_warp(const W& warp, int count, PutAt put_at) const {
-    bool started = true;
-    for (const int i : strided(warp, count)) {
-      const Put request = put_at(i);
-      context->state().network.bytes.add(request.bytes);
-      started = put(request) && started;
-    }
-    return warp.all(started);
+    return put_by_lanes(*this, warp, count, put_at);
   }
 
   template <typename KeepWaiting>
@@ -136,9 +141,12 @@ struct GpuPort {
     return true;
   }
 
-  /// All lanes take part in each put: where the peer's memory is mapped, they copy it themselves.
+  /// A NIC needs one lane for each put, so the lanes post theirs side by side. Where a put may be a
+  /// copy, all lanes take part in each.
   template <typename W, typename PutAt>
   [[nodiscard]] SHUTTLE_HD bool put_by_warp(const W& warp, int count, PutAt put_at) const {
+    if (count > 1 && !context->network().port.copies)
+      return put_by_lanes(*this, warp, count, put_at);
     for (const int i : range(count)) {
       const Put request = put_at(i);
       if (is_leader(warp)) context->state().network.bytes.add(request.bytes);

@@ -9,6 +9,7 @@ shuttle_compile_together(libfabric_tests net
   net/nvshmem/queue_pair_test.cpp
   net/proxy_test.cpp
   net/registry_test.cpp
+  net/signal_count_test.cpp
   net/striped_carrier_test.cpp
   net/stuck_proxy_test.cpp)
 target_include_directories(libfabric_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)

@@ -24,7 +24,7 @@ auto fields(const Put& put) {
 TEST(ProxyFifo, HoldsTheLargestWriteAndTellsItsLapsApart) {
   const auto fifo = std::make_unique<ProxyFifo>();
   const Put largest{kMaxRanks - 1,
-                    (32 << 20) - 16,
+                    protocol::kMaxPutBytes - 16,
                     ProxyFifo::kMaxRdmaBytes - 16,
                     ProxyFifo::kMaxRdmaBytes - 32,
                     SignalOp::of(SignalOp::kSignals - 1, SignalOp::kAmounts - 1),
@@ -71,6 +71,19 @@ TEST(PendingWrites, JoinsWritesThatContinueEachOtherAndWaitsForNoStuckPeer) {
   EXPECT_EQ(oldest.commands_before, 1);
   EXPECT_TRUE(pending.drop(2));
   EXPECT_FALSE(pending.oldest());
+}
+
+TEST(PendingWrites, JoinsWritesWithoutSignalsUnlessThatWouldMoveAFlaggedPacket) {
+  for (const bool flagged_packets : {false, true}) {
+    transport::PendingWrites pending(2, flagged_packets);
+    pending.add({1, 32, 0, 128, {}}, 0);
+    pending.add({1, 32, 32, 160, {}}, 1);
+    pending.add({1, 32, 64, 192, SignalOp::of(7)}, 2);
+    Recorder carrier;
+    pending.start(carrier);
+    ASSERT_EQ(carrier.writes.size(), flagged_packets ? 3U : 2U);
+    EXPECT_EQ(carrier.writes[0], fields({1, flagged_packets ? 32 : 64, 0, 128, {}}));
+  }
 }
 
 TEST(PendingWrites, HoldsAFencedWriteAndAllBehindItEvenForAnAbandonedPeer) {

@@ -10,7 +10,9 @@ set(faults
   chunk_sent_before_its_sums
   row_sent_before_its_counter
   signal_without_release
+  # One signal for a whole call: on a port that orders none, and on one that needs a fence.
   signal_counts_only_the_header
+  only_signal_not_fenced
   # A credit too early.
   slot_freed_before_it_is_read
   slot_taken_a_lap_early

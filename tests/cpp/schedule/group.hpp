@@ -116,6 +116,7 @@ class Group {
     owner.network_view.flagged_packets = decodes && scenario.eager;
     owner.network_view.port =
         protocol::PortView::proxied(zeros<protocol::ProxyFifo>(sizeof(protocol::ProxyFifo)));
+    owner.network_view.port.signal_order = scenario.signal_order;
     auto* rdma_buffer = zeros<std::byte>(layout.bytes());
     auto* signals = zeros<protocol::Signal>(layout.signals() * sizeof(protocol::Signal));
     for (int local_rank = 0; local_rank < owner.local_ranks(); ++local_rank) {

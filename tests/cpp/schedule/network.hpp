@@ -1,6 +1,6 @@
 // A port that keeps only the promises of protocol/state/net_command.hpp. Puts and their parts land
 // late and in any order, and read their source as they land. A put's signal is raised some time
-// after its own bytes have landed.
+// after its own bytes have landed and, if the port always orders signals, those of earlier puts.
 #pragma once
 
 #include <algorithm>
@@ -72,12 +72,22 @@ class Wire final : public Actor {
     return std::find_if(flights_.begin() + 1, flights_.end(), fenced) - flights_.begin();
   }
 
+  /// Whether only its signal is left, which must wait for the bytes of an earlier put.
+  [[nodiscard]] bool held(const Flight& flight) const {
+    return source_.network().port.signal_order == protocol::SignalOrder::kAlways &&
+           flight.packets.empty() && !flight.put.signal_op.empty() &&
+           !std::all_of(flights_.data(), &flight,
+                        [](const Flight& earlier) { return earlier.packets.empty(); });
+  }
+
   void advance() {
     Random& random = scheduler_.random();
     const auto end = flights_.begin() + started();
     auto flight = flights_.begin() + random.bits() % started();
+    while (held(*flight)) --flight;
     if (flight->may_stall && scheduler_.stalled_writes(*this) == Stop::Writes::kSome) {
-      flight = std::ranges::find(flights_.begin(), end, false, &Flight::may_stall);
+      flight = std::find_if(flights_.begin(), end,
+                            [&](const Flight& other) { return !other.may_stall && !held(other); });
       asleep = flight == end;
       if (asleep) return;
     }

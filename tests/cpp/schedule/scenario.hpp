@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/failure.hpp"
+#include "protocol/state/net_command.hpp"
 #include "shuttle/communicator.hpp"
 #include "support/random.hpp"
 #include "support/wire_formats.hpp"
@@ -95,6 +96,7 @@ class Scenario {
     masks = random_.percent(30);
     rails = nodes > 1 && !masks && random_.percent(50);
     eager = nodes > 1 && !masks && random_.percent(12);
+    signal_order = static_cast<protocol::SignalOrder>(seed % 3);
     // The last gives rings whose slots are no multiple of a batch.
     window_bytes = ranks * random_.pick({512, 512, 1024, 2304});
     heap_percent = random_.pick({0, 50, 100});
@@ -109,8 +111,10 @@ class Scenario {
 
   [[nodiscard]] std::string describe() const {
     const char* topology = node_size == ranks ? "" : rails ? ", rails" : ", mesh";
+    const std::vector<const char*> orders{"", ", signals ordered by fences", ", signals ordered"};
     return concat(ranks / node_size, " x ", node_size, " ranks", topology, eager ? ", eager" : "",
-                  masks ? ", masks" : "");
+                  masks ? ", masks" : "",
+                  node_size == ranks ? "" : orders[static_cast<int>(signal_order)]);
   }
 
   [[nodiscard]] bool skips(int rank, const Call& call) const {
@@ -123,6 +127,7 @@ class Scenario {
   bool rails;
   bool eager;
   bool masks;
+  protocol::SignalOrder signal_order;
   int window_bytes;
   int heap_percent;  // Of the tensors that could be in the heap.
   int low_latency_tokens;

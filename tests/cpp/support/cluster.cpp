@@ -25,7 +25,8 @@ std::ostream& operator<<(std::ostream& stream, const Cluster& cluster) {
   stream << cluster.nodes << 'x' << cluster.node_size;
   if (cluster.nodes > 1) {
     stream << (cluster.topology == Topology::kRails ? "_rails" : "_mesh")
-           << kLinks[static_cast<int>(cluster.link)] << (cluster.eager ? "_eager" : "");
+           << kLinks[static_cast<int>(cluster.link)] << (cluster.eager ? "_eager" : "")
+           << (cluster.ordered_signals ? "_ordered_signals" : "");
   }
   return stream << "_seed" << cluster.seed;
 }
@@ -53,7 +54,8 @@ std::vector<Cluster> wired_clusters(int seeds, bool eager) {
                         .seed = seed,
                         .latency = random.pick({0, 20}),
                         .jitter = random.pick({20, 200, 1000}),
-                        .signal = random.pick({0, 0, 300})});
+                        .signal = random.pick({0, 0, 300}),
+                        .ordered_signals = seed % 3 == 2});
   }
   return clusters;
 }
@@ -80,6 +82,7 @@ ScopedCluster::ScopedCluster(const Cluster& cluster) {
                      ",signal=" + to_string(cluster.signal) + ",lag=" + to_string(cluster.lag);
   if (cluster.link != Link::kOrderedWire) wire += ",split=1";
   if (cluster.link == Link::kLyingWire) wire += ",lie=1";
+  if (cluster.ordered_signals) wire += ",ordered=1";
   variables_.emplace_back("SHUTTLE_WIRE", wire.c_str());
   variables_.emplace_back("SHUTTLE_NETWORK", cluster.link == Link::kTcp ? "libfabric" : "wire");
   variables_.emplace_back("SHUTTLE_RANKS_PER_NODE", to_string(cluster.node_size).c_str());

@@ -33,6 +33,7 @@ struct Cluster {
   int jitter = 200;
   int signal = 0;
   int lag = 0;
+  bool ordered_signals = false;  // Whether its signals follow all earlier writes to their peer.
 
   [[nodiscard]] int ranks() const { return nodes * node_size; }
   /// A number for each rank: those given, over and over.

@@ -235,6 +235,7 @@ StrictProvider::StrictProvider() {
   info.mode = FI_CONTEXT2 | FI_RX_CQ_DATA;
   info.tx_attr = &tx_;
   info.rx_attr = &rx_;
+  info.ep_attr = &endpoint_;
   info.domain_attr = &domain_;
   info.fabric_attr = &fabric_;
 }

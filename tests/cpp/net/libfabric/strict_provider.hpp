@@ -80,6 +80,7 @@ class StrictProvider {
 
   fi_tx_attr tx_{};
   fi_rx_attr rx_{};
+  fi_ep_attr endpoint_{};
   fi_domain_attr domain_{};
   fi_fabric_attr fabric_{};
   std::string name_;

@@ -46,6 +46,11 @@ class Strict : public testing::Test {
     return provider.registered.back();
   }
 
+  void promise_order() {
+    provider.info.tx_attr->msg_order = provider.info.rx_attr->msg_order = FI_ORDER_RMA_WAW;
+    provider.info.ep_attr->max_msg_size = provider.info.ep_attr->max_order_waw_size = 1 << 30;
+  }
+
   StrictProvider provider;
   FakeGpu gpu;
 };
@@ -109,6 +114,32 @@ TEST_F(Strict, AFailedWriteIsALossOfItsPeerAlone) {
   ASSERT_EQ(events.losses.size(), 1U);
   EXPECT_EQ(events.losses[0].peer, 2);
   EXPECT_EQ(events.losses[0].reason, "unreachable");
+}
+
+TEST_F(Strict, SignalsAreOrderedOnlyIfBothSidesOrderWritesOfEverySize) {
+  const auto ordered = [&] { return open({{}})[0].carrier->orders_signals(); };
+  promise_order();
+  EXPECT_TRUE(ordered());
+  provider.info.tx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_ATOMIC_WAW;
+  provider.info.rx_attr->msg_order = provider.info.tx_attr->msg_order;
+  EXPECT_FALSE(ordered());
+  provider.info.tx_attr->msg_order = FI_ORDER_RMA_WAW;
+  EXPECT_FALSE(ordered());
+  promise_order();
+  provider.info.ep_attr->max_order_waw_size = 8192;
+  EXPECT_FALSE(ordered());
+}
+
+TEST_F(Strict, WithOrderedSignalsEveryLossIsKnownBeforeARefusedWriteIsTriedAgain) {
+  promise_order();
+  Carriers ranks = open({{1, 2}, {0}, {0}});
+  provider.dead = {1, 2};
+  ASSERT_TRUE(ranks.start(0, write_to(1), 0) && ranks.start(0, write_to(2), 1));
+  provider.busy = {2};
+  ASSERT_FALSE(ranks[0].carrier->start(write_to(2), 2, false));
+  ranks.progress();
+  ASSERT_EQ(ranks[0].events.losses.size(), 2U);
+  EXPECT_EQ(ranks[0].events.losses[1].peer, 2);
 }
 
 TEST_F(Strict, GpuMemoryIsADmaBufWhereAllAllowIt) {

@@ -148,6 +148,7 @@ TEST_F(Opening, GivesAPortThatNamesItsProviderAndNic) {
         << port.description;
     EXPECT_EQ(port.rdma_buffers.size(), 2U);
     EXPECT_GE(port.bytes, request.rdma_bytes);
+    EXPECT_EQ(port.view.signal_order, protocol::SignalOrder::kAlways);
   });
 }
 
