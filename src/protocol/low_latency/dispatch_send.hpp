@@ -89,7 +89,7 @@ class TokenSender {
   [[nodiscard]] SHUTTLE_HD Quantization format() const { return V::format(args_.encoding.format); }
 
   /// These two write to the first `slots` that are listed, and return the bytes that each got.
-  SHUTTLE_HD int write_piece(int slots, float global_scale) const {
+  [[nodiscard]] SHUTTLE_HD int write_piece(int slots, float global_scale) const {
     const auto slot = [&](int i) { return to_.slots[i]; };
     const PacketLayout packet_layout = args_.packet_layout.in<V>();
     int bytes = piece_.bytes();
@@ -102,7 +102,7 @@ class TokenSender {
     return bytes;
   }
 
-  SHUTTLE_HD int write_given_scales(int slots) const {
+  [[nodiscard]] SHUTTLE_HD int write_given_scales(int slots) const {
     const std::int64_t token = piece_.row();
     const int words = args_.extra_words - args_.first_given;
     pipeline(
