@@ -12,6 +12,7 @@ import sys
 import time
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -352,3 +353,17 @@ def test_bad_usage_is_refused_before_any_step(flags, message, tmp_path, monkeypa
     assert main(["report", *flags.split()]) == 2
     assert message in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["folder.json"]
+
+
+def test_a_small_rate_is_not_shown_as_zero():
+    assert [summary.figure(rate) for rate in (0.0021, 0.5, 1234.5)] == ["0.0021", "0.50", "1,234"]
+
+
+def test_without_peer_access_no_more_sms_are_tried_than_a_call_takes(monkeypatch):
+    properties = SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _device: properties)
+    ranks = SimpleNamespace(device=torch.device("cuda"), gather=lambda value: [value])
+    for has_peer_access, most in ((True, 64), (False, 4)):
+        session = steps.Session(SimpleNamespace(sms=None), ranks)
+        session._links = links.Links(2, 1, None, None, has_peer_access)
+        assert max(session._sms()) == most

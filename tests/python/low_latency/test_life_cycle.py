@@ -70,7 +70,8 @@ def test_memory_that_cannot_be_had_is_an_error_with_its_size_and_leaks_nothing(r
 
     def fail_in_both_ways():
         fail(0, staging=impossible)
-        fail(1, heap_bytes=impossible * rank.index)
+        if api == "shuttle_ep":  # A Buffer makes its heap later; see test_deferred_heap.py.
+            fail(1, heap_bytes=impossible * rank.index)
 
     fail_in_both_ways()  # What is loaded at first use stays, and is no leak.
     with leaks_nothing(rank):

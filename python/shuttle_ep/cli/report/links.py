@@ -1,7 +1,7 @@
 """Which links the ranks' rows cross, and how many bytes a call puts on one."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +28,7 @@ class Links:
     ranks_per_gpu: int  # On the fullest GPU; 0 on the CPU.
     node: Link | None  # None if there are several nodes, of one rank each.
     network: Link | None
+    has_peer_access: bool = True
 
 
 def find_links(local_ranks: LocalRanks) -> Links:
@@ -39,9 +40,8 @@ def find_links(local_ranks: LocalRanks) -> Links:
         cards = local_ranks.cards()
         sharers = max(map(cards.count, cards)) * len(local_ranks.ranks)
     machines = local_ranks.gather(_machine()) * len(local_ranks.ranks)
-    return classify(
-        kind, sharers, [machines[first : first + size] for first in range(0, count, size)]
-    )
+    nodes = [machines[first : first + size] for first in range(0, count, size)]
+    return replace(classify(kind, sharers, nodes), has_peer_access=kind != "host")
 
 
 def classify(kind: str, ranks_per_gpu: int, machines: list[list[str]]) -> Links:

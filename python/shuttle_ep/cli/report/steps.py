@@ -21,6 +21,7 @@ from shuttle_ep.cli.report import copy_rates
 from shuttle_ep.cli.report.links import Json, Link, Links, find_links
 
 _SMS = (2, 4, 8, 12, 16, 24, 32, 64)
+_HOST_LINK_SMS = 4  # No call through host memory takes more.
 _THREADS = (1, 2, 4, 8)
 
 
@@ -143,6 +144,7 @@ class Session:
         if self._on_gpu:
             sms = torch.cuda.get_device_properties(self._everyone.device).multi_processor_count
             choices, most = list(_SMS), sms // self._links.ranks_per_gpu
+            most = most if self._links.has_peer_access else min(most, _HOST_LINK_SMS)
         else:
             here = int(os.environ.get("LOCAL_WORLD_SIZE", self._plan.timed.ranks))
             choices, most = list(_THREADS), len(os.sched_getaffinity(0)) // here

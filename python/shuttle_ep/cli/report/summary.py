@@ -27,7 +27,9 @@ def counted(count: int, plural: str) -> str:
 
 
 def figure(value: float) -> str:
-    """With three digits or more."""
+    """With three digits or more, or two below 1."""
+    if 0 < value < 0.1:
+        return f"{value:.2g}"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
