@@ -5,12 +5,11 @@ would end the CUDA context.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Slots:
     """Each token's experts."""
 
@@ -18,9 +17,12 @@ class Slots:
     experts: int
     may_repeat: bool
 
-    @cached_property
+    @property
     def columns(self) -> Tensor:
-        """int64, like `ids`: an expert, or `experts` for none."""
+        """int64, like `ids`: an expert, or `experts` for none.
+
+        It is not kept, since one that a capture made holds nothing until its graph is replayed.
+        """
         return self.ids.long().clamp(-1, self.experts).remainder_(self.experts + 1)
 
     def gather(self, probs: Tensor) -> Tensor:

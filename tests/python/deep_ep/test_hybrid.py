@@ -239,6 +239,20 @@ def test_a_graph_follows_new_routing(rank):
             batch.check_combine(combined, 8, 256)
 
 
+@pytest.mark.gpu
+@on_ranks(2)
+def test_a_capture_that_is_not_replayed_leaves_its_handle_usable(rank):
+    batch = Batch(rank, most=4)
+    arguments = batch.arguments(num_permuted_tokens=256, non_blocking=True)
+    hidden, probs = batch.expert_outputs(256, None, 256)
+    with hybrid_buffer(rank) as buffer:
+        batch.round_trip(buffer, buffer.dispatch_with_permute(**arguments), None, 256)
+        got = buffer.dispatch_with_permute(**arguments)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            buffer.combine_with_unpermute(hidden=hidden, probs=probs, handle=got[4])
+        batch.round_trip(buffer, got, None, 256)
+
+
 @on_ranks(2)
 def test_a_blocking_call_with_a_size_has_that_many_rows_and_drops_none(rank):
     batch = Batch(rank, most=4)
