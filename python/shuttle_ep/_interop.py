@@ -6,7 +6,6 @@ from shuttle_ep._group import Group, as_group
 from shuttle_ep._native import (
     COMBINE,
     DISPATCH,
-    FORMATS,
     LAYOUT,
     LOW_LATENCY_COMBINE,
     LOW_LATENCY_DISPATCH,
@@ -31,7 +30,6 @@ __all__ = [
     "ANY",
     "COMBINE",
     "DISPATCH",
-    "FORMATS",
     "ID_TYPES",
     "LAYOUT",
     "LOW_LATENCY_COMBINE",

@@ -13,7 +13,6 @@ from deep_ep.buffers._routing import Slots
 from shuttle_ep import Dispatched, Handle
 from shuttle_ep._interop import (
     ANY,
-    FORMATS,
     ID_TYPES,
     MAX_ALIGNMENT,
     MAX_EXPERTS,
@@ -24,6 +23,7 @@ from shuttle_ep._interop import (
     Engine,
     OpenCall,
     checked_number,
+    group_of,
     is_capturing,
     round_up,
 )
@@ -31,7 +31,7 @@ from shuttle_ep._interop import (
 HybridHandle = tuple[Any, ...]
 
 _HANDLE_MEMBERS = 11
-_, _CHANNELS_PER_SCALE, _ = FORMATS["fp8"]
+_CHANNELS_PER_SCALE = group_of("fp8")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
