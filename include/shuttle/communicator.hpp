@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "shuttle/balance.hpp"
 #include "shuttle/error.hpp"
 #include "shuttle/low_latency.hpp"
 #include "shuttle/network.hpp"
@@ -87,7 +88,8 @@ struct Options {
   std::optional<bool> peer_access{};
 };
 
-/// The calls that peers count on. A plan is the start of a dispatch.
+/// The calls that peers count on. A plan of either kind is the start of a dispatch. Fetching
+/// weights is a dispatch, and returning their gradients is a combine.
 enum class Collective : std::uint8_t {
   kDispatch,
   kCombine,
@@ -276,9 +278,9 @@ struct CombineOutput {
 
 /// One rank's end of an expert-parallel group. Expert e lives on rank e * ranks / experts.
 ///
-/// The constructor, `plan`, and the dispatches and combines are collective: every rank makes them
-/// in the same order. A failure between ranks is final. The failed call leaves NaN, -1 ids and zero
-/// counts, the next call that sees it throws, and so does every later one.
+/// The constructor, the plans, and the dispatches and combines are collective: every rank makes
+/// them in the same order. A failure between ranks is final. The failed call leaves NaN, -1 ids and
+/// zero counts, the next call that sees it throws, and so does every later one.
 ///
 /// In a forked child every call throws, and the destructor does nothing.
 class Communicator {
@@ -334,6 +336,22 @@ class Communicator {
   /// nodes, each node's rows are first added and rounded, and then the nodes are added in order.
   void combine(const Handle& handle, const CombineInput& input, const CombineOutput& output,
                const Launch& launch = {});
+
+  /// The size of the memory that `plan_balance` needs.
+  [[nodiscard]] std::size_t balance_bytes(int experts, int replicas) const;
+  /// Chooses the replicas for one batch, and the rows that each takes. Every rank finds the same
+  /// ones, and the host does not wait.
+  [[nodiscard]] Balance plan_balance(const BalanceInput& input, void* memory,
+                                     const BalanceOutput& output, const Launch& launch = {});
+  /// Fills `slots`, [replicas, elements], from the owners' `own`, [local experts, elements]. Empty
+  /// slots get zeros.
+  void fetch_weights(const Balance& balance, const ExpertShape& shape, const void* own, void* slots,
+                     const Launch& launch = {});
+  /// Fills `sums`, [local experts, elements]. It adds, in FP32, the owner's gradient and then those
+  /// of the expert's replicas by ascending rank, and rounds once. Across nodes it first adds and
+  /// rounds the replicas'.
+  void return_gradients(const Balance& balance, const ExpertShape& shape,
+                        const WeightGradients& gradients, void* sums, const Launch& launch = {});
 
   /// The size of the memory that `handle` needs.
   [[nodiscard]] std::size_t low_latency_handle_bytes(const LowLatencyHandle& handle) const;

@@ -5,6 +5,7 @@
 #include "all_gather.hpp"
 #include "arguments.hpp"
 #include "backend/cuda/executor.hpp"
+#include "balance.hpp"
 #include "calls.hpp"
 #include "open_call.hpp"
 #include "pool.hpp"
@@ -63,5 +64,6 @@ NB_MODULE(_native, module) {
   bind_arguments(module);
   auto engine = bind_engine(module);
   bind_calls(module, engine);
+  bind_balance(module, engine);
   bind_open_call(module, engine);
 }

@@ -63,6 +63,18 @@ def probe_host() -> tuple[
 def probe_startup(
     rank: int, ranks: int, all_gather: Callable[[bytes], bytes], cuda: bool, /
 ) -> tuple[int, bool, str, str, list[tuple[int, int] | None], bool]: ...
+def balanced_rows(
+    ranks: int,
+    ranks_per_node: int,
+    max_tokens: int,
+    topk: int,
+    experts: int,
+    replicas: int,
+    alignment: int,
+    /,
+) -> int: ...
+
+DEFAULT_MIN_ROWS: int
 
 class Activity:
     def __init__(self, name: str, like: Activity | None = None) -> None: ...
@@ -72,6 +84,9 @@ class Activity:
 LAYOUT: Activity
 DISPATCH: Activity
 COMBINE: Activity
+BALANCE: Activity
+FETCH_WEIGHTS: Activity
+RETURN_GRADIENTS: Activity
 LOW_LATENCY_DISPATCH: Activity
 LOW_LATENCY_COMBINE: Activity
 
@@ -183,6 +198,36 @@ class Engine:
         global_scale: Tensor | None = None,
         column_major_scales: bool = False,
     ) -> Dispatched: ...
+    def balance_words(self, experts: int, replicas: int, /) -> int: ...
+    def plan_balance(
+        self,
+        ids: Any,
+        experts: int,
+        replicas: int,
+        alignment: int,
+        min_rows: int,
+        max_rows: int | None,
+        launch: Launch,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]: ...
+    def fetch_weights(
+        self,
+        own: Any,
+        memory: Tensor,
+        experts: int,
+        replicas: int,
+        out: Tensor | None,
+        backward: bool,
+        launch: Launch,
+    ) -> Tensor: ...
+    def return_gradients(
+        self,
+        slots: Any,
+        own: Tensor | None,
+        memory: Tensor,
+        experts: int,
+        replicas: int,
+        launch: Launch,
+    ) -> Tensor: ...
     def combine_backward(
         self,
         sums: Tensor,

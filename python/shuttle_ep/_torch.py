@@ -7,7 +7,7 @@ twenty such calls, and its kernels last seventy microseconds. PyTorch's compiler
 import contextlib
 import ctypes
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,6 +61,18 @@ def is_traced(x: Tensor) -> bool:
 def mark_static(tensor: Tensor) -> None:
     """The compiler makes no CUDA graph that writes to an input, unless that stays in its place."""
     importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
+
+
+def with_tensors(
+    module: torch.nn.Module, tensors: dict[str, Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """What `functional_call` does around its call."""
+    return torch.nn.utils.stateless._reparametrize_module(module, tensors, tie_weights=True)
+
+
+def after_this_backward_pass(callback: Callable[[], None]) -> None:
+    """If the pass fails, the callback is dropped and not called."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_warming_up_a_graph(device: int) -> bool:

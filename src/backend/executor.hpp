@@ -13,6 +13,7 @@
 #include "protocol/sync/connect_check.hpp"
 #include "protocol/sync/mask_changes.hpp"
 #include "protocol/sync/refuse.hpp"
+#include "protocol/throughput/balance/arguments.hpp"
 #include "protocol/throughput/combine/arguments.hpp"
 #include "protocol/throughput/dispatch/arguments.hpp"
 #include "protocol/throughput/layout.hpp"
@@ -24,9 +25,9 @@ namespace shuttle::backend {
 
 /// The arguments of one call. `protocol/stages.hpp` lists the stages that each runs.
 using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::ListExpertsArgs,
-                          protocol::throughput::PlanArgs, protocol::throughput::DispatchArgs,
-                          protocol::throughput::CombineArgs, protocol::RefuseArgs,
-                          protocol::ConnectCheckArgs, protocol::MaskArgs,
+                          protocol::throughput::BalanceArgs, protocol::throughput::PlanArgs,
+                          protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
+                          protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,
                           protocol::low_latency::DispatchArgs, protocol::low_latency::CombineArgs>;
 
 /// Its methods throw a Failure.

@@ -12,6 +12,8 @@
 #include "protocol/sync/connect_check.hpp"
 #include "protocol/sync/mask_changes.hpp"
 #include "protocol/sync/refuse.hpp"
+#include "protocol/throughput/balance/assign.hpp"
+#include "protocol/throughput/balance/balance.hpp"
 #include "protocol/throughput/combine/combine.hpp"
 #include "protocol/throughput/dispatch/deliver.hpp"
 #include "protocol/throughput/dispatch/dispatch.hpp"
@@ -57,6 +59,12 @@ struct Layout : Stage<throughput::LayoutArgs, throughput::LayoutScratch> {
 };
 struct ListExperts : Stage<throughput::ListExpertsArgs> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_list_experts(all...); }
+};
+struct Balance : Stage<throughput::BalanceArgs, throughput::BalanceScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_balance(all...); }
+};
+struct Assign : Stage<throughput::BalanceArgs, throughput::AssignScratch> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_assign(all...); }
 };
 struct Plan : Stage<throughput::PlanArgs, throughput::PlanScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_plan(all...); }
@@ -150,6 +158,11 @@ void for_each(const GroupContext& /*context*/, const throughput::LayoutArgs& arg
 
 void for_each(const GroupContext& /*context*/, const throughput::ListExpertsArgs& args, auto run) {
   run(ListExperts{}, args, Work{args.tokens, 32});
+}
+
+void for_each(const GroupContext& /*context*/, const throughput::BalanceArgs& args, auto run) {
+  run(Balance{}, args, Work{args.runs});
+  run(Assign{}, args, Work{args.runs + 1});  // One more block routes the weights.
 }
 
 void for_each(const GroupContext& /*context*/, const throughput::PlanArgs& args, auto run) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/calls/balance_args.hpp"
 #include "runtime/calls/low_latency_args.hpp"
 #include "runtime/communicator_impl.hpp"
 #include "runtime/setup/settings.hpp"
@@ -30,6 +31,14 @@ std::size_t staging_bytes(const StagingShape& shape) {
     throw Error(ErrorCode::kInvalidArgument, -1, concat("shuttle: staging size: ", error.what()));
   } catch (const Failure& error) {
     throw Error(ErrorCode::kInvalidArgument, -1, concat("shuttle: staging size: ", error.what()));
+  }
+}
+
+std::int64_t balanced_rows(const BalanceShape& shape) {
+  try {
+    return runtime::balanced_rows_for(shape);
+  } catch (const BadArgument& error) {
+    throw Error(ErrorCode::kInvalidArgument, -1, concat("shuttle: balanced rows: ", error.what()));
   }
 }
 
@@ -143,6 +152,42 @@ void Communicator::combine(const Handle& handle, const CombineInput& input,
   own().call(Operation::kCombine, launch, [&] {
     impl_->transfer(runtime::combine_task(impl_->context(), impl_->heap(), handle, input, output),
                     launch);
+  });
+}
+
+std::size_t Communicator::balance_bytes(int experts, int replicas) const {
+  try {
+    return runtime::balance_bytes(impl_->context(), experts, replicas);
+  } catch (const BadArgument&) {
+    return kRowAlignment;  // The plan reports it, as above.
+  }
+}
+
+Balance Communicator::plan_balance(const BalanceInput& input, void* memory,
+                                   const BalanceOutput& output, const Launch& launch) {
+  return own().call(Operation::kBalance, launch, [&] {
+    const auto args = runtime::balance_task(impl_->context(), input, memory, output);
+    impl_->run(args, launch);
+    return Balance{memory, input.experts, input.replicas, args.physical.per_rank() * ranks(),
+                   args.physical.first_slot};
+  });
+}
+
+void Communicator::fetch_weights(const Balance& balance, const ExpertShape& shape, const void* own,
+                                 void* slots, const Launch& launch) {
+  this->own().call(Operation::kDispatch, launch, [&] {
+    impl_->dispatch(
+        runtime::fetch_task(impl_->context(), impl_->heap(), balance, shape, own, slots), launch);
+  });
+}
+
+void Communicator::return_gradients(const Balance& balance, const ExpertShape& shape,
+                                    const WeightGradients& gradients, void* sums,
+                                    const Launch& launch) {
+  own().call(Operation::kCombine, launch, [&] {
+    impl_->transfer(
+        runtime::return_task(impl_->context(), impl_->heap(), balance, shape, gradients, sums),
+        launch);
   });
 }
 

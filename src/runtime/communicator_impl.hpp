@@ -180,7 +180,8 @@ class Communicator::Impl {
 
   /// The caller gets an exception and not a result, so its stream must wait whatever it asked for.
   void refuse(std::string_view reason, const Launch& launch) {
-    const Operation refused = last_call_ == Operation::kPlan ? Operation::kDispatch : last_call_;
+    const bool plans = last_call_ == Operation::kPlan || last_call_ == Operation::kBalance;
+    const Operation refused = plans ? Operation::kDispatch : last_call_;
     run(protocol::RefuseArgs{refused, runtime::to_reason(reason)},
         {.stream = launch.stream, .sms = 1});
   }

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
 
 
-_BAD = -2  # For a number that no operator can be given.
+BAD = -2  # For a number that no operator can be given.
 _MAX_NUMBER = 2**31 - 2
 
 
@@ -69,13 +69,13 @@ def dispatch(
     except BadArgumentError as error:
         raise comm._engine.refusal(DISPATCH, error) from None
     backward = is_recording(x, weights)
-    experts, step = _number(num_experts, 1), _number(alignment, 1)
-    most_rows, most_sms = _number(max_rows, 0), _number(sms, 1)
+    experts, step = number(num_experts, 1), number(alignment, 1)
+    most_rows, most_sms = number(max_rows, 0), number(sms, 1)
     on_overflow, quantization = _choice(overflow, OVERFLOW_CHOICES), _format_index(comm, format)
     if (
         not _are_matrices(comm, x, expert_ids, x if weights is None else weights)
         or min(experts, step) < 1
-        or _BAD in (most_rows, most_sms, on_overflow, quantization)
+        or BAD in (most_rows, most_sms, on_overflow, quantization)
         or (step > 1 and not expert_major)
     ):
         comm._engine.dispatch(
@@ -133,7 +133,7 @@ def _dispatch(
 def _dispatch_by_operator(
     comm: "Communicator", x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta
 ) -> Dispatched:
-    results = _once(operators.dispatch, x, ids, weights, list(meta))
+    results = once(operators.dispatch, x, ids, weights, list(meta))
     row_weights, counts, host_counts, overflowed, memory, targets, sources = results[3:]
     handle = Handle(
         memory,
@@ -166,13 +166,13 @@ def dispatch_again(
 ) -> Dispatched:
     """`Communicator.dispatch` by a handle, with a gradient for `x`."""
     quantization = _format_index(comm, format)
-    if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms) and quantization != _BAD):
+    if not (_are_matrices(comm, x) and _can_flatten(comm, handle, sms) and quantization != BAD):
         comm._engine.dispatch_again(x, None, handle, Launch(sms=sms), format=format)
         raise AssertionError("the native call has raised")
     _expect_gradients(comm, x)
     options = {"format": quantization, "column_major_scales": 1 if column_major_scales else 0}
     routes, meta = _flatten(comm, handle, sms, True, wait=_waits(wait), **options)
-    results = _once(operators.dispatch_again, x, None, routes, list(meta))
+    results = once(operators.dispatch_again, x, None, routes, list(meta))
     return _dispatched(comm, meta, results, None, None, handle)
 
 
@@ -221,15 +221,15 @@ def combine_all(
     if not (
         _can_flatten(comm, handle, sms)
         and _are_matrices(comm, x, *given)
-        and (factors is None or _has_dims(comm, factors, 1))
-        and (weights is None or _has_dims(comm, weights, 1 if handle._alignment else 2))
+        and (factors is None or has_dims(comm, factors, 1))
+        and (weights is None or has_dims(comm, weights, 1 if handle._alignment else 2))
     ):
         comm._engine.combine(x, handle, weights, given, Launch(sms=sms), factors=factors)
         raise AssertionError("the native call has raised")
     backward = is_recording(x, factors, weights, *given)
     options = {"partial_sums": 1 if partial_sums else 0, "wait": _waits(wait)}
     routes, meta = _flatten(comm, handle, sms, backward, **options)
-    sums, slots = _once(operators.combine, x, factors, weights, given, routes, list(meta))
+    sums, slots = once(operators.combine, x, factors, weights, given, routes, list(meta))
     return Combined(sums, None if weights is None else slots, _done(comm, meta))
 
 
@@ -246,12 +246,12 @@ def _done(comm: "Communicator", meta: OpMeta) -> torch.cuda.Event | None:
     return done
 
 
-def _has_dims(comm: "Communicator", tensor: Any, dims: int) -> bool:
+def has_dims(comm: "Communicator", tensor: Any, dims: int) -> bool:
     return isinstance(tensor, Tensor) and tensor.device == comm.device and tensor.dim() == dims
 
 
 def _are_matrices(comm: "Communicator", *tensors: Any) -> bool:
-    return all(_has_dims(comm, tensor, 2) for tensor in tensors)
+    return all(has_dims(comm, tensor, 2) for tensor in tensors)
 
 
 def _expect_gradients(comm: "Communicator", x: Tensor) -> None:
@@ -264,8 +264,8 @@ def _expect_gradients(comm: "Communicator", x: Tensor) -> None:
 
 
 def _can_flatten(comm: "Communicator", handle: Any, sms: Any) -> bool:
-    usable = isinstance(handle, Handle) and _has_dims(comm, handle._memory, 1)
-    return usable and _number(sms, 1) != _BAD
+    usable = isinstance(handle, Handle) and has_dims(comm, handle._memory, 1)
+    return usable and number(sms, 1) != BAD
 
 
 def _flatten(
@@ -282,7 +282,7 @@ def _flatten(
         handle._topk,
         handle._alignment,
         handle.rows if handle._has_spare_rows else NONE,
-        _number(sms, 1),
+        number(sms, 1),
         int(backward),
         **options,
     )
@@ -290,7 +290,7 @@ def _flatten(
     return [handle._memory, token_rows, handle.source_tokens], meta
 
 
-def _once(function: Callable[..., Any], *arguments: Any) -> Any:
+def once(function: Callable[..., Any], *arguments: Any) -> Any:
     """Has a compiled graph save the call's results, even inside a checkpoint.
 
     The compiler keeps these calls in order, and cannot do so for one that it repeats.
@@ -318,12 +318,12 @@ def _choice(value: Any, choices: Sequence[str | None]) -> int:
     if value is None:  # As in the native call, it stands for the default.
         return 0
     known = isinstance(value, str) and value in choices
-    return choices.index(value) if known else _BAD
+    return choices.index(value) if known else BAD
 
 
-def _number(value: Any, least: int) -> int:
+def number(value: Any, least: int) -> int:
     try:
-        number = NONE if value is None else operator.index(value)
+        given = NONE if value is None else operator.index(value)
     except TypeError:
-        return _BAD
-    return number if value is None or least <= number <= _MAX_NUMBER else _BAD
+        return BAD
+    return given if value is None or least <= given <= _MAX_NUMBER else BAD

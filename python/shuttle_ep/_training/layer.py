@@ -15,8 +15,10 @@ from shuttle_ep._fp8 import fp8_rows
 from shuttle_ep._native import COMBINE, DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
-from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
-from shuttle_ep._training.functions import combine, dispatch
+from shuttle_ep._torch import ID_TYPES, SUM_TYPES, is_traced, mark_static
+from shuttle_ep._training.balance import Balance, plan_balance
+from shuttle_ep._training.borrowing import break_even_rows, check_borrowable, run_with_replicas
+from shuttle_ep._training.functions import combine, dispatch, is_recording
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
 from shuttle_ep._training.module_state import name_experts
@@ -46,10 +48,16 @@ class ExpertParallel(nn.Module):
             of their experts, and with int32 [local experts]: how many each has, padding included.
         num_experts: Over all ranks.
         placement: The rank of each expert; by default, equal blocks. With it the constructor is
-            collective.
+            collective. A list of ranks gives each a fixed copy, and the experts then cannot train.
+        replicas: The slots of each rank, into which it borrows the experts of fuller ranks for one
+            batch. It needs one module, whose tensors all lead with the experts, and which takes
+            their number from those.
+        min_rows: Borrow only if the fullest rank has this many rows more than the mean. By default,
+            about as many as take the time of fetching an expert.
         alignment: Pad each expert's rows with zeros to a multiple of this.
         max_rows: Always give the experts this many rows, of which the last are zeros, so that the
-            host never waits. It needs one module for all.
+            host never waits. It needs one module for all. With replicas it is the same on every
+            rank, and `balanced_rows` gives one that cannot overflow.
         overflow: More rows than `max_rows` are an error, or are dropped and set `overflowed`.
         format: An E4M3 format of `Communicator.dispatch`. The experts then get `Fp8Rows` in place
             of a tensor.
@@ -74,7 +82,9 @@ class ExpertParallel(nn.Module):
         experts: nn.Module | Sequence[nn.Module],
         num_experts: int,
         *,
-        placement: Sequence[int] | None = None,
+        placement: Sequence[int | Sequence[int]] | None = None,
+        replicas: int = 0,
+        min_rows: int | None = None,
         alignment: int = 1,
         max_rows: int | None = None,
         overflow: Overflow = "error",
@@ -97,6 +107,10 @@ class ExpertParallel(nn.Module):
             self._alignment = checked_number("the alignment", alignment, 1, _native.MAX_ALIGNMENT)
             self._format = named_format(format, fp8)
             _check_choices(overflow, max_rows, self._format)
+            self._replicas = checked_number("replicas", replicas, 0, _native.MAX_EXPERTS - 1)
+            if min_rows is not None:
+                min_rows = checked_number("min_rows", min_rows, 0, _native.MAX_ROWS)
+            self._min_rows = min_rows
             self._placement = None if placement is None else Placement(comm, total, placement)
         except BadArgumentError as error:
             collective = None if placement is None else DISPATCH  # In which ranks compare theirs.
@@ -129,21 +143,23 @@ class ExpertParallel(nn.Module):
         try:
             _check_inputs(x, expert_ids, weights, shared)
             dtype = self._rows_dtype(x)
+            self._check_copies()
         except BadArgumentError as error:
             raise self._comm._engine.refusal(DISPATCH, error) from None
         if not torch.compiler.is_compiling():
             check_sharding(self)  # `fully_shard` of the experts alone does not touch the layer.
-        if self._placement is not None and expert_ids.device == self._comm.device:
-            expert_ids = self._placement.physical_ids(expert_ids)
-        tokens = x.flatten(0, -2)
+        tokens, ids = x.flatten(0, -2), expert_ids.flatten(0, -2)
+        if self._placement is not None and ids.device == self._comm.device:
+            ids = self._placement.physical_ids(ids)
         if dtype != x.dtype:
             tokens = tokens.to(dtype)
+        balance, slots_on_host = self._plan(tokens, ids) if self._replicas else (None, None)
         got = dispatch(
             self._comm,
             tokens,
-            expert_ids.flatten(0, -2),
+            ids if balance is None else balance.expert_ids,
             weights.flatten(0, -2).float(),
-            num_experts=self._physical_experts,
+            num_experts=self._physical_experts if balance is None else balance.num_experts,
             expert_major=True,
             alignment=self._alignment,
             max_rows=self._max_rows,
@@ -154,7 +170,9 @@ class ExpertParallel(nn.Module):
             sms=self._sms,
         )
         of_shared = None if shared is None else self._run_shared(shared, x, got)
-        rows = self._run_experts(got)
+        if slots_on_host is not None and slots_on_host.max() < 0:
+            balance = None  # No rank borrows, and all know it.
+        rows = self._run_experts(got, balance)
         sums = combine(
             self._comm,
             rows,
@@ -242,6 +260,39 @@ class ExpertParallel(nn.Module):
             )
         return dtype
 
+    def _check_copies(self) -> None:
+        """The experts may have been frozen, thawed or sharded since the layer got them."""
+        if self._replicas and not torch.compiler.is_compiling():
+            check_borrowable(self.experts, len(self._local.ids))
+        fixed = self._placement is not None and self._placement.has_copies
+        if fixed and is_recording(*self.experts.parameters()):
+            raise BadArgumentError(
+                "the placement has an expert on several ranks, and training would move those copies"
+                " apart; use torch.no_grad(), freeze the experts, or balance with replicas"
+            )
+
+    def _plan(self, tokens: Tensor, ids: Tensor) -> tuple[Balance, Tensor | None]:
+        """Also gives the slots' experts on the host, if that is to wait for the dispatch's counts.
+
+        They have arrived by then, since the dispatch follows the copy on the stream.
+        """
+        min_rows = self._min_rows
+        if min_rows is None:
+            min_rows = break_even_rows(self.experts, tokens.shape[1] * tokens.element_size())
+        balance = plan_balance(
+            self._comm,
+            ids,
+            num_experts=self._physical_experts,
+            replicas=self._replicas,
+            alignment=self._alignment,
+            min_rows=min_rows,
+            max_rows=self._max_rows,
+            sms=self._sms,
+        )
+        if self._max_rows is not None or is_traced(ids):
+            return balance, None
+        return balance, balance.slot_experts.to("cpu", non_blocking=True)
+
     def _run_shared(self, shared: Callable[[Tensor], Tensor], x: Tensor, got: Dispatched) -> Tensor:
         """Runs it beside the dispatch, and then waits for that. The peers' next call is combine."""
         version = _version_of(x)
@@ -257,15 +308,17 @@ class ExpertParallel(nn.Module):
             raise self._comm._engine.refusal(COMBINE, problem)
         return output
 
-    def _run_experts(self, got: Dispatched) -> Tensor:
+    def _run_experts(self, got: Dispatched, balance: Balance | None) -> Tensor:
         experts, local = self.experts, len(self._local.ids)
         x, scales = got.x, got.scales
         rows = x if scales is None else fp8_rows(self._format, x, scales, got.placeholder)
         if not isinstance(experts, nn.ModuleList):
-            counts = got.handle.counts if self._placement is None else got.handle.counts[:local]
+            counts = got.handle.counts
             if self._alignment > 1:
                 counts = round_up(counts, self._alignment)
-            output: Tensor = experts(rows, counts)
+            if balance is not None:
+                return run_with_replicas(self._comm, experts, balance, rows, counts)
+            output: Tensor = experts(rows, counts if counts.shape[0] == local else counts[:local])
             return output
         if local == 0:
             return got.x if got.scales is None else got.dequantize()
@@ -276,6 +329,8 @@ class ExpertParallel(nn.Module):
         return torch.cat([expert(part) for expert, part in parts])
 
     def _check_experts(self, experts: nn.Module) -> None:
+        if self._replicas:
+            check_borrowable(experts, len(self._local.ids))
         if not isinstance(experts, nn.ModuleList):
             return
         if len(experts) != (local := len(self._local.ids)):

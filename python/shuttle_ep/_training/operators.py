@@ -66,7 +66,7 @@ def _route_words(meta: OpMeta) -> int:
     return least + (meta.tokens + ROUTE_STEP - 1) // ROUTE_STEP * (next_size - least)
 
 
-def _fake(output: str, like: Tensor | None, x: Tensor, **sizes: int) -> Tensor:
+def fake_output(output: str, like: Tensor | None, x: Tensor, **sizes: int) -> Tensor:
     """An output as C++ would allocate it, for its input `like`. Without that there is none."""
     if like is None:
         return _nothing(x)
@@ -79,7 +79,7 @@ def _fake_rows(x: Tensor, rows: int, meta: OpMeta) -> tuple[Tensor, Tensor, Tens
     """A dispatch's rows, their placeholder and their scales."""
     format = FORMAT_CHOICES[int(meta.format)]
     if format is None:
-        return _fake("x", x, x, rows=rows), _nothing(x), _nothing(x)
+        return fake_output("x", x, x, rows=rows), _nothing(x), _nothing(x)
     columns, dtype = scale_words(format, x.shape[1])
     strides = (1, round_up(rows, _SCALES_IN_16_BYTES)) if meta.column_major_scales else (columns, 1)
     return (
@@ -125,13 +125,13 @@ def _(x: Tensor, ids: Tensor, weights: Tensor | None, numbers: Sequence[int]) ->
     sizes = {"rows": meta.max_rows, "topk": meta.topk}
     return (
         *_fake_rows(x, meta.max_rows, meta),
-        _fake("row_weights" if meta.alignment else "slot_weights", weights, x, **sizes),
-        _fake("counts", x, x, local_experts=meta.local_experts),
+        fake_output("row_weights" if meta.alignment else "slot_weights", weights, x, **sizes),
+        fake_output("counts", x, x, local_experts=meta.local_experts),
         _nothing(x),
-        _fake("overflowed", x if meta.overflow else None, x),
-        _fake("routes", x, x, route_words=_route_words(meta)),
-        _fake("token_rows" if meta.alignment else "ids", ids, x, **sizes),
-        _fake("source_tokens", x, x, **sizes),
+        fake_output("overflowed", x if meta.overflow else None, x),
+        fake_output("routes", x, x, route_words=_route_words(meta)),
+        fake_output("token_rows" if meta.alignment else "ids", ids, x, **sizes),
+        fake_output("source_tokens", x, x, **sizes),
     )
 
 
@@ -172,7 +172,7 @@ def _(
     meta, rows = OpMeta(*numbers), routes[2].shape[0]
     sizes = {"rows": rows, "scale_columns": 0 if slots is None else slots.shape[1]}
     of_rows = "row_weights" if meta.alignment else "scales"
-    return *_fake_rows(x, rows, meta), _fake(of_rows, slots, x, **sizes)
+    return *_fake_rows(x, rows, meta), fake_output(of_rows, slots, x, **sizes)
 
 
 @torch.library.custom_op("shuttle_ep::combine", mutates_args=())
@@ -211,7 +211,7 @@ def _(
     meta = OpMeta(*numbers)
     topk = meta.topk if meta.alignment or weights is None else weights.shape[1]
     sizes = {"tokens": meta.tokens, "topk": topk}
-    return _fake("sums", x, x, **sizes), _fake("token_weights", weights, x, **sizes)
+    return fake_output("sums", x, x, **sizes), fake_output("token_weights", weights, x, **sizes)
 
 
 @torch.library.custom_op("shuttle_ep::combine_backward", mutates_args=())
@@ -243,9 +243,11 @@ def _(
 ) -> tuple[Tensor, Tensor, Tensor]:
     sizes = {"rows": factors.shape[0], "scale_columns": 0 if slots is None else slots.shape[1]}
     return (
-        _fake("x", sums, sums, **sizes),
-        _fake("row_weights" if OpMeta(*numbers).alignment else "scales", slots, sums, **sizes),
-        _fake("row_weights", x, sums, **sizes),
+        fake_output("x", sums, sums, **sizes),
+        fake_output(
+            "row_weights" if OpMeta(*numbers).alignment else "scales", slots, sums, **sizes
+        ),
+        fake_output("row_weights", x, sums, **sizes),
     )
 
 

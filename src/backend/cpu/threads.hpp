@@ -23,6 +23,7 @@ class Thread {
   static bool all(bool vote) { return vote; }
   static std::uint32_t ballot(bool vote) { return vote ? 1 : 0; }
   static std::uint32_t reduce_or(std::uint32_t bits) { return bits; }
+  static std::uint64_t reduce_max(std::uint64_t value) { return value; }
   static int broadcast(int value) { return value; }
 
   [[nodiscard]] int index() const { return index_; }

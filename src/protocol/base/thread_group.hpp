@@ -27,12 +27,13 @@ concept ThreadGroup = ThreadSet<T> && requires(const T group) {
 };
 
 /// A group of at most 32 threads that moves rows together. `broadcast` gives all the value of
-/// thread 0, and `reduce_or` the bits that any thread has.
+/// thread 0, `reduce_or` the bits that any thread has, and `reduce_max` the largest value.
 template <typename T>
 concept Warp = ThreadGroup<T> && requires(const T warp) {
   { warp.ballot(true) } -> std::same_as<std::uint32_t>;
   { warp.broadcast(0) } -> std::same_as<int>;
   { warp.reduce_or(0U) } -> std::same_as<std::uint32_t>;
+  { warp.reduce_max(std::uint64_t{0}) } -> std::same_as<std::uint64_t>;
 };
 
 /// One of the `count()` blocks that run a stage. They need not all be resident at the same time.
@@ -100,6 +101,12 @@ SHUTTLE_HD Reordered middle_half(const C& threads) {
   const int count = ceil_div(threads.size(), 2);
   return {index >= 0 && index < count ? index : kBeyondAll, count};
 }
+
+/// One thread, as a ThreadSet: for loops that are serial but should still overlap their loads.
+struct SingleThread {
+  [[nodiscard]] SHUTTLE_HD static int thread_rank() { return 0; }
+  [[nodiscard]] SHUTTLE_HD static int size() { return 1; }
+};
 
 /// All threads of all blocks.
 struct Grid {

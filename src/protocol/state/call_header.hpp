@@ -13,6 +13,7 @@ enum class Operation : std::uint8_t {
   kPlan,
   kDispatch,
   kCombine,
+  kBalance,
   kLowLatencyDispatch,
   kLowLatencyCombine,
 };

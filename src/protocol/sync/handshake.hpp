@@ -100,7 +100,7 @@ SHUTTLE_COLD bool ranks_diverged(Call<V> call) {
 }
 
 SHUTTLE_HD bool is_stale(Operation operation, std::int64_t handle) {
-  return operation != Operation::kPlan && handle == 0;
+  return operation != Operation::kPlan && operation != Operation::kBalance && handle == 0;
 }
 
 SHUTTLE_HD bool acceptable(const CallHeader& theirs, const CallHeader& mine) {

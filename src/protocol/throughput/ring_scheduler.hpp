@@ -16,14 +16,19 @@ SHUTTLE_HD int claim(const W& warp, Counter<std::int32_t>& counter, int count) {
 /// The consecutive pieces of this rank's own tokens that a warp is working on.
 class TokenClaim {
  public:
-  /// Claims the next `count` pieces, and returns whether there were any.
+  /// Claims the next piece, and returns whether there was one.
   template <Warp W>
-  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args, int count = 1) {
+  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args) {
+    return take(warp, state, args, 1, args.routes.tokens);
+  }
+  /// The same for `count` pieces, of the first `tokens`.
+  template <Warp W>
+  SHUTTLE_HD bool take(const W& warp, State& state, const CommonArgs& args, int count, int tokens) {
     if (exhausted_) return false;
     const int first = claim(warp, state.next_piece, count);
     token_ = first / args.split.pieces;
     piece_ = first % args.split.pieces;
-    held_ = max(min(args.pieces_of(args.routes.tokens) - first, count), 0);
+    held_ = max(min(args.pieces_of(tokens) - first, count), 0);
     exhausted_ = held_ == 0;
     return !exhausted_;
   }

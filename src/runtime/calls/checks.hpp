@@ -50,6 +50,8 @@ inline constexpr Limit kAlignmentLimit{"the alignment", 1, kMaxAlignment};
 // Row numbers are 32-bit, and the largest stands for any count that has overflowed.
 inline constexpr Limit kRowsLimit{"the number of rows to receive", 0, INT32_MAX - 1};
 inline constexpr Limit kMaxRowsLimit{"max_rows", kRowsLimit.min, kRowsLimit.max};
+inline constexpr Limit kReplicasLimit{"the number of replicas", 1, protocol::kMaxExperts - 1};
+inline constexpr Limit kMinRowsLimit{"min_rows", kRowsLimit.min, kRowsLimit.max};
 inline constexpr Limit kSmsLimit{"the number of SMs", 1, INT32_MAX - 1};
 inline constexpr Limit kGateSmsLimit{"the gate's number of SMs", kSmsLimit.min, kSmsLimit.max};
 inline constexpr Limit kGateTargetLimit{"the gate's target", 0, UINT32_MAX};

@@ -19,6 +19,7 @@ struct Sizes {
   std::int64_t topk = 0;
   std::int64_t experts = 0;
   std::int64_t local_experts = 0;
+  std::int64_t replicas = 0;
   std::int64_t ranks = 0;
   std::int64_t nodes = 0;
   std::int64_t route_words = 0;
@@ -49,6 +50,7 @@ inline constexpr Dim kScaleColumns{"scale_columns", &Sizes::scale_columns};
 inline constexpr Dim kTopK{"topk", &Sizes::topk};
 inline constexpr Dim kExperts{"experts", &Sizes::experts};
 inline constexpr Dim kLocal{"local_experts", &Sizes::local_experts};
+inline constexpr Dim kReplicas{"replicas", &Sizes::replicas};
 inline constexpr Dim kRanks{"ranks", &Sizes::ranks};
 inline constexpr Dim kNodes{"nodes", &Sizes::nodes};
 inline constexpr Dim kRouteWords{"route_words", &Sizes::route_words};
@@ -82,6 +84,13 @@ inline constexpr OutputSpec kSourceEnds{"source_ends", DType::kInt32, {kRanks, k
 inline constexpr OutputSpec kOverflowed{"overflowed", DType::kBool, {}};
 inline constexpr OutputSpec kOverflowedHere{"overflowed_here", DType::kInt32, {kOne}};
 
+// A balance plan, whose memory is kRoutes, and its transfers. `hidden` is an expert's elements.
+inline constexpr OutputSpec kPhysicalIds{"physical_ids", kLikeInput, {kTokens, kTopK}};
+inline constexpr OutputSpec kSlotExperts{"slot_experts", DType::kInt32, {kRanks, kReplicas}};
+inline constexpr OutputSpec kRankRows{"rank_rows", DType::kInt64, {kRanks}};
+inline constexpr OutputSpec kSlots{"slots", kLikeInput, {kReplicas, kHidden}};
+inline constexpr OutputSpec kExpertGradients{"expert_gradients", kLikeInput, {kLocal, kHidden}};
+
 // Low-latency dispatch.
 inline constexpr OutputSpec kPackedX{"packed_x", kLikeInput, {kLocal, kRows, kHidden}};
 inline constexpr OutputSpec kPackedScales{
@@ -105,8 +114,10 @@ inline constexpr OutputSpec kMasks{"masks", DType::kInt32, {kRanks}};
 
 /// Those that PyTorch's operators return.
 inline constexpr std::array kOfOperators{
-    &kRoutes,     &kCounts,       &kX,    &kScales,       &kIds,       &kSlotWeights, &kTokenRows,
-    &kRowWeights, &kSourceTokens, &kSums, &kTokenWeights, &kOverflowed};
+    &kRoutes,       &kCounts,         &kX,           &kScales,       &kIds,
+    &kSlotWeights,  &kTokenRows,      &kRowWeights,  &kSourceTokens, &kSums,
+    &kTokenWeights, &kOverflowed,     &kPhysicalIds, &kSlotExperts,  &kRankRows,
+    &kSlots,        &kExpertGradients};
 
 }  // namespace outputs
 

@@ -9,6 +9,7 @@
 
 #include "common/failure.hpp"
 #include "protocol/state/sequence.hpp"
+#include "protocol/throughput/balance/arguments.hpp"
 
 namespace shuttle::runtime {
 namespace {
@@ -41,11 +42,22 @@ const char* name_of(Field field) {
                                 "wire format", "need for gradients", "partial_sums option"});
 }
 
+/// Some calls keep other things in a field.
+const char* name_in(Operation operation, Field field) {
+  using protocol::throughput::BalanceHeader;
+  if (is_low_latency(operation) && field == Field::kWeights) return "token_scales argument";
+  if (operation != Operation::kBalance) return name_of(field);
+  if (field == BalanceHeader::kReplicas) return "number of replicas";
+  if (field == BalanceHeader::kMinRows) return "min_rows argument";
+  return field == BalanceHeader::kMaxRows ? "max_rows argument" : name_of(field);
+}
+
 std::string value_of(Field field, std::int64_t value) {
   switch (field) {
     case Field::kOperation:
-      return pick(value, std::array{"layout", "a new dispatch", "dispatch by a handle", "combine",
-                                    "low-latency dispatch", "low-latency combine"});
+      return pick(value,
+                  std::array{"layout", "a new dispatch", "dispatch by a handle", "combine",
+                             "a balance plan", "low-latency dispatch", "low-latency combine"});
     case Field::kType:
     case Field::kScaleType:
       return value < 0 ? "none" : runtime::name_of(static_cast<Type>(value));
@@ -59,6 +71,8 @@ std::string value_of(Field field, std::int64_t value) {
       return pick(value, std::array{"on", "on in ranks only", "off"});
     case Field::kWeights:
       return value == 0 ? "absent" : "given";
+    case protocol::throughput::BalanceHeader::kMaxRows:
+      return value < 0 ? "absent" : std::to_string(value);
     default:
       return std::to_string(value);
   }
@@ -86,8 +100,7 @@ std::string mismatch(const Fault& fault) {
                   " is from another dispatch than that of rank ", fault.other_rank,
                   "; pass the handle of the same dispatch on every rank");
   }
-  const bool token_scales = fault.field == Field::kWeights && is_low_latency(fault.operation);
-  return concat("the ", token_scales ? "token_scales argument" : name_of(fault.field), " is ",
+  return concat("the ", name_in(fault.operation, fault.field), " is ",
                 value_of(fault.field, fault.value), " on rank ", fault.culprit, " but ",
                 value_of(fault.field, fault.expected), " on rank ", fault.other_rank,
                 "; make the same calls, with the same shapes, on every rank");
@@ -205,7 +218,7 @@ const char* name_of(ErrorCode code) {
 
 const char* name_of(Operation operation) {
   // To a user, planning is the start of a dispatch.
-  return pick(operation, std::array{"layout", "dispatch", "dispatch", "combine",
+  return pick(operation, std::array{"layout", "dispatch", "dispatch", "combine", "balance",
                                     "low-latency dispatch", "low-latency combine"});
 }
 

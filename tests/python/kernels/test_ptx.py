@@ -39,6 +39,8 @@ INSTRUCTIONS = {
 # The signals that a kernel must post, and those it must read, as the calling statements name them.
 # Only its own body counts: the functions for faults, which it calls, touch most signals too.
 THROUGHPUT = {
+    "assign": ("", ""),
+    "balance": ("signals source", "signals"),
     "combine": ("signals filled done source", "signals filled freed done signal"),
     "combine_terms": ("signals filled done source", "signals filled freed done signal"),
     "deliver": ("done", "done"),
@@ -64,6 +66,7 @@ MASKING = ("membership", "dispatch_send", "dispatch_receive", "combine_send", "c
 SIGNALS = {
     "across_nodes/throughput": THROUGHPUT,
     "across_nodes/low_latency": LOW_LATENCY,
+    "one_node/balance": {"assign": ("", ""), "balance": ("posted", "posted")},
     "one_node/plan": {"plan": ("posted planned", "posted")},
     "one_node/masking": dict.fromkeys(MASKING, ("", "")),
 }

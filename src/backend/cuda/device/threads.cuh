@@ -24,6 +24,12 @@ struct Warp {
   __device__ static std::uint32_t reduce_or(std::uint32_t bits) {
     return __reduce_or_sync(kEveryone, bits);
   }
+  __device__ static std::uint64_t reduce_max(std::uint64_t value) {
+    const std::uint32_t high =
+        __reduce_max_sync(kEveryone, static_cast<std::uint32_t>(value >> 32U));
+    const auto low = static_cast<std::uint32_t>(value >> 32U == high ? value : 0);
+    return std::uint64_t{high} << 32U | __reduce_max_sync(kEveryone, low);
+  }
   __device__ static int broadcast(int value) { return __shfl_sync(kEveryone, value, 0); }
 
   template <typename T>

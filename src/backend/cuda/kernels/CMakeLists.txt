@@ -1,6 +1,7 @@
 # The other kernels in a file can change a kernel's machine code, through inlining and the alignment
 # of shared memory. Each file gives the same code as its kernels alone do.
 target_sources(shuttle PRIVATE
+  one_node/balance.cu
   one_node/combine_send.cu
   one_node/combine_terms.cu
   one_node/control.cu

@@ -101,6 +101,10 @@ struct DispatchArgs : CommonArgs {
   int max_batch;                // The most pieces whose rows a warp can list.
   std::int64_t records_offset;  // In the window, after the send rings.
 
+  /// Null, or the only tokens that go anywhere, all within the node. There are `tokens_into_node`
+  /// of them, and a batch is one piece. The others then cost no slot of the send ring.
+  const std::int32_t* sent_tokens;
+
   const std::byte* x;
   Encoding encoding;  // With a format, `split` is of the encoded rows,
   int input_ratio;    // and `x` is so many times their size.

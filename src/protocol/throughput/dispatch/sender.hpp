@@ -24,12 +24,14 @@ class Sender : public Scatterer<W, M, V> {
     if (context_.spans_nodes()) return;
     const int wanted = has_pullers_ ? min(2 * batch, args_.batch) : min(batch, 2);
     batch_ = min(min(wanted, this->capacity()), args_.routes.tokens / (2 * warps) + 1);
+    if (batch_ > 2) batch_ -= batch_ % 2;  // A mover loads rows of half a piece in pairs.
   }
 
   /// A batch shares one wait for credits and one fence. Across nodes it is a single piece.
   SHUTTLE_HD Step step() {
     const bool fresh = claim_.held() == 0;
-    if (fresh && !claim_.take(warp_, context_.state(), args_, batch_ * args_.batches_per_claim()))
+    if (fresh &&
+        !claim_.take(warp_, context_.state(), args_, batch_ * args_.batches_per_claim(), tokens()))
       return Step::finished();
     if (context_.spans_nodes()) {
       if (!hops_listed_) hops_ = this->list_hops(claim_);
@@ -55,8 +57,15 @@ class Sender : public Scatterer<W, M, V> {
   }
 
  private:
+  /// With `sent_tokens`, a claim counts the entries of that list.
+  [[nodiscard]] SHUTTLE_HD int tokens() const {
+    const Routes& routes = args_.routes;
+    return args_.sent_tokens == nullptr ? routes.tokens : routes.tokens_into_node[context_.rank];
+  }
+
   SHUTTLE_HD bool send_pieces(int index, int count) {
-    const int token = claim_.token();
+    const int token =
+        args_.sent_tokens == nullptr ? claim_.token() : args_.sent_tokens[claim_.token()];
     const int piece = claim_.piece();
     const bool encodes = args_.encoding.format != Quantization::kNone;
     const Pieces pieces{
@@ -101,9 +110,10 @@ class Sender : public Scatterer<W, M, V> {
   [[nodiscard]] SHUTTLE_HD int send_index() const {
     if (!has_pullers_) return -1;
     const Routes& routes = args_.routes;
-    const int at = context_.spans_nodes() ? routes.by_rank.position(
-                                                claim_.token(), routes.node_target(context_.node()))
-                                          : claim_.token();
+    const int at =
+        context_.spans_nodes() && args_.sent_tokens == nullptr
+            ? routes.by_rank.position(claim_.token(), routes.node_target(context_.node()))
+            : claim_.token();
     return at < 0 ? -1 : at * args_.split.pieces + claim_.piece();
   }
 

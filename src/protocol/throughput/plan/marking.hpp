@@ -77,12 +77,6 @@ SHUTTLE_HD void mark_routes(const B& block, const Context<V>& context, const Pla
               state.tokens_per_expert.data());
 }
 
-/// One thread, as a ThreadSet: for loops that are serial but should still overlap their loads.
-struct SingleThread {
-  [[nodiscard]] SHUTTLE_HD static int thread_rank() { return 0; }
-  [[nodiscard]] SHUTTLE_HD static int size() { return 1; }
-};
-
 /// Fills in each tile's `before`, and gives each target's total. With few targets, each one's tiles
 /// are split into runs so that the whole group has work.
 template <ThreadGroup T, Variant V>

@@ -5,6 +5,8 @@ namespace shuttle::cuda_backend {
 
 SHUTTLE_KERNEL(shuttle_layout, stage::Layout, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_list_experts, stage::ListExperts, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_balance, stage::Balance, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_assign, stage::Assign, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_plan, stage::Plan, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_dispatch_tma, stage::Dispatch, AcrossNodes, CopyPath::kTma)
 SHUTTLE_KERNEL(shuttle_dispatch_vector, stage::Dispatch, AcrossNodes, CopyPath::kVector)
