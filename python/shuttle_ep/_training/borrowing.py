@@ -9,7 +9,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,12 +72,10 @@ def run_with_replicas(
     rows: Tensor | Fp8Rows,
     counts: Tensor,
 ) -> Tensor:
-    output: Tensor
     if is_traced(counts):
         named = _named_tensors(module).items()
         tensors = {name: _traced_stack(comm, balance, tensor) for name, tensor in named}
-        output = functional_call(module, tensors, (rows, counts))
-        return output
+        return _call(module, tensors, rows, counts)
 
     loan = _Loan(module, balance)
     recording = torch.is_grad_enabled()
@@ -88,7 +86,7 @@ def run_with_replicas(
         link, *stacks = _Borrow.apply(loan, source, *own)  # type: ignore[no-untyped-call]
         tensors = loan.tensors(stacks)
     given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
-    output = functional_call(module, tensors, (rows, counts))
+    output = _call(module, tensors, rows, counts)
     for name, (tensor, version) in given.items():
         if tensors[name] is not tensor or tensor._version != version:
             problem = (
@@ -100,11 +98,15 @@ def run_with_replicas(
         return output
 
     kept = [one.detach() for one in (*own, *stacks)]
-    output = _BorrowAgain.apply(loan, output, link, *kept)  # type: ignore[no-untyped-call]
+    linked: Tensor = _BorrowAgain.apply(loan, output, link, *kept)  # type: ignore[no-untyped-call]
     for stack in stacks:
         if stack.untyped_storage() is not output.untyped_storage():
             stack.untyped_storage().resize_(0)
-    return output
+    return linked
+
+
+def _call(module: nn.Module, tensors: dict[str, Tensor], *arguments: Any) -> Tensor:
+    return cast(Tensor, functional_call(module, tensors, arguments))
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:

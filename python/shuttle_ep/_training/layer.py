@@ -331,6 +331,10 @@ class ExpertParallel(nn.Module):
     def _check_experts(self, experts: nn.Module) -> None:
         if self._replicas:
             check_borrowable(experts, len(self._local.ids))
+            # It refuses too many replicas, which only the first batch would otherwise do.
+            _native.balanced_rows(
+                self._comm.ranks, 1, 0, 1, self._physical_experts, self._replicas, 1
+            )
         if not isinstance(experts, nn.ModuleList):
             return
         if len(experts) != (local := len(self._local.ids)):
