@@ -110,6 +110,12 @@ def _parser() -> argparse.ArgumentParser:
         help="time a whole layer of these models' sizes against its experts alone",
     )
     add("--intermediate", type=_within(8, 1 << 24), help="with --model, an expert's inner size")
+    add(
+        "--replicas",
+        type=_within(0, _native.MAX_EXPERTS - 1),
+        metavar="N",
+        help="with --model, balance the layer with this many spare expert slots on each rank",
+    )
     add("--json", action="store_true", help="print a line of JSON instead of each table")
     add("--plot", type=expanduser, metavar="PATH", help="also draw the runs: .png, .svg or .pdf")
 
@@ -246,7 +252,7 @@ def _layer_benches(options: argparse.Namespace, backend: str) -> list[LayerBench
         raise UsageError(f"--intermediate is {options.intermediate}; pass a multiple of 8")
     on_gpu = backend == "cuda"
     count = ranks.count(options.ranks, torch.cuda.device_count() if on_gpu else 1)
-    benches = []
+    replicas, benches = options.replicas or 0, []
     for name in options.model:
         model = MODELS[name]
         tokens = model.tokens if on_gpu else _CPU_LAYER_TOKENS
@@ -255,8 +261,14 @@ def _layer_benches(options: argparse.Namespace, backend: str) -> list[LayerBench
         for work in _workloads(options, (count, tokens, model.hidden, experts, model.topk)):
             if work.experts < count:
                 raise UsageError(f"{count} ranks cannot share {work.experts} experts; start fewer")
+            most = max(_native.MAX_EXPERTS // count - -(-work.experts // count), 0)
+            if replicas > most:
+                raise UsageError(
+                    f"--replicas is {replicas}, but the experts and slots of all ranks may be at"
+                    f" most {_native.MAX_EXPERTS}; lower it to {most}"
+                )
             benches.append(
-                LayerBench(name, work, inner, options.sms, options.repeats, options.json)
+                LayerBench(name, work, inner, options.sms, options.repeats, options.json, replicas)
             )
     return benches
 
@@ -316,6 +328,8 @@ def _run(options: argparse.Namespace) -> int:
         return ranks.run(ranks.Series([*layers]), layers[0].workload.ranks)
     if options.intermediate is not None:
         raise UsageError("--intermediate is a size of a layer's experts; pass --model with it")
+    if options.replicas is not None:
+        raise UsageError("--replicas balances a layer's experts; pass --model with it")
     low_latency = options.low_latency or options.in_turn
     if options.max_tokens is not None and not low_latency:
         raise UsageError("--max-tokens is the low-latency capacity; pass --low-latency with it")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
+from shuttle_ep.cli.bench.layer.balancing import Balancing
 from shuttle_ep.cli.bench.report import JSON_VERSION
 from shuttle_ep.cli.common import display
 from shuttle_ep.cli.common.nodes import Nodes
@@ -29,7 +30,9 @@ class LayerReport:
     model: str
     workload: Workload
     intermediate: int
-    fullest_rank: float  # Its rows over the mean.
+    fullest_rank: float  # Its rows over the mean, without replicas.
+    replicas: int
+    balancing: Balancing | None  # None without replicas.
     results: list[LayerTime]
 
     def print_json(self) -> None:
@@ -52,15 +55,18 @@ class LayerReport:
             "seed": work.seed,
             "expert_load": None if work.load is None else dataclasses.asdict(work.load),
             "fullest_rank": round(self.fullest_rank, 3),
+            "replicas": self.replicas,
+            "balance": None if self.balancing is None else dataclasses.asdict(self.balancing),
             "results": [dataclasses.asdict(result) for result in self.results],
         }
         print(json.dumps(fields), flush=True)
 
     def print_table(self) -> None:
         share = "" if self.sms_per_rank is None else f", {self.sms_per_rank} SMs per rank"
+        replicas = f", replicas={self.replicas}" if self.replicas else ""
         above = [
             f"{self.hardware}{share}; wall time of a layer through ExpertParallel",
-            f"{self.model}: {self.workload.describe()}, intermediate {self.intermediate}",
+            f"{self.model}: {self.workload.describe()}, intermediate {self.intermediate}{replicas}",
         ]
         if self.nodes.count > 1:
             above.append(self.nodes.describe())
@@ -75,10 +81,20 @@ class LayerReport:
             )
             for result in self.results
         ]
-        display.print_table(
-            above,
-            ("Operation", workers, "Layer, us", "Experts alone, us", "x experts"),
-            rows,
-            "The experts alone get the mean number of rows; the layer's fullest rank had"
-            f" {self.fullest_rank:.2f} times that. Every result was verified.",
+        columns = ("Operation", workers, "Layer, us", "Experts alone, us", "x experts")
+        display.print_table(above, columns, rows, f"{self._imbalance()} Every result was verified.")
+
+    def _imbalance(self) -> str:
+        start = "The experts alone get the mean number of rows; the layer's fullest rank had"
+        if self.balancing is None:
+            return f"{start} {self.fullest_rank:.2f} times that."
+        found = self.balancing
+        return (
+            f"{start} {found.fullest_rank:.2f} times that, and without replicas would have"
+            f" {self.fullest_rank:.2f}.\nWith {found.slots_used} of"
+            f" {self.replicas * self.workload.ranks} slots used, a forward pass moves"
+            f" {found.weight_bytes / 1e6:,.1f} MB of weights and {found.token_bytes / 1e6:,.1f} MB"
+            f" of tokens between ranks.\nAt {found.link_gb_per_second} GB/s the busiest link would"
+            f" take {found.weight_microseconds:,.0f} us for the weights and"
+            f" {found.token_microseconds:,.0f} us for the tokens."
         )

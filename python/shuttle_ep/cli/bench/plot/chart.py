@@ -25,12 +25,16 @@ _MAX_NUMBERED_RANKS = 8
 
 
 def save(reports: Sequence[Json], path: str) -> None:
-    """The format is that of the suffix."""
+    save_figure(lambda: draw(reports), path)
+
+
+def save_figure(make: Callable[[], Figure], path: str) -> None:
+    """Makes the figure in the charts' style. The format is that of the suffix."""
     creator = f"shuttle-ep {shuttle_ep.__version__}, chart version {_CHART_VERSION}"
     picture = io.BytesIO()  # A failure while drawing must not spoil an earlier file.
     with matplotlib.style.context(["default", _STYLE]):
         kind = Path(path).suffix[1:].lower()
-        draw(reports).savefig(picture, format=kind, dpi=120, metadata={"Creator": creator})
+        make().savefig(picture, format=kind, dpi=120, metadata={"Creator": creator})
     Path(path).write_bytes(picture.getvalue())
 
 

@@ -40,11 +40,15 @@ class _Plotted:
 
 
 def plotted(benches: list[Bench], path: str) -> ranks.Job:
+    check_path(path)
+    return _Plotted(benches, path)
+
+
+def check_path(path: str) -> None:
     if Path(path).suffix.lower() not in _SUFFIXES:
         raise UsageError(f"--plot is {path!a}; end it in .png, .svg or .pdf")
     if not ranks.under_torchrun() and (obstacle := _obstacle(path)) is not None:
         raise UsageError(obstacle)
-    return _Plotted(benches, path)
 
 
 def _obstacle(path: str) -> str | None:
