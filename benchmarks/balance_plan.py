@@ -5,23 +5,37 @@
 
 By default the ranks are in this process, as in `shuttle-ep bench --folded`. That time includes a
 cold L2 and the uneven start of their streams. So does that of a plan for no tokens, which is the
-yardstick. On the CPU each rank is a process, and the time is the wall's.
+yardstick. On the CPU the ranks are threads, and the time is the wall's.
+
+It also gives the bytes that each plan would move in the forward pass of a BF16 SwiGLU layer.
 """
 
 import argparse
 import functools
+import itertools
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shuttle_ep import Balance, Communicator, plan_balance
+from shuttle_ep import Balance, Communicator, Error, plan_balance
 from shuttle_ep._startup import uses_cuda
 from shuttle_ep.cli.bench.expert_load.reader import read_expert_load
-from shuttle_ep.cli.bench.timing import FoldedTimer, GraphTimer, Timer
+from shuttle_ep.cli.bench.layer.balancing import (
+    LINK_GB_PER_SECOND,
+    Balancing,
+    balancing_of,
+    over_mean,
+)
+from shuttle_ep.cli.bench.layer.models import MODELS
+from shuttle_ep.cli.bench.plot.command import check_path
+from shuttle_ep.cli.bench.timing import FoldedTimer, GraphTimer, Parts, Run, Timer
 from shuttle_ep.cli.common import display, ranks
 from shuttle_ep.cli.common.errors import UsageError, WrongResultError
 from shuttle_ep.cli.common.ranks import LocalRanks
@@ -31,8 +45,24 @@ ZIPF_EXPONENT = 0.4  # The first of 8 ranks then has about twice the mean.
 METHODS = {
     "folded": "device time from a common start until the last rank is done, with L2 flushed",
     "graph": "time per call while each rank's process replays a graph of back-to-back calls",
-    "eager": "wall time per call, with a process per rank",
+    "threads": "wall time until the last rank's thread is done",
 }
+COLUMNS = (
+    *("Routing", "Tokens", "Experts", "SMs", "Plan, us", "Slots used", "Before", "After"),
+    *("Weights, MB", "Tokens, MB", "Weights, us", "Tokens, us"),
+)
+
+
+class ThreadTimer(Timer):
+    """A call on the CPU returns only when it has ended, so each rank needs a thread."""
+
+    method = "threads"
+
+    def _sample(self, runs: Sequence[Run], results: list[Any]) -> Parts:
+        with ThreadPoolExecutor(len(runs)) as threads:
+            begun = time.perf_counter()
+            results[:] = threads.map(lambda run: run(), runs)
+            return [time.perf_counter() - begun]
 
 
 @dataclass(frozen=True)
@@ -90,40 +120,62 @@ def verify(local_ranks: LocalRanks, work: Workload, ids: list[Tensor], got: list
             raise WrongResultError(f"rank {rank}: the plan's slots are not those of rank 0's")
 
 
-def over_mean(rows: Tensor) -> str:
-    return f"{int(rows.max()) * len(rows) / int(rows.sum()):.3f}" if rows.any() else ""
+def cells_of(found: Balancing) -> list[str]:
+    if not any(found.rows_before):
+        return []
+    return [
+        str(found.slots_used),
+        f"{over_mean(found.rows_before):.3f}",
+        f"{found.fullest_rank:.3f}",
+        f"{found.weight_bytes / 1e6:,.0f}",
+        f"{found.token_bytes / 1e6:,.0f}",
+        f"{found.weight_microseconds:,.0f}",
+        f"{found.token_microseconds:,.0f}",
+    ]
 
 
 @dataclass(frozen=True)
 class PlanBench:
     routings: dict[str, Workload]
+    intermediate: int
     replicas: int
     sms: list[int | None]
     repeats: int
+    plot: str | None
 
     def __call__(self, local_ranks: LocalRanks) -> bool:
-        first = next(iter(self.routings.values()))
-        hardware = display.describe_hardware(local_ranks, first.ranks)
-        timer = self._timer(local_ranks)
+        timer, rows = self._timer(local_ranks), []
         with local_ranks.connect([0] * len(local_ranks.ranks)) as comms:
-            rows = [
-                (name, *self._measure(local_ranks, comms, timer, work, sms))
-                for name, work in self.routings.items()
-                for sms in self.sms
-            ]
+            for (name, work), sms in itertools.product(self.routings.items(), self.sms):
+                seconds, found = self._measure(local_ranks, comms, timer, work, sms)
+                shape = str(work.tokens), str(work.experts), str(sms or "default")
+                rows.append((name, *shape, f"{seconds * 1e6:,.1f}", *cells_of(found)))
+        above = [
+            f"{display.describe_hardware(local_ranks, work.ranks)}; {METHODS[timer.method]}",
+            f"{work.ranks} ranks, top-{work.topk}, replicas={self.replicas},"
+            f" hidden {work.hidden}, intermediate {self.intermediate}",
+        ]
+        below = (
+            "Before and after: the fullest rank over the mean. The last two times are the busiest"
+            f" link's at {LINK_GB_PER_SECOND} GB/s. Every plan was verified."
+        )
         if local_ranks.is_leader:
-            above = [
-                f"{hardware}; {METHODS[timer.method]}",
-                f"{first.ranks} ranks, top-{first.topk}, {self.replicas} slots each",
-            ]
-            columns = ("Routing", "Tokens", "Experts", "SMs", "Replicas", "Before", "After")
-            below = "Before and after: the fullest rank over the mean. Every result was verified."
-            display.print_table(above, (*columns, "Time, us"), rows, below)
+            display.print_table(above, COLUMNS, rows, below)
+            if self.plot is not None:
+                self._draw(name, work, found, self.plot)
         return True
+
+    def _draw(self, name: str, work: Workload, found: Balancing, path: str) -> None:
+        from balance_chart import draw
+
+        from shuttle_ep.cli.bench.plot.chart import save_figure
+
+        caption = f"{name}; {work.tokens:,} tokens per rank, top-{work.topk} of {work.experts}"
+        save_figure(lambda: draw(found, self.replicas, caption), path)
 
     def _timer(self, local_ranks: LocalRanks) -> Timer:
         if local_ranks.device.type == "cpu":
-            return Timer(local_ranks, self.repeats)
+            return ThreadTimer(local_ranks, self.repeats)
         return (FoldedTimer if local_ranks.folded else GraphTimer)(local_ranks, self.repeats)
 
     def _measure(
@@ -133,8 +185,9 @@ class PlanBench:
         timer: Timer,
         work: Workload,
         sms: int | None,
-    ) -> list[str]:
-        batches = replace(work, tokens=max(work.tokens, 1)).batches(torch.bfloat16, comms[0].device)
+    ) -> tuple[float, Balancing]:
+        narrow = replace(work, tokens=max(work.tokens, 1), hidden=16)  # With the same routing.
+        batches = narrow.batches(torch.bfloat16, comms[0].device)
         ids = [batches[rank].ids[: work.tokens].contiguous() for rank in local_ranks.ranks]
         plan = functools.partial(
             plan_balance, num_experts=work.experts, replicas=self.replicas, sms=sms
@@ -147,31 +200,32 @@ class PlanBench:
         (seconds,), results = timer.time(runs, lambda: None)
         for comm in comms:
             comm.synchronize()
-        verify(local_ranks, work, ids, [result.balance for result in results])
-        balance = results[0].balance
-        return [
-            str(work.tokens),
-            str(work.experts),
-            str(sms or "default"),
-            str(int((balance.slot_experts >= 0).sum())),
-            over_mean(balance.rows_before),
-            over_mean(balance.rows_after),
-            f"{seconds * 1e6:,.1f}",
-        ]
+        plans = [result.balance for result in results]
+        verify(local_ranks, work, ids, plans)
+        return seconds, balancing_of(local_ranks, work, self.intermediate, plans)
 
 
-def run() -> int:
+def run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    sizes = {"ranks": 8, "tokens": 4096, "experts": 256, "topk": 8, "replicas": 4, "repeats": 25}
+    parser.add_argument("--model", choices=MODELS, default="deepseek-v3", help="gives the sizes")
+    sizes = {"ranks": 8, "replicas": 4, "repeats": 25} | dict.fromkeys(
+        ("tokens", "experts", "topk")
+    )
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--sms", type=int, nargs="+", default=[None], help="per rank")
     parser.add_argument("--expert-load", metavar="CSV", help="also route by these loads")
     parser.add_argument("--layer", nargs="+", default=[None], help="those of that file to use")
     parser.add_argument("--graph", action="store_true", help="replay a graph in a process per rank")
-    options = parser.parse_args()
+    parser.add_argument("--plot", metavar="PATH", help="draw the rows of the last routing")
+    options = parser.parse_args(arguments)
+    if options.plot is not None:
+        check_path(options.plot)
 
-    work = Workload(options.ranks, options.tokens, 16, options.experts, options.topk, 0, None)
+    model = MODELS[options.model]
+    experts, topk = options.experts or model.experts, options.topk or model.topk
+    tokens = options.tokens or model.tokens
+    work = Workload(options.ranks, tokens, model.hidden, experts, topk, seed=0, load=None)
     zipf = tuple(place**-ZIPF_EXPONENT for place in range(1, work.experts + 1))
     routings = {
         "no tokens": replace(work, tokens=0),
@@ -180,21 +234,27 @@ def run() -> int:
     }
     for layer in options.layer if options.expert_load else ():
         load = read_expert_load(options.expert_load, layer)
-        routings[f"layer {load.layer}"] = replace(work, experts=len(load.loads), load=load)
-    bench = PlanBench(routings, options.replicas, options.sms, options.repeats)
+        name = f"{os.path.basename(load.path)}, layer {load.layer}"
+        routings[name] = replace(work, experts=len(load.loads), load=load)
+    bench = PlanBench(
+        routings, model.intermediate, options.replicas, options.sms, options.repeats, options.plot
+    )
 
     os.environ.setdefault("SHUTTLE_TIMEOUT", "30")
-    if not options.graph:
-        # A kernel that waits must not hold up the one that it waits for.
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(ranks.MAX_QUEUES)
-        os.environ["SHUTTLE_IN_TURN"] = "0"
-        if uses_cuda():
-            return ranks.run_folded(bench, work.ranks, in_turn=False)
-    return ranks.run(bench, work.ranks)
+    if options.graph:
+        if not uses_cuda():
+            raise UsageError("--graph needs a GPU; leave it out")
+        return ranks.run(bench, work.ranks)
+    # A kernel that waits must not hold up the one that it waits for.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(ranks.MAX_QUEUES)
+    os.environ["SHUTTLE_IN_TURN"] = "0"
+    if uses_cuda():
+        return ranks.run_folded(bench, work.ranks, in_turn=False)
+    return 0 if bench(ranks.in_one_process(work.ranks)) else 1
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(run())
-    except UsageError as error:
+        sys.exit(run(None))
+    except (Error, UsageError, WrongResultError) as error:
         sys.exit(str(error))
