@@ -167,7 +167,7 @@ def _call(call: _Node, ranks: int) -> Call:
         "experts": call["experts"].integer(),
         "topk": call["topk"].integer(),
     }
-    if name == "plan" and shape["hidden"] == 0:  # It was not shown the rows.
+    if name in ("plan", "balance") and shape["hidden"] == 0:  # It was not shown the rows.
         del shape["hidden"], shape["dtype"]
     waits = call["waited_us"].by_rank(ranks) if "waited_us" in call.value else {}
     return Call(name, shape, {peer: wait.number() for peer, wait in waits.items()})
