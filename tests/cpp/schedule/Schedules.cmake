@@ -31,6 +31,10 @@ set(faults
   # A plan that drops rows exchanges its counts twice.
   second_exchange_in_the_same_epoch
   only_the_full_rank_plans_again
+  # A balance plan: a row's replica, a replica's slot, and the next call's epoch.
+  places_counted_for_each_rank
+  slots_in_the_order_of_choice
+  balance_keeps_its_epoch
   # A buffer reused too soon. The first two take three staging buffers in turn, and not four.
   staging_reused_too_soon
   rdma_staging_reused_too_soon
@@ -63,6 +67,7 @@ shuttle_compile_together(scheduled_library scheduled_runtime
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/footprint.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/setup/network_settings.cpp)
 shuttle_compile_together(scheduled_library scheduled_calls
+  ${PROJECT_SOURCE_DIR}/src/runtime/calls/balance_args.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/calls/low_latency_args.cpp
   ${PROJECT_SOURCE_DIR}/src/runtime/calls/throughput_args.cpp)
 set_target_properties(scheduled_library PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # Linted already.
@@ -78,7 +83,8 @@ target_link_libraries(scheduled_library PUBLIC Threads::Threads)
 target_compile_options(scheduled_library PUBLIC -O1 -U_FORTIFY_SOURCE -ffp-contract=off)
 
 add_executable(schedules
-  schedule/blocks.cpp schedule/main.cpp schedule/scheduler.cpp support/wire_formats.cpp)
+  schedule/blocks.cpp schedule/main.cpp schedule/scheduler.cpp
+  support/balance_reference.cpp support/wire_formats.cpp)
 target_link_libraries(schedules PRIVATE scheduled_library)
 set_source_files_properties(schedule/blocks.cpp schedule/scheduler.cpp PROPERTIES
   COMPILE_OPTIONS -O2)

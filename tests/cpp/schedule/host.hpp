@@ -11,9 +11,11 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/calls/balance_args.hpp"
 #include "runtime/calls/in_flight.hpp"
 #include "runtime/calls/throughput_args.hpp"
 #include "schedule/blocks.hpp"
+#include "schedule/expert_reference.hpp"
 #include "schedule/group.hpp"
 #include "schedule/producer.hpp"
 #include "schedule/result.hpp"
@@ -43,6 +45,7 @@ class Host {
       if (call.kind == Call::kCombine) combine(call, reference);
       if (call.kind == Call::kLowLatencyDispatch) low_latency_dispatch(call, reference);
       if (call.kind == Call::kLowLatencyCombine) low_latency_combine(call, reference);
+      if (scenario_.balance) balance_call(call, *scenario_.balance);
       if (call.kind == Call::kUnmask) unmask();
       if (call.kind == Call::kBarrierAndUnmask) barrier_and_unmask();
     }
@@ -112,6 +115,13 @@ class Host {
     check_results(rank_, call, results, has_fault);
   }
 
+  /// A late peer may still write its rows to an output in the heap.
+  Result output(const char* name, const Words& exact, bool may_share = false) {
+    const Array array = blank(exact.size(), may_share);
+    const bool shared = group_.heaps[rank_].offset_of(array.data(), 1) != protocol::kNotInHeap;
+    return {name, array, exact, shared ? IfFailed::kPoisonOrExact : IfFailed::kPoison};
+  }
+
   ExpertIds store_ids(const Batch& batch) {
     return {input(batch.ids[rank_]).data(), Type::kInt32, batch.topk};
   }
@@ -162,25 +172,19 @@ class Host {
 
   void dispatch(const Call& call, const Reference& reference) {
     const Routed& routed = routed_[call.batch];
-    const auto result = [&](const char* name, const Words& exact, bool may_share = false) {
-      // A late peer may still write its rows to a tensor in the heap.
-      const Array array = blank(exact.size(), may_share);
-      const bool shared = group_.heaps[rank_].offset_of(array.data(), 1) != protocol::kNotInHeap;
-      return Result{name, array, exact, shared ? IfFailed::kPoisonOrExact : IfFailed::kPoison};
-    };
     const int columns = call.extras ? Reference::kScaleColumns : 0;
     const bool with_ids = routed.handle.order == Order::kRankMajor;
     const bool quantizes = call.quantization != Quantization::kNone;
     const bool by_column = (call.extras || quantizes) && random_.percent(30);
     const Reference::Payload arrives = reference.received_payload(routed.rows, 0);
     const Results results{
-        result("x", arrives.x, true),
-        result("the scales",
+        output("x", arrives.x, true),
+        output("the scales",
                by_column ? transposed(arrives.scales, routed.rows.size()) : arrives.scales, true),
-        result("the ids", with_ids ? reference.received_ids(routed.rows) : Words()),
-        result("the weights", reference.received_weights(routed.rows)),
-        result("the sources", Reference::sources(routed.rows, -1)),
-        result("the factors' gradients",
+        output("the ids", with_ids ? reference.received_ids(routed.rows) : Words()),
+        output("the weights", reference.received_weights(routed.rows)),
+        output("the sources", Reference::sources(routed.rows, -1)),
+        output("the factors' gradients",
                call.factors ? reference.factor_gradients(routed.rows) : Words())};
 
     const Array x = input(reference.sent_payload());
@@ -228,6 +232,62 @@ class Host {
     overwrite(weights);
     overwrite(factors);
     check(call, results);
+  }
+
+  // A balance plan and its transfers.
+
+  void balance_call(const Call& call, const BalanceCase& plan) {
+    if (call.kind == Call::kPlanBalance) plan_balance(call, plan);
+    if (call.kind == Call::kFetchWeights) fetch_weights(call, {plan, call, rank_});
+    if (call.kind == Call::kReturnGradients) return_gradients(call, {plan, call, rank_});
+  }
+
+  void plan_balance(const Call& call, const BalanceCase& plan) {
+    const BalanceSpec& spec = plan.spec;
+    const auto narrow = [](const auto& values) { return Words(values.begin(), values.end()); };
+    const auto wide = [](const auto& values) { return from_bytes<std::int32_t>(to_bytes(values)); };
+    const Results results{output("the ids", narrow(plan.physical_ids[rank_])),
+                          output("the slots' experts", plan.slot_experts),
+                          output("the rows before", wide(plan.rows_before)),
+                          output("the rows after", wide(plan.rows_after))};
+    const Array ids = input(narrow(plan.ids[rank_]));
+    balance_ = {blank(runtime::balance_bytes(context_, spec.experts, spec.replicas) / 4).data(),
+                spec.experts, spec.replicas};
+    launch(runtime::balance_task(context_,
+                                 {{ids.data(), Type::kInt32, spec.topk},
+                                  spec.tokens[rank_],
+                                  spec.experts,
+                                  spec.replicas,
+                                  spec.alignment,
+                                  spec.min_rows,
+                                  spec.max_rows},
+                                 balance_.memory,
+                                 {results[0].array.data(), results[1].array.data(),
+                                  reinterpret_cast<std::int64_t*>(results[2].array.data()),
+                                  reinterpret_cast<std::int64_t*>(results[3].array.data())}));
+    overwrite(ids);
+    check(call, results);
+  }
+
+  void fetch_weights(const Call& call, const ExpertReference& reference) {
+    const Result slots = output("the slots", reference.fetched(), true);
+    const Array own = input(reference.own());
+    transfer(runtime::fetch_task(context_, group_.heaps[rank_], balance_,
+                                 {call.hidden, Type::kFloat32}, own.data(), slots.array.data()));
+    overwrite(own);
+    check(call, {slots});
+  }
+
+  void return_gradients(const Call& call, const ExpertReference& reference) {
+    const Result sums = output("the sums", reference.sums());
+    const Array slots = input(reference.slot_gradients(), true);
+    const Array own = input(reference.own());
+    transfer(runtime::return_task(
+        context_, group_.heaps[rank_], balance_, {call.hidden, Type::kFloat32},
+        {slots.data(), call.extras ? own.data() : nullptr}, sums.array.data()));
+    overwrite(slots);
+    overwrite(own);
+    check(call, {sums});
   }
 
   // Low-latency calls.
@@ -378,6 +438,7 @@ class Host {
   bool restored_ = false;             // The stopped rank is back, so nobody may be masked again.
   std::map<int, Routed> routed_;      // By batch.
   std::optional<Producer> producer_;  // Of the combine that is about to be sent.
+  Balance balance_;
   runtime::InFlight in_flight_;
   std::vector<Sent> sent_;
   Ticket last_ticket_ = Ticket::kNone;

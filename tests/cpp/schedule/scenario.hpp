@@ -4,12 +4,15 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/failure.hpp"
+#include "protocol/base/limits.hpp"
 #include "protocol/state/net_command.hpp"
 #include "shuttle/communicator.hpp"
+#include "support/balance_reference.hpp"
 #include "support/random.hpp"
 #include "support/wire_formats.hpp"
 
@@ -64,6 +67,9 @@ struct Call {
     kCombine,
     kLowLatencyDispatch,
     kLowLatencyCombine,
+    kPlanBalance,
+    kFetchWeights,
+    kReturnGradients,
     kUnmask,            // Each rank clears its masks when it gets here, whatever is in flight.
     kBarrierAndUnmask,  // All ranks finish their calls and pass a barrier before they do that.
   };
@@ -71,7 +77,7 @@ struct Call {
   Kind kind;
   int batch;
   int hidden;
-  bool extras;  // Throughput: scales in a dispatch, and weights in a combine.
+  bool extras;  // Throughput: scales in a dispatch, weights in a combine, the owners' gradients.
   int number;
   bool factors = false;                             // Of a throughput dispatch or combine.
   PartialSums partial_sums = PartialSums::kAll;     // Of the latter.
@@ -81,8 +87,14 @@ struct Call {
     return kind == kLowLatencyDispatch || kind == kLowLatencyCombine;
   }
   [[nodiscard]] std::string name() const {
-    const std::vector<const char*> kinds{"plan", "dispatch", "combine", "low-latency dispatch",
-                                         "low-latency combine"};
+    const std::vector<const char*> kinds{"plan",
+                                         "dispatch",
+                                         "combine",
+                                         "low-latency dispatch",
+                                         "low-latency combine",
+                                         "balance plan",
+                                         "fetch of weights",
+                                         "return of gradients"};
     return concat("call ", number, " (", kinds[kind], ")");
   }
 };
@@ -106,6 +118,7 @@ class Scenario {
       add_masked_calls();
     } else {
       add_calls();
+      if (seed % 5 == 0) add_balance();
     }
   }
 
@@ -133,6 +146,7 @@ class Scenario {
   int low_latency_tokens;
   int quitter = -1;  // A rank that leaves out the last calls before the kBarrierAndUnmask.
   std::vector<Batch> batches;
+  std::optional<BalanceCase> balance;
   std::vector<Call> calls;
 
  private:
@@ -217,6 +231,46 @@ class Scenario {
     if (mode < 6) add_round();
     if (mode == 1) add_round();
     if (mode == 0 || mode >= 6) add_decoding(random_.between(5, 8));
+  }
+
+  BalanceSpec draw_balance() {
+    BalanceSpec spec{.tokens = std::vector<int>(ranks), .ranks_per_node = node_size};
+    const int most_tokens = random_.pick({3, 14, 14, 70});  // The last are three runs.
+    for (int& tokens : spec.tokens)
+      tokens = random_.percent(20) ? 0 : random_.between(1, most_tokens);
+    const int most_ids = protocol::kMaxExperts / ranks;  // Of a rank: its experts and its slots.
+    spec.experts = random_.between(ranks - 1, std::min(3, most_ids - 1) * ranks);
+    spec.topk = random_.between(1, kMaxCallTopK);
+    spec.replicas = std::min(random_.between(1, 3), most_ids - spec.first_slot());
+    spec.alignment = random_.pick({1, 1, 2, 4});
+    spec.min_rows = random_.pick({0, 0, 0, 6});
+    if (random_.percent(30)) spec.max_rows = random_.between(0, 2 * most_tokens);
+    spec.draw_skew(random_);
+    if (most_ids > 4 && random_.percent(40)) {  // Many hot experts, so a borrower needs several.
+      spec.replicas = 2;
+      spec.experts = (most_ids - spec.replicas) * ranks;
+      spec.hot_percent = 100;
+      spec.hot_experts = spec.first_slot();
+      spec.first_hot = spec.hot_experts * random_.between(0, ranks - 1);
+    }
+    return spec;
+  }
+
+  /// A balance plan and its transfers, anywhere among the other calls.
+  void add_balance() {
+    balance.emplace(draw_balance());
+    int earliest = 0;
+    const auto insert = [&](Call::Kind kind) {
+      const auto count = static_cast<int>(calls.size());
+      const int index = random_.percent(40) ? earliest : random_.between(earliest, count);
+      const int elements = random_.pick({4, 48, kWidestRow, 3 * kWidestRow});
+      calls.insert(calls.begin() + index, {kind, 0, elements, random_.percent(70), count});
+      earliest = index + 1;
+    };
+    insert(Call::kPlanBalance);
+    if (random_.percent(85)) insert(Call::kFetchWeights);
+    insert(Call::kReturnGradients);
+    if (random_.percent(25)) insert(Call::kFetchWeights);
   }
 
   void add_masked_calls() {
