@@ -6,13 +6,16 @@ shuttle_warnings(round_trip)
 
 add_library(references OBJECT)
 shuttle_compile_together(references references
+  support/balance_reference.cpp
   support/dispatch_reference.cpp
+  support/expert_case.cpp
   support/low_latency_reference.cpp
   support/reference.cpp
   support/values.cpp
   support/wire_formats.cpp)
 add_library(test_support OBJECT)
 shuttle_compile_together(test_support support
+  support/balance_calls.cpp
   support/calls.cpp
   support/cluster.cpp
   support/device.cpp
@@ -24,6 +27,7 @@ shuttle_compile_together(shuttle_tests throughput
   api/main.cpp
   api/startup_test.cpp
   api/throughput/arguments_test.cpp
+  api/throughput/balance_test.cpp
   api/throughput/failure_test.cpp
   api/throughput/property_test.cpp
   api/throughput/rounding_test.cpp
