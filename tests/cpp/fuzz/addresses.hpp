@@ -54,6 +54,13 @@ inline Words locate(const Call& call, const protocol::throughput::PlanArgs& args
              : Words();
 }
 
+inline Words locate(const Call& call, const protocol::throughput::BalanceArgs& args,
+                    const Damage& damage) {
+  return damage.message_kind == MessageKind::kCounts
+             ? Words(call.header_message(damage.peer).counts(), args.ids.placement.experts)
+             : Words();
+}
+
 inline Words locate(const Call& call, const protocol::throughput::DispatchArgs& args,
                     const Damage& damage) {
   const Context& context = call.context();

@@ -53,7 +53,9 @@ Damage read_damage(Input& input, int ranks) {
                                                     {kLowLatencyDispatch, kPacketFlag},
                                                     {kLowLatencyCombine, kHeader},
                                                     {kLowLatencyCombine, kSlot},
-                                                    {kLowLatencyCombine, kPacketFlag}});
+                                                    {kLowLatencyCombine, kPacketFlag},
+                                                    {kBalance, kHeader},
+                                                    {kBalance, kCounts}});
   const auto [stage, message_kind] = kKinds[input.below(kKinds.size())];
   const int reader = input.below(ranks);
   const int peer = (reader + 1 + input.below(ranks - 1)) % ranks;

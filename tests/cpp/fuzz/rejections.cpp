@@ -60,6 +60,8 @@ void check_rejections() {
       {"a plan's negative count", node, {kPlan, kCounts, 1, 0, -1}},
       {"a plan's huge count", nodes, {kPlan, kCounts, 2, 0, INT32_MAX}},
       {"a plan's count for an expert", by_expert, {kPlan, kCounts, 1, 3, -1}},
+      {"a balance plan's negative count", node, {kBalance, kCounts, 1, 0, -1}},
+      {"a balance plan's huge count", nodes, {kBalance, kCounts, 2, 7, INT32_MAX}},
       {"an output past the heap", node, {kDispatch, kHeader, 1, kXOffset, kFar}},
       {"an output out of line", node, {kDispatch, kHeader, 1, kXOffset, 8}},
       {"scales past the heap", node, {kDispatch, kHeader, 1, kScalesOffset, kFar}},

@@ -9,6 +9,7 @@
 #include "fuzz/clock.hpp"
 #include "fuzz/group.hpp"
 #include "fuzz/turns.hpp"
+#include "runtime/calls/balance_args.hpp"
 #include "runtime/calls/throughput_args.hpp"
 #include "runtime/health/messages.hpp"
 
@@ -39,6 +40,7 @@ class Caller {
     dispatch(handle);
     combine(handle);
     low_latency_round();
+    plan_balance();
     on_back_off({});
   }
 
@@ -191,6 +193,21 @@ class Caller {
                                     .weights = array<float>(tokens_ * topk_),
                                     .logfmt = scenario_.extras},
              LowLatencyCombineOutput{array<Element>(tokens_ * kHidden)});
+  }
+
+  void plan_balance() {
+    constexpr int kReplicas = 2;
+    const int experts = scenario_.experts();
+    const Words ids(array<std::int32_t>(tokens_ * topk_), tokens_ * topk_);
+    launch(
+        Stage::kBalance, Operation::kBalance,
+        runtime::balance_task(
+            context_, {ids_, tokens_, experts, kReplicas, scenario_.extras ? 4 : 1, /*min_rows=*/0},
+            array<std::byte>(runtime::balance_bytes(context_, experts, kReplicas)),
+            {ids.data(), array<std::int32_t>(scenario_.ranks * kReplicas)}));
+    for (const int id : ids)
+      require(id >= -1 && id < scenario_.ranks * (kLocal + kReplicas),
+              "an id is no physical expert");
   }
 
   const Scenario& scenario_;

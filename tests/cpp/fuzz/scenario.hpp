@@ -14,13 +14,14 @@ enum class Stage : std::uint8_t {
   kDispatch,
   kCombine,
   kLowLatencyDispatch,
-  kLowLatencyCombine
+  kLowLatencyCombine,
+  kBalance
 };  // In this order.
 
 enum class MessageKind : std::uint8_t {
   kAbort,      // It is raised too. The words are those of its Fault.
   kHeader,     // A CallHeader; in a low-latency call, the PackedHeader or the whole NetHeader.
-  kCounts,     // Of a plan, or of a low-latency dispatch.
+  kCounts,     // Of a plan of either kind, or of a low-latency dispatch.
   kRecord,     // Of a token that is dispatched in place.
   kTokenMeta,  // Beside one in a send ring or, from another node, in an RDMA ring.
   kSlotMeta,   // Beside a row in a combine's ring.
