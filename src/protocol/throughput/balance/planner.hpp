@@ -4,7 +4,8 @@
 //
 // Each step takes the fullest rank's largest expert, and moves as much of it to the emptiest rank
 // with a free slot as brings that rank to the mean. A rank never borrows beyond the mean, so the
-// fullest has only experts of its own, and the greatest load never grows.
+// fullest has only experts of its own, and the greatest load never grows. The steps end when that
+// is within 1/64 of the mean or, in a node that had a rank above `max_rows`, at the mean.
 //
 // The bound. Let R ranks with at most L experts and n slots each have S tiles in all, and let the
 // steps end with a fullest rank of D tiles, which is above the mean. Every other rank has then
