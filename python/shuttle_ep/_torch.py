@@ -63,13 +63,6 @@ def mark_static(tensor: Tensor) -> None:
     importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
 
 
-def with_tensors(
-    module: torch.nn.Module, tensors: dict[str, Tensor]
-) -> contextlib.AbstractContextManager[None]:
-    """What `functional_call` does around its call."""
-    return torch.nn.utils.stateless._reparametrize_module(module, tensors, tie_weights=True)
-
-
 def after_this_backward_pass(callback: Callable[[], None]) -> None:
     """If the pass fails, the callback is dropped and not called."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -5,9 +5,7 @@ slots. A stack has memory only while the module's forward or backward pass runs,
 the same blocks of PyTorch's allocator in turn. The backward pass fetches the weights again.
 """
 
-import contextlib
 import math
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,10 +18,11 @@ from torch.utils.checkpoint import checkpoint
 from shuttle_ep._error import BadArgumentError
 from shuttle_ep._fp8 import Fp8Rows
 from shuttle_ep._native import COMBINE, DEFAULT_MIN_ROWS
-from shuttle_ep._torch import SUM_TYPES, after_this_backward_pass, is_traced, with_tensors
+from shuttle_ep._torch import SUM_TYPES, is_traced
 from shuttle_ep._training.balance import Balance, fetch_weights
 from shuttle_ep._training.balance_operators import native_fetch, native_return
 from shuttle_ep._training.expert_matrix import ExpertMatrix
+from shuttle_ep._training.shadowing import shadow, unshadow
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
@@ -139,7 +138,6 @@ class _Loan:
         named = _named_tensors(module)
         self._forms = {name: ExpertMatrix.as_stored(one) for name, one in named.items()}
         self.trained = [torch.is_grad_enabled() and one.requires_grad for one in named.values()]
-        self._undo: weakref.ref[contextlib.ExitStack] | None = None
         self._leaves: list[Tensor] = []
 
     def own_matrices(self) -> list[Tensor]:
@@ -173,17 +171,12 @@ class _Loan:
         """
         pairs = zip(stacks, self.trained, strict=True)
         self._leaves = [stack.detach().requires_grad_(trained) for stack, trained in pairs]
-        undo = contextlib.ExitStack()
         with torch.enable_grad():
-            undo.enter_context(with_tensors(self._module, self.tensors(self._leaves)))
-        # Only the pass holds it, so the module gets its own weights back even if the pass fails.
-        after_this_backward_pass(undo.close)
-        self._undo = weakref.ref(undo)
+            shadow(self._module, self.tensors(self._leaves))
 
     def leave_module(self) -> list[Tensor | None]:
         """Gives the gradients that a reentrant checkpoint has found for each stack."""
-        if self._undo is not None and (undo := self._undo()) is not None:
-            undo.close()
+        unshadow(self._module)
         leaves, self._leaves = self._leaves, []
         return [leaf.grad for leaf in leaves] or [None] * len(self.trained)
 

@@ -27,6 +27,7 @@ from shuttle_ep._training.optimizer_state import watch_optimizers
 from shuttle_ep._training.placement import Placement
 from shuttle_ep._training.plain_tensors import plain_tensors
 from shuttle_ep._training.registry import add_layer
+from shuttle_ep._training.shadowing import unshadow
 from shuttle_ep._training.wrapper_checks import (
     check_full_state_dict,
     check_sharding,
@@ -263,6 +264,7 @@ class ExpertParallel(nn.Module):
     def _check_copies(self) -> None:
         """The experts may have been frozen, thawed or sharded since the layer got them."""
         if self._replicas and not torch.compiler.is_compiling():
+            unshadow(self.experts)  # Autograd's thread may not have dropped a failed pass yet.
             check_borrowable(self.experts, len(self._local.ids))
         fixed = self._placement is not None and self._placement.has_copies
         if fixed and is_recording(*self.experts.parameters()):

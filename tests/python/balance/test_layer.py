@@ -172,8 +172,9 @@ def test_the_module_has_its_own_weights_again_after_a_backward_pass_that_fails(r
         with pytest.raises(ValueError, match="in the experts"):
             layer(*inputs(rank)).sum().backward()
         hook.remove()
-        assert layer.experts.up is up
+        assert next(layer.parameters()) is up
         check(rank, layer, layer, mine)
+        assert layer.experts.up is up
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

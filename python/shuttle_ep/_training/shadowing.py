@@ -1,0 +1,48 @@
+"""Has a module's code find other tensors under its parameters' names, during a backward pass.
+
+They become ordinary attributes, which Python finds first. The module's own stay registered, so
+`parameters()`, `zero_grad()` and `state_dict()` never see the others, even if the pass fails.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from shuttle_ep._torch import after_this_backward_pass
+
+# By the module's id. Only the pass holds one, so a pass that fails ends it too.
+_shadowed: weakref.WeakValueDictionary[int, contextlib.ExitStack] = weakref.WeakValueDictionary()
+
+
+def shadow(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Until `unshadow`, or the end of the pass. The keys are as `functional_call` takes them."""
+    unshadow(module)
+    undo = _shadowed[id(module)] = contextlib.ExitStack()
+    undo.enter_context(_as_attributes(module, tensors))
+    after_this_backward_pass(undo.close)
+
+
+def unshadow(module: nn.Module) -> None:
+    if (undo := _shadowed.pop(id(module), None)) is not None:
+        undo.close()
+
+
+@contextlib.contextmanager
+def _as_attributes(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
+    named = (*module.named_parameters(), *module.named_buffers())
+    others = {own: tensors[name] for name, own in named}  # A tied tensor has further names.
+    places = [
+        (vars(inner), name, others[own])
+        for inner in module.modules()
+        for name, own in (*inner._parameters.items(), *inner._buffers.items())
+        if own is not None
+    ]
+    for attributes, name, other in places:
+        attributes[name] = other
+    try:
+        yield
+    finally:
+        for attributes, name, _ in places:
+            del attributes[name]
