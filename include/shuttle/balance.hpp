@@ -19,9 +19,9 @@ struct BalanceInput {
   int experts = 0;
   int replicas = 0;   // The slots of each rank.
   int alignment = 1;  // That of the dispatch. Rows move in multiples of it.
-  /// A node is balanced only if its fullest rank has at least this many rows more than the mean,
+  /// What a replica costs. On average, each must relieve a rank of this many rows above the mean,
   std::int64_t min_rows = kDefaultMinRows;
-  std::optional<std::int64_t> max_rows{};  // or more rows than this.
+  std::optional<std::int64_t> max_rows{};  // unless a rank of its node has more rows than this.
 };
 
 struct BalanceOutput {

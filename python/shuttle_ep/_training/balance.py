@@ -69,8 +69,9 @@ def plan_balance(
         num_experts: Over all ranks.
         replicas: The slots of each rank.
         alignment: That of the dispatch. Rows move in multiples of it.
-        min_rows: Leave a node alone unless its fullest rank has this many rows more than the mean,
-        max_rows: or more rows than this.
+        min_rows: What a replica costs. On average, each must relieve a rank of this many rows
+            above the mean.
+        max_rows: A node in which a rank has more rows than this is balanced at any cost.
         sms: As in `Communicator`.
     """
     sizes = number(num_experts, 1), number(replicas, 1), number(alignment, 1), number(min_rows, 0)

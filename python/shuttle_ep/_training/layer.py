@@ -53,8 +53,8 @@ class ExpertParallel(nn.Module):
         replicas: The slots of each rank, into which it borrows the experts of fuller ranks for one
             batch. It needs one module, whose tensors all lead with the experts, and which takes
             their number from those.
-        min_rows: Borrow only if the fullest rank has this many rows more than the mean. By default,
-            about as many as take the time of fetching an expert.
+        min_rows: On average, a replica must relieve a rank of this many rows above the mean. By
+            default, about as many as take the time of fetching an expert.
         alignment: Pad each expert's rows with zeros to a multiple of this.
         max_rows: Always give the experts this many rows, of which the last are zeros, so that the
             host never waits. It needs one module for all. With replicas it is the same on every

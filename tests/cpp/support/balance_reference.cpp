@@ -43,10 +43,10 @@ class RowHoldings {
 
     const std::int64_t most = load(*std::ranges::max_element(ranks, {}, load_of));
     const bool overflows = spec_.max_rows && most * spec_.alignment > *spec_.max_rows;
-    if (!overflows && (most - mean) * spec_.alignment < spec_.min_rows) return;
     const std::int64_t tolerance = overflows ? 0 : mean / 64;
 
-    while (true) {
+    std::int64_t relief = 0;
+    for (int replicas = 1;; ++replicas) {
       const int donor = *std::ranges::max_element(ranks, {}, load_of);
       std::vector<int> takers = ranks;
       std::erase_if(takers, [&](int rank) {
@@ -54,6 +54,10 @@ class RowHoldings {
       });
       if (load(donor) <= mean + tolerance || takers.empty()) return;
       const int borrower = *std::ranges::min_element(takers, {}, load_of);
+      std::int64_t largest = 0;
+      for (const auto& [expert, rows] : own_[donor]) largest = std::max(largest, tiles(rows));
+      relief += std::min({largest, mean - load(borrower), load(donor) - mean}) * spec_.alignment;
+      if (!overflows && relief < replicas * spec_.min_rows) return;
       lend_largest(donor, borrower, mean - load(borrower));
     }
   }

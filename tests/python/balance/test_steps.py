@@ -94,6 +94,16 @@ def test_the_bound_holds_when_every_slot_can_take_only_a_little(rank):
             assert plan.rows_after.max() == max(3200 - 3 * 400 * replicas, 800) <= bound
 
 
+@on_ranks(4)
+def test_many_small_replicas_are_not_made_for_a_large_excess(rank):
+    """The first rank has 1200 rows above the mean, but no expert has more than 100."""
+    ids = torch.arange(400, device=rank.device)[:, None] % 16
+    with rank.communicator() as comm:
+        for min_rows, used in ((101, 0), (100, 12)):
+            plan = plan_balance(comm, ids, num_experts=64, replicas=4, min_rows=min_rows)
+            assert (plan.slot_experts >= 0).sum() == used
+
+
 @on_ranks(2)
 def test_bad_arguments_are_refused_and_the_communicator_goes_on(rank):
     ids, weights = (

@@ -51,19 +51,18 @@ def reference_plan(all_ids, experts, node_size, replicas, alignment, min_rows, m
     for first in range(0, ranks, node_size):
         node = range(first, first + node_size)
         mean, most = -(-sum(map(load, node)) // node_size), max(map(load, node))
-        if max_rows is not None and most * alignment > max_rows:
-            enough = mean
-        elif (most - mean) * alignment >= min_rows:
-            enough = mean + mean // 64
-        else:
-            continue
-        while load(donor := max(node, key=load)) > enough:
+        overflows = max_rows is not None and most * alignment > max_rows
+        reliefs = []
+        while load(donor := max(node, key=load)) > mean + (0 if overflows else mean // 64):
             takers = [rank for rank in node if load(rank) < mean and len(borrowed(rank)) < replicas]
             if not takers:
                 break
             taker = min(takers, key=load)
             expert, its = max(held[donor].items(), key=lambda item: len(item[1]))
             kept = max(len(its) - (mean - load(taker)), 0)
+            reliefs.append(min(len(its) - kept, load(donor) - mean) * alignment)
+            if not overflows and sum(reliefs) / len(reliefs) < min_rows:
+                break
             held[donor][expert], held[taker][expert] = its[:kept], its[kept:]
 
     first_slot, physical = -(-experts // ranks), {}

@@ -4,8 +4,11 @@
 //
 // Each step takes the fullest rank's largest expert, and moves as much of it to the emptiest rank
 // with a free slot as brings that rank to the mean. A rank never borrows beyond the mean, so the
-// fullest has only experts of its own, and the greatest load never grows. The steps end when that
-// is within 1/64 of the mean or, in a node that had a rank above `max_rows`, at the mean.
+// fullest has only experts of its own, and the greatest load never grows.
+//
+// The steps end when that load is within 1/64 of the mean, or when the replicas would no longer pay
+// for their weights: on average, each must take `min_rows` off the donors' excess over the mean.
+// Neither holds in a node that starts with a rank above `max_rows`.
 //
 // The bound. Let R ranks with at most L experts and n slots each have S tiles in all, and let the
 // steps end with a fullest rank of D tiles, which is above the mean. Every other rank has then
@@ -50,19 +53,26 @@ class Planner {
         ranks_(context.local_ranks()) {}
 
   SHUTTLE_HD void run() const {
+    constexpr int kTolerance = 64;
     std::int64_t total = 0;
     for (int i = 0; i < ranks_; ++i) total += scratch_.load[first_ + i];
     const auto mean = ceil_div<std::int64_t>(total, ranks_);
-    Choice donor = fullest();
-    const std::int64_t enough = acceptable_load(donor.tiles, mean);
-    for (; donor.tiles > enough; donor = fullest()) {
-      const Choice borrower = emptiest(mean);
-      if (borrower.tiles == 0) return;
-      const Choice expert = largest_expert(donor.index);
+    Pair ranks = fullest_and_emptiest(mean);
+    const std::int64_t max_rows = args_.header[BalanceHeader::kMaxRows];
+    const bool overflows = max_rows >= 0 && ranks.donor.tiles * args_.alignment > max_rows;
+    const std::int64_t enough = overflows ? mean : mean + mean / kTolerance;
+    const std::int64_t cost = overflows ? 0 : args_.header[BalanceHeader::kMinRows];
+
+    std::int64_t gain = 0;  // In rows.
+    while (ranks.donor.tiles > enough && ranks.borrower.tiles > 0) {
+      const Choice expert = largest_expert(ranks.donor.index);
+      const std::int64_t tiles = min(expert.tiles, ranks.borrower.tiles);
+      gain += min(tiles, ranks.donor.tiles - mean) * args_.alignment - cost;
+      if (gain < 0) return;
       warp_.sync();  // Every thread has read the loads that this changes.
-      if (is_leader(warp_))
-        lend(donor.index, expert.index, borrower.index, min(expert.tiles, borrower.tiles));
+      if (is_leader(warp_)) lend(ranks, expert, tiles, mean);
       warp_.sync();
+      ranks = fullest_and_emptiest(mean);
     }
   }
 
@@ -71,57 +81,57 @@ class Planner {
     int index;
     std::int64_t tiles;
   };
+  struct Pair {
+    Choice donor;     // With its load.
+    Choice borrower;  // With the tiles that it lacks, which are none if no rank can borrow.
+  };
 
-  /// The load that the fullest rank may keep. A node's replicas are fetched at the same time, so it
-  /// is their whole gain that must pay for the weights.
-  [[nodiscard]] SHUTTLE_HD std::int64_t acceptable_load(std::int64_t fullest,
-                                                        std::int64_t mean) const {
-    constexpr int kTolerance = 64;
-    const std::int64_t max_rows = args_.header[BalanceHeader::kMaxRows];
-    if (max_rows >= 0 && fullest * args_.alignment > max_rows) return mean;
-    const bool pays = (fullest - mean) * args_.alignment >= args_.header[BalanceHeader::kMinRows];
-    return pays ? mean + mean / kTolerance : fullest;
+  /// The greatest key is that of the lowest index among those with the most tiles.
+  static constexpr std::uint64_t kIndices = 1U << 16U;
+  SHUTTLE_HD static std::uint64_t key(int index, std::int64_t tiles) {
+    return static_cast<std::uint64_t>(tiles) * kIndices + (kIndices - 1 - index);
   }
-
-  /// The lowest of `count` indices from `first` on that have the most tiles.
-  template <typename TilesAt>
-  [[nodiscard]] SHUTTLE_HD Choice most(int first, int count, TilesAt tiles_at) const {
-    constexpr std::uint64_t kIndices = 1U << 16U;
-    std::uint64_t best = 0;
-    for (const int i : strided(warp_, count)) {
-      const auto tiles = static_cast<std::uint64_t>(tiles_at(first + i));
-      best = max(best, tiles * kIndices + (kIndices - 1 - i));
-    }
-    best = warp_.reduce_max(best);
-    return {first + static_cast<int>(kIndices - 1 - best % kIndices),
+  [[nodiscard]] SHUTTLE_HD Choice greatest(std::uint64_t own_key) const {
+    const std::uint64_t best = warp_.reduce_max(own_key);
+    return {static_cast<int>(kIndices - 1 - best % kIndices),
             static_cast<std::int64_t>(best / kIndices)};
   }
 
-  [[nodiscard]] SHUTTLE_HD Choice fullest() const {
-    return most(first_, ranks_, [&](int rank) { return scratch_.load[rank]; });
+  /// One warp waits for each instruction's result, so the two searches share a loop.
+  [[nodiscard]] SHUTTLE_HD Pair fullest_and_emptiest(std::int64_t mean) const {
+    std::uint64_t fullest = 0;
+    std::uint64_t emptiest = 0;
+    for (const int i : strided(warp_, ranks_)) {
+      const int rank = first_ + i;
+      const std::int64_t load = scratch_.load[rank];
+      const bool borrows = scratch_.borrowed[rank] < args_.physical.replicas && load < mean;
+      fullest = max(fullest, key(rank, load));
+      emptiest = max(emptiest, key(rank, borrows ? mean - load : 0));
+    }
+    return {greatest(fullest), greatest(emptiest)};
   }
-  /// Among the ranks with a free slot, with the tiles that it lacks.
-  [[nodiscard]] SHUTTLE_HD Choice emptiest(std::int64_t mean) const {
-    return most(first_, ranks_, [&](int rank) {
-      const bool has_slot = scratch_.borrowed[rank] < args_.physical.replicas;
-      return max<std::int64_t>(has_slot ? mean - scratch_.load[rank] : 0, 0);
-    });
-  }
+
   [[nodiscard]] SHUTTLE_HD Choice largest_expert(int rank) const {
     const Placement& placement = args_.physical.placement;
-    return most(placement.first(rank), placement.count(rank),
-                [&](int expert) { return scratch_.words[expert]; });
+    const int first = placement.first(rank);
+    std::uint64_t largest = 0;
+    for (const int i : strided(warp_, placement.count(rank)))
+      largest = max(largest, key(first + i, scratch_.words[first + i]));
+    return greatest(largest);
   }
 
   /// The replica takes the last tiles of those that the owner has kept so far.
-  SHUTTLE_HD void lend(int donor, int expert, int borrower, std::int64_t tiles) const {
+  SHUTTLE_HD void lend(const Pair& ranks, const Choice& expert, std::int64_t tiles,
+                       std::int64_t mean) const {
+    const int borrower = ranks.borrower.index;
+    const int next = scratch_.first_replica[expert.index];
     const int index = borrower * args_.physical.replicas + scratch_.borrowed[borrower]++;
-    const std::uint32_t kept = scratch_.words[expert] -= static_cast<std::uint32_t>(tiles);
-    args_.tables.replicas[index] = {expert, kept * args_.alignment, scratch_.first_replica[expert],
-                                    0};
-    scratch_.first_replica[expert] = static_cast<std::int16_t>(index);
-    scratch_.load[donor] -= tiles;
-    scratch_.load[borrower] += tiles;
+    const auto kept = static_cast<std::uint32_t>(expert.tiles - tiles);
+    scratch_.words[expert.index] = kept;
+    scratch_.first_replica[expert.index] = static_cast<std::int16_t>(index);
+    scratch_.load[ranks.donor.index] = ranks.donor.tiles - tiles;
+    scratch_.load[borrower] = mean - ranks.borrower.tiles + tiles;
+    args_.tables.replicas[index] = {expert.index, kept * args_.alignment, next, 0};
   }
 
   W warp_;

@@ -207,7 +207,7 @@ TEST(BalancePlan, SpreadsOneExpertOverTheNodeFromItsLastRows) {
   check_balance(reference);
 }
 
-TEST(BalancePlan, MovesRowsOnlyFromMinRowsOnOrBeyondMaxRows) {
+TEST(BalancePlan, MakesOnlyReplicasThatPayUnlessARankIsBeyondMaxRows) {
   const auto check = [](std::int64_t min_rows, std::optional<std::int64_t> max_rows, int fullest) {
     BalanceSpec spec = one_hot_expert();
     spec.min_rows = min_rows;
@@ -216,10 +216,10 @@ TEST(BalancePlan, MovesRowsOnlyFromMinRowsOnOrBeyondMaxRows) {
     EXPECT_EQ(reference.plan.rows_after[0], fullest);
     check_balance(reference);
   };
-  check(30, {}, 10);
-  check(31, {}, 40);
-  check(31, 40, 40);
-  check(31, 39, 10);
+  check(10, {}, 10);
+  check(11, {}, 40);
+  check(11, 40, 40);
+  check(11, 39, 10);
 }
 
 /// One rank's experts share all rows equally, so a slot takes as few as it can.
