@@ -150,9 +150,8 @@ SHUTTLE_HD Stride<I> strided(const C& threads, I count) {
 /// Calls `use(i, load(i))` for this thread's part of the indices. Several loads are issued before
 /// the first use, so that their latencies overlap; a compiler may not hoist a load over a store by
 /// itself.
-template <ThreadSet C, std::integral I, typename Load, typename Use>
+template <int kDepth = 4, ThreadSet C, std::integral I, typename Load, typename Use>
 SHUTTLE_HD void pipeline(const C& threads, I count, Load load, Use use) {
-  constexpr int kDepth = 4;
   const auto step = static_cast<I>(threads.size());
   for (auto first = static_cast<I>(threads.thread_rank()); first < count; first += kDepth * step) {
     std::array<decltype(load(first)), kDepth> values{};

@@ -63,6 +63,8 @@ protocol::throughput::BalanceArgs balance_task(const protocol::GroupContext& con
   args.runs = ceil_div(tokens, args.run_tokens);
 
   expect_array("the output for ids", output.ids, tokens, size_of(input.ids.type));
+  expect(tokens == 0 || output.ids != input.ids.data,
+         "the output for ids is the input, which is read twice; pass separate arrays");
   expect_array("the output for the slots' experts", output.experts, 1, 4);
   for (const std::int64_t* rows : {output.rows_before, output.rows_after})
     expect_array("an output for the ranks' rows", rows, rows == nullptr ? 0 : 1, 8);

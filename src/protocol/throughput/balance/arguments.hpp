@@ -48,7 +48,8 @@ struct alignas(16) Replica {
 };
 
 /// A rank's tokens are counted in at most this many *runs* of equal length, a block for each.
-inline constexpr int kTokenRuns = 16;
+/// With the block that routes the weights, they fill a call's default of 16 SMs.
+inline constexpr int kTokenRuns = 15;
 
 /// A balance plan's memory. It starts with the routes of a rank-major dispatch whose tokens are
 /// this rank's experts, and whose rows are its slots. That dispatch fetches the weights, and its

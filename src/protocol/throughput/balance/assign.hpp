@@ -17,7 +17,7 @@ struct AssignScratch {
 
 namespace detail {
 
-/// The physical expert that takes the row at `place`.
+/// The physical expert that takes the row at `place` of an expert that has replicas.
 SHUTTLE_HD int physical_id(const BalanceArgs& args, int expert, int first_replica,
                            std::uint32_t place) {
   int id = args.physical.on_owner(expert);
@@ -30,33 +30,40 @@ SHUTTLE_HD int physical_id(const BalanceArgs& args, int expert, int first_replic
   return id;
 }
 
-/// Only the rows of experts that have replicas need their places.
+/// Only the rows of experts that have replicas need their places. The others get their ids while
+/// those are marked.
 template <ThreadGroup T, Variant V>
 SHUTTLE_HD void assign_run(const T& group, const BalanceArgs& args, AssignScratch<V>& scratch,
                            int run) {
   const Placement& placement = args.physical.placement;
   const BalanceTables& tables = args.tables;
+  bool none_lent = true;
   for (const int expert : strided(group, placement.experts)) {
     scratch.first_place[expert] = static_cast<std::uint32_t>(tables.earlier_ranks[expert]) +
                                   tables.runs[run * placement.experts + expert];
     scratch.first_replica[expert] = tables.first_replica[expert];
+    none_lent &= scratch.first_replica[expert] == kNoReplica;
   }
-  const auto if_lent = [&](int /*entry*/, std::int64_t id) {
-    const bool lent = placement.holds(id) && scratch.first_replica[id] != kNoReplica;
-    return lent ? static_cast<int>(id) : kNoExpert;
+  none_lent = group.all(none_lent);
+  const auto is_lent = [&](std::int64_t id) {
+    return placement.holds(id) && scratch.first_replica[id] != kNoReplica;
   };
   for (TokenMarks marks(args, scratch.words, run); marks.has_chunk(); marks.next_chunk()) {
-    marks.mark_chunk(group, if_lent);
-    marks.for_each_id(group, [&](int entry, std::int64_t id) {
-      if (!placement.holds(id)) return args.ids_out.set(entry, kNoExpert);
+    marks.mark_chunk(group, [&](int entry, std::int64_t id) {
       const auto expert = static_cast<int>(id);
-      const int first = scratch.first_replica[expert];
-      const int before = first == kNoReplica ? 0 : marks.rows_before(entry, expert);
-      args.ids_out.set(entry,
-                       physical_id(args, expert, first, scratch.first_place[expert] + before));
+      if (is_lent(id)) return expert;
+      args.ids_out.set(entry, placement.holds(id) ? args.physical.on_owner(expert) : kNoExpert);
+      return kNoExpert;
+    });
+    if (none_lent) continue;
+    marks.for_each_id(group, [&](int entry, std::int64_t id) {
+      if (!is_lent(id)) return;
+      const auto expert = static_cast<int>(id);
+      const std::uint32_t place = scratch.first_place[expert] + marks.rows_before(entry, expert);
+      args.ids_out.set(entry, physical_id(args, expert, scratch.first_replica[expert], place));
     });
     group.sync();  // Every thread has read this chunk's first places.
-    for (const int expert : strided(group, placement.experts))
+    for (const int expert : strided(group, marks.is_last_chunk() ? 0 : placement.experts))
       scratch.first_place[expert] += marks.rows(expert);
   }
 }
@@ -73,7 +80,8 @@ SHUTTLE_HD void for_each_borrowed(const BalanceArgs& args, int rank, Use use) {
 }
 
 /// Fills in what a plan of the weights' dispatch would, which here needs no exchange. No expert
-/// leaves its node, so no node is a target.
+/// leaves its node, so no node is a target. The loops start on different warps, so that their loads
+/// overlap.
 template <Block B, Variant V>
 SHUTTLE_HD void route_weights(const B& block, const Context<V>& context, const BalanceArgs& args) {
   const Placement& placement = args.physical.placement;

@@ -26,10 +26,10 @@ SHUTTLE_HD void count_run(const T& group, State& state, const BalanceArgs& args,
   }
 }
 
-/// Turns the runs' counts into prefix sums, and writes their totals after this call's headers.
-template <ThreadGroup T, Variant V>
-SHUTTLE_HD void write_loads(const T& group, const Call<V>& call, const BalanceArgs& args) {
-  const Context<V>& context = call.context();
+/// Turns the runs' counts into prefix sums, and gives each expert's total.
+template <ThreadGroup T>
+SHUTTLE_HD void scan_runs(const T& group, const BalanceArgs& args,
+                          PerExpert<std::uint32_t>& totals) {
   const int experts = args.ids.placement.experts;
   for (const int expert : strided(group, experts)) {
     const auto in_run = [&](int run) -> auto& { return args.tables.runs[run * experts + expert]; };
@@ -42,6 +42,17 @@ SHUTTLE_HD void write_loads(const T& group, const Call<V>& call, const BalanceAr
       if (run < args.runs) in_run(run) = total;
       total += rows[run];
     }
+    totals[expert] = total;
+  }
+}
+
+/// Writes those totals after this call's headers.
+template <ThreadGroup T, Variant V>
+SHUTTLE_HD void write_loads(const T& group, const Call<V>& call, int experts,
+                            const PerExpert<std::uint32_t>& totals) {
+  const Context<V>& context = call.context();
+  for (const int expert : strided(group, experts)) {
+    const auto total = static_cast<std::int32_t>(totals[expert]);
     if (context.spans_nodes()) {
       call.header_message(context.rank).counts()[expert] = total;
       continue;
@@ -63,7 +74,7 @@ SHUTTLE_HD bool sum_loads(const T& group, const Call<V>& call, const BalanceArgs
   int culprit = -1;
   for (const int expert : strided(group, args.ids.placement.experts)) {
     std::int64_t total = 0;
-    pipeline(
+    pipeline<8>(
         SingleThread{}, context.ranks,
         [&](int source) { return call.header_message(source).counts()[expert]; },
         [&](int source, std::int32_t rows) {
@@ -157,12 +168,18 @@ SHUTTLE_HD void invalidate_balance(const T& group, const BalanceArgs& args) {
 
 /// False if the call has failed.
 template <Block B, Variant V>
-SHUTTLE_HD bool exchange_loads(const B& block, const Call<V>& call, const BalanceArgs& args) {
-  if (is_leader(block)) args.ids.report(call);
+SHUTTLE_HD bool exchange_loads(const B& block, const Call<V>& call, const BalanceArgs& args,
+                               BalanceScratch<V>& scratch) {
+  const int experts = args.ids.placement.experts;
+  bool failed = false;
+  if (is_leader(backwards(block))) {  // Its trips to memory overlap those of the scan.
+    args.ids.report(call);
+    failed = call.failed();
+  }
+  scan_runs(block, args, scratch.words);
   // A failed rank's epoch has stopped, so its header slot may be one that a peer still reads.
-  if (block.all(!call.failed())) write_loads(block, call, args);
-  return handshake(block, call, args.header, args.call_record, /*posts_header=*/true,
-                   args.ids.placement.experts);
+  if (block.all(!failed)) write_loads(block, call, experts, scratch.words);
+  return handshake(block, call, args.header, args.call_record, /*posts_header=*/true, experts);
 }
 
 }  // namespace detail
@@ -177,7 +194,7 @@ SHUTTLE_HD void run_balance(const B& block, const Context<V>& context, const Bal
     detail::count_run(block, state, args, scratch.words, run);
   if (!ends_last(block, state)) return;
 
-  if (!detail::exchange_loads(block, call, args) ||
+  if (!detail::exchange_loads(block, call, args, scratch) ||
       !detail::sum_loads(block, call, args, scratch)) {
     detail::invalidate_balance(block, args);
     if (is_leader(block)) hold_stream(context);

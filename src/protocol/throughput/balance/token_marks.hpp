@@ -20,6 +20,7 @@ class TokenMarks {
         room_(min(kMaxExperts / args.ids.placement.by_experts, kMostWords) * kTileTokens) {}
 
   [[nodiscard]] SHUTTLE_HD bool has_chunk() const { return first_ < end_; }
+  [[nodiscard]] SHUTTLE_HD bool is_last_chunk() const { return first_ + room_ >= end_; }
   SHUTTLE_HD void next_chunk() { first_ += room_; }
 
   /// Calls `use(entry, id)` for this thread's part of the chunk's ids.
