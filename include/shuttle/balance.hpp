@@ -22,6 +22,9 @@ struct BalanceInput {
   /// What a replica costs. On average, each must relieve a rank of this many rows above the mean,
   std::int64_t min_rows = kDefaultMinRows;
   std::optional<std::int64_t> max_rows{};  // unless a rank of its node has more rows than this.
+  /// Any number for the shapes and order of the weights that will travel. Only their sizes are
+  /// compared otherwise.
+  std::int64_t checksum = 0;
 };
 
 struct BalanceOutput {

@@ -20,8 +20,8 @@ struct BalanceActivities {
 const BalanceActivities& balance_activities() { return looked_up<BalanceActivities>(); }
 
 nb::object plan_balance(Engine& engine, nb::handle ids, nb::handle experts, nb::handle replicas,
-                        nb::handle alignment, nb::handle min_rows, nb::handle max_rows,
-                        nb::handle launch) {
+                        nb::handle alignment, nb::handle min_rows, nb::handle checksum,
+                        nb::handle max_rows, nb::handle launch) {
   return run(engine, balance_activities().plan, launch,
              [&](const runtime::TensorCall& call, CallScope& /*scope*/) {
                const auto plan = runtime::plan_balance(
@@ -30,7 +30,8 @@ nb::object plan_balance(Engine& engine, nb::handle ids, nb::handle experts, nb::
                     .replicas = number<int>(runtime::kReplicasLimit, replicas),
                     .alignment = number<int>(runtime::kAlignmentLimit, alignment),
                     .min_rows = number(runtime::kMinRowsLimit, min_rows),
-                    .max_rows = number_or_none(runtime::kMaxRowsLimit, max_rows)});
+                    .max_rows = number_or_none(runtime::kMaxRowsLimit, max_rows),
+                    .checksum = number({"the checksum", 0, INT32_MAX - 1}, checksum)});
                return nb::make_tuple(object_of(plan.ids), object_of(plan.experts),
                                      object_of(plan.rows_before), object_of(plan.rows_after),
                                      object_of(plan.memory));
@@ -68,7 +69,6 @@ std::int64_t rows_for(int ranks, int ranks_per_node, nb::handle max_tokens, nb::
 }  // namespace
 
 void bind_balance(nb::module_& module, nb::class_<Engine>& engine) {
-  module.attr("BALANCE") = balance_activities().plan;
   module.attr("FETCH_WEIGHTS") = balance_activities().fetch;
   module.attr("RETURN_GRADIENTS") = balance_activities().give_back;
   module.attr("DEFAULT_MIN_ROWS") = kDefaultMinRows;
@@ -76,7 +76,7 @@ void bind_balance(nb::module_& module, nb::class_<Engine>& engine) {
              nb::arg().none(), nb::arg().none(), nb::arg().none());
   engine
       .def("plan_balance", plan_balance, any("ids"), any("experts"), any("replicas"),
-           any("alignment"), any("min_rows"), any("max_rows"), nb::arg("launch"))
+           any("alignment"), any("min_rows"), any("checksum"), any("max_rows"), nb::arg("launch"))
       .def("fetch_weights", fetch_weights, any("own"), nb::arg("memory"), nb::arg("experts"),
            nb::arg("replicas"), any("out"), nb::arg("backward"), nb::arg("launch"))
       .def("return_gradients", return_gradients, any("slots"), any("own"), nb::arg("memory"),

@@ -84,7 +84,6 @@ class Activity:
 LAYOUT: Activity
 DISPATCH: Activity
 COMBINE: Activity
-BALANCE: Activity
 FETCH_WEIGHTS: Activity
 RETURN_GRADIENTS: Activity
 LOW_LATENCY_DISPATCH: Activity
@@ -206,6 +205,7 @@ class Engine:
         replicas: int,
         alignment: int,
         min_rows: int,
+        checksum: int,
         max_rows: int | None,
         launch: Launch,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]: ...

@@ -63,6 +63,17 @@ def mark_static(tensor: Tensor) -> None:
     importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
 
 
+def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+def constant_when_compiled(function: Callable[[str], int]) -> Callable[[str], int]:
+    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def after_this_backward_pass(callback: Callable[[], None]) -> None:
     """If the pass fails, the callback is dropped and not called."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -56,6 +56,7 @@ def plan_balance(
     alignment: int = 1,
     min_rows: int = DEFAULT_MIN_ROWS,
     max_rows: int | None = None,
+    checksum: int = 0,
     sms: int | None = None,
 ) -> Balance:
     """Chooses which experts to copy to which ranks of their node, and the rows of each copy.
@@ -72,12 +73,15 @@ def plan_balance(
         min_rows: What a replica costs. On average, each must relieve a rank of this many rows
             above the mean.
         max_rows: A node in which a rank has more rows than this is balanced at any cost.
+        checksum: Any number for the shapes and order of the weights that will travel. Only their
+            sizes are compared otherwise.
         sms: As in `Communicator`.
     """
-    sizes = number(num_experts, 1), number(replicas, 1), number(alignment, 1), number(min_rows, 0)
+    counts = number(num_experts, 1), number(replicas, 1), number(alignment, 1)
+    sizes = *counts, number(min_rows, 0), number(checksum, 0)
     limits = number(max_rows, 0), number(sms, 1)
     if not has_dims(comm, expert_ids, 2) or min(sizes) < 0 or BAD in limits:
-        given = num_experts, replicas, alignment, min_rows, max_rows
+        given = num_experts, replicas, alignment, min_rows, checksum, max_rows
         comm._engine.plan_balance(expert_ids, *given, Launch(sms=sms))
         raise AssertionError("the native call has raised")
     local = len(comm.local_experts(sizes[0]))

@@ -29,6 +29,7 @@ class BalanceMeta(NamedTuple):
     replicas: int
     alignment: int
     min_rows: int
+    checksum: int
     max_rows: int
     sms: int
     backward: int = 0  # Whether autograd is recording a fetch.
@@ -39,9 +40,8 @@ class BalanceMeta(NamedTuple):
 
 def native_plan(ids: Tensor, meta: BalanceMeta) -> _Tables:
     max_rows = None if meta.max_rows == NONE else meta.max_rows
-    return find_engine(meta.communicator).plan_balance(
-        ids, meta.experts, meta.replicas, meta.alignment, meta.min_rows, max_rows, meta.launch()
-    )
+    numbers = meta.experts, meta.replicas, meta.alignment, meta.min_rows, meta.checksum
+    return find_engine(meta.communicator).plan_balance(ids, *numbers, max_rows, meta.launch())
 
 
 def native_fetch(

@@ -1,91 +1,48 @@
 """Runs a rank's experts' module on its own weights and on those in its slots, in one call.
 
 Each parameter and buffer becomes a *stack*: a matrix with the rank's own experts, and then its
-slots. A stack has memory only while the module's forward or backward pass runs, so all layers use
-the same blocks of PyTorch's allocator in turn. The backward pass fetches the weights again.
+slots. Autograd saves only where in a stack a tensor lay, and the backward pass fetches the weights
+again. So all layers use the same blocks of PyTorch's allocator in turn.
 """
 
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils.checkpoint import checkpoint
 
-from shuttle_ep._error import BadArgumentError
-from shuttle_ep._fp8 import Fp8Rows
-from shuttle_ep._native import COMBINE, DEFAULT_MIN_ROWS
-from shuttle_ep._torch import SUM_TYPES, is_traced
-from shuttle_ep._training.balance import Balance, fetch_weights
-from shuttle_ep._training.balance_operators import native_fetch, native_return
-from shuttle_ep._training.expert_matrix import ExpertMatrix
+from shuttle_ep._error import invalid_argument
+from shuttle_ep._native import COMBINE, FETCH_WEIGHTS
+from shuttle_ep._torch import current_saved_tensors_hooks, is_traced
+from shuttle_ep._training import balance_operators as operators
+from shuttle_ep._training.balance import Balance
+from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
+from shuttle_ep._training.expert_tensors import is_trained, named_tensors
 from shuttle_ep._training.shadowing import shadow, unshadow
 
 if TYPE_CHECKING:
     from shuttle_ep._communicator import Communicator
 
 
-def check_borrowable(module: nn.Module, local: int) -> None:
-    if isinstance(module, nn.ModuleList):
-        raise BadArgumentError(
-            "a list of modules cannot run another rank's expert; pass one module whose tensors lead"
-            " with the experts, or leave replicas out"
-        )
-    tensors = _named_tensors(module)
-    if not tensors:
-        raise BadArgumentError(
-            "the experts have no parameter or buffer for a replica to copy; register their weights"
-        )
-    for name, tensor in tensors.items():
-        if is_traceable_wrapper_subclass(tensor):
-            raise BadArgumentError(
-                f"the experts' {name} is a {type(tensor).__name__}, whose experts cannot be copied"
-                " as bytes; pass ordinary tensors, or leave replicas out"
-            )
-        if tensor.shape[:1] != (local,):
-            raise BadArgumentError(
-                f"the experts' {name} has shape {list(tensor.shape)}, and a replica needs its"
-                f" expert's part of every tensor; make it [{local}, ...], or leave replicas out"
-            )
-        if tensor.requires_grad and tensor.dtype not in SUM_TYPES:
-            raise BadArgumentError(
-                f"the experts' {name} is {tensor.dtype}, and replicas' gradients of that type"
-                " cannot be summed; use bfloat16, float16 or float32, or freeze it"
-            )
-
-
-def break_even_rows(module: nn.Module, row_bytes: int) -> int:
-    """So many rows take as long to multiply and to carry both ways as an expert takes to fetch."""
-    tensors = _named_tensors(module).values()
-    size = sum(math.prod(one.shape[1:]) * one.element_size() for one in tensors)
-    return DEFAULT_MIN_ROWS * size // max(size + 2 * DEFAULT_MIN_ROWS * row_bytes, 1)
-
-
-def run_with_replicas(
+def run_borrowing(
     comm: "Communicator",
     module: nn.Module,
     balance: Balance,
-    rows: Tensor | Fp8Rows,
-    counts: Tensor,
+    source: Tensor | None,
+    arguments: tuple[Any, ...],
 ) -> Tensor:
-    if is_traced(counts):
-        named = _named_tensors(module).items()
-        tensors = {name: _traced_stack(comm, balance, tensor) for name, tensor in named}
-        return _call(module, tensors, rows, counts)
-
-    loan = _Loan(module, balance)
+    """`source` is the tensor that takes the rows' gradient."""
     recording = torch.is_grad_enabled()
     # Inference tensors count no writes.
     with torch.inference_mode(False), torch.set_grad_enabled(recording):
+        loan = _Loan(comm, module, balance)
         own = loan.own_matrices()
-        source = rows if isinstance(rows, Tensor) else rows.placeholder
         link, *stacks = _Borrow.apply(loan, source, *own)  # type: ignore[no-untyped-call]
         tensors = loan.tensors(stacks)
     given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
-    output = _call(module, tensors, rows, counts)
+    with _SavedPlaces(loan, stacks):
+        output = functional_call(module, tensors, arguments)
     for name, (tensor, version) in given.items():
         if tensors[name] is not tensor or tensor._version != version:
             problem = (
@@ -93,92 +50,104 @@ def run_with_replicas(
                 " changes in a forward pass outside the module, or leave replicas out"
             )
             raise comm._engine.refusal(COMBINE, problem)
-    if not (recording and isinstance(output, Tensor)):
-        return output
-
-    kept = [one.detach() for one in (*own, *stacks)]
-    linked: Tensor = _BorrowAgain.apply(loan, output, link, *kept)  # type: ignore[no-untyped-call]
-    for stack in stacks:
-        if stack.untyped_storage() is not output.untyped_storage():
-            stack.untyped_storage().resize_(0)
-    return linked
-
-
-def _call(module: nn.Module, tensors: dict[str, Tensor], *arguments: Any) -> Tensor:
-    return cast(Tensor, functional_call(module, tensors, arguments))
-
-
-def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-def _traced_stack(comm: "Communicator", balance: Balance, tensor: Tensor) -> Tensor:
-    """The compiler repeats no collective, so it keeps the slots and makes only the stack again."""
-    form = ExpertMatrix.as_stored(tensor)
-    own = form.flatten(tensor)
-    if own.shape[0] < balance.first_slot:
-        own = torch.cat([own, own.new_zeros(balance.first_slot - own.shape[0], own.shape[1])])
-    slots = fetch_weights(comm, own[: balance._meta.local_experts], balance)
-    if torch.compiler.is_compiling():
-        return form.restore(checkpoint(_joined, own, slots, use_reentrant=False))
-    return form.restore(_joined(own, slots))
-
-
-def _joined(own: Tensor, slots: Tensor) -> Tensor:
-    return torch.cat([own, slots])
+    if recording and isinstance(output, Tensor):
+        kept = [matrix.detach() for matrix in own]
+        output = _BorrowAgain.apply(loan, output, link, *kept)  # type: ignore[no-untyped-call]
+    return cast(Tensor, output)
 
 
 class _Loan:
     """One forward pass's use of the slots, which its backward pass shares."""
 
-    def __init__(self, module: nn.Module, balance: Balance) -> None:
-        self._module = module
+    def __init__(self, comm: "Communicator", module: nn.Module, balance: Balance) -> None:
+        self.comm, self.module = comm, module
         self._memory, self._meta = balance._memory, balance._meta
         self._first_slot = balance.first_slot
-        named = _named_tensors(module)
+        named = named_tensors(module)
         self._forms = {name: ExpertMatrix.as_stored(one) for name, one in named.items()}
-        self.trained = [torch.is_grad_enabled() and one.requires_grad for one in named.values()]
-        self._leaves: list[Tensor] = []
+        self.trained = [is_trained(one) for one in named.values()]
+        self.stacks: list[Tensor] = []  # Only during the module's backward pass.
 
     def own_matrices(self) -> list[Tensor]:
-        named = _named_tensors(self._module)
+        named = named_tensors(self.module)
         return [form.flatten(named[name]) for name, form in self._forms.items()]
 
     def tensors(self, stacks: Sequence[Tensor]) -> dict[str, Tensor]:
         forms = self._forms.items()
         return {name: form.restore(one) for (name, form), one in zip(forms, stacks, strict=True)}
 
-    def new_stack(self, own: Tensor) -> Tensor:
-        return own.new_empty(self._first_slot + self._meta.replicas, own.shape[1])
+    def fetch(self, matrices: Sequence[Tensor]) -> list[Tensor]:
+        return [self._stack(*pair) for pair in zip(matrices, self.trained, strict=True)]
 
-    def fill(self, stacks: Sequence[Tensor], matrices: Sequence[Tensor]) -> None:
-        for stack, own, trained in zip(stacks, matrices, self.trained, strict=True):
-            # To autograd the values are those that it saved, so it is not to notice the writes.
-            stack = stack.data
-            stack[: len(own)] = own
-            if len(own) < self._first_slot:
-                stack[len(own) : self._first_slot].zero_()
-            lent, slots = stack[: self._meta.local_experts], stack[self._first_slot :]
-            native_fetch(lent, self._memory, self._meta._replace(backward=int(trained)), slots)
+    def fetched_again(self) -> list[Tensor]:
+        if self.stacks:
+            return self.stacks
+        problem = (
+            "a backward pass needs borrowed weights, and has not come through the layer's output,"
+            " which fetches them; add its loss to one that depends on that output"
+        )
+        raise self.comm._engine.refusal(FETCH_WEIGHTS, problem)
 
     def sum_gradient(self, gradient: Tensor) -> Tensor:
         kept, slots = gradient[: self._meta.local_experts], gradient[self._first_slot :]
-        return native_return(slots, kept, self._memory, self._meta)
+        if is_traced(gradient):
+            sums: Tensor = operators.return_gradients(slots, kept, self._memory, list(self._meta))
+            return sums
+        return operators.native_return(slots, kept, self._memory, self._meta)
 
-    def enter_module(self, stacks: Sequence[Tensor]) -> None:
-        """A checkpoint inside the module runs it again in the backward pass, and must find the
-        borrowed weights there too.
-        """
-        pairs = zip(stacks, self.trained, strict=True)
-        self._leaves = [stack.detach().requires_grad_(trained) for stack, trained in pairs]
-        with torch.enable_grad():
-            shadow(self._module, self.tensors(self._leaves))
+    def _stack(self, own: Tensor, trained: bool) -> Tensor:
+        meta = self._meta._replace(backward=int(trained))
+        own = with_experts(own, self._first_slot)
+        lent = own[: meta.local_experts]
+        if is_traced(own):
+            return torch.cat([own, operators.fetch_weights(lent, self._memory, list(meta))])
+        stack = own.new_empty(self._first_slot + meta.replicas, own.shape[1])
+        stack[: self._first_slot] = own
+        operators.native_fetch(lent, self._memory, meta, stack[self._first_slot :])
+        return stack
 
-    def leave_module(self) -> list[Tensor | None]:
-        """Gives the gradients that a reentrant checkpoint has found for each stack."""
-        unshadow(self._module)
-        leaves, self._leaves = self._leaves, []
-        return [leaf.grad for leaf in leaves] or [None] * len(self.trained)
+
+class _Place(NamedTuple):
+    stack: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+class _SavedPlaces(torch.autograd.graph.saved_tensors_hooks):
+    """Saves a view of a stack as its place there, and any other tensor as autograd would."""
+
+    def __init__(self, loan: _Loan, stacks: Sequence[Tensor]) -> None:
+        # The stacks outlive every call of `pack`, so no other storage has one of these ids.
+        indices = {id(stack.untyped_storage()): index for index, stack in enumerate(stacks)}
+        rank = loan.comm.rank
+
+        def keep(tensor: Tensor) -> tuple[Tensor, int]:
+            return tensor.detach(), tensor._version
+
+        def check(kept: tuple[Tensor, int]) -> Tensor:
+            if kept[0]._version != kept[1]:  # With hooks, autograd leaves this check out.
+                problem = "the experts modified a saved tensor by an inplace operation; copy it"
+                raise invalid_argument(rank, "backward", problem)
+            return kept[0]
+
+        pack_other, unpack_other = current_saved_tensors_hooks() or (keep, check)
+
+        def pack(tensor: Tensor) -> Any:
+            plain = type(tensor) is Tensor and tensor.layout == torch.strided
+            if not plain or (index := indices.get(id(tensor.untyped_storage()))) is None:
+                return pack_other(tensor)
+            offset = int(tensor.storage_offset())
+            return _Place(index, tensor.dtype, tensor.shape, tensor.stride(), offset)
+
+        def unpack(saved: Any) -> Tensor:
+            if not isinstance(saved, _Place):
+                return unpack_other(saved)
+            stack = loan.fetched_again()[saved.stack].detach().view(saved.dtype)
+            return stack.as_strided(saved.shape, saved.strides, saved.offset)
+
+        super().__init__(pack, unpack)
 
 
 class _Borrow(torch.autograd.Function):
@@ -190,51 +159,48 @@ class _Borrow(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, loan: _Loan, _rows: Tensor | None, *own: Tensor) -> tuple[Tensor, ...]:
-        stacks = [loan.new_stack(one) for one in own]
-        loan.fill(stacks, own)
+        stacks = loan.fetch(own)
         ctx.loan, ctx.experts = loan, len(own[0])
-        ctx.specs = [(one.shape, one.dtype, one.device) for one in stacks]
         ctx.set_materialize_grads(False)
         pairs = zip(stacks, loan.trained, strict=True)
         ctx.mark_non_differentiable(*(stack for stack, trained in pairs if not trained))
         return own[0].new_empty(0, dtype=torch.float32), *stacks
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, _link: None, *gradients: Tensor | None) -> tuple[Any, ...]:
         loan: _Loan = ctx.loan
+        unshadow(loan.module)
+        stacks, loan.stacks = loan.fetched_again(), []
         sums: list[Tensor | None] = []
-        for trained, (shape, dtype, device), *parts in zip(
-            loan.trained, ctx.specs, gradients, loan.leave_module(), strict=True
-        ):
-            if not trained:
+        for stack, gradient in zip(stacks, gradients, strict=True):
+            if not stack.requires_grad:
                 sums.append(None)
                 continue
-            found = [part for part in parts if part is not None]
-            first, *others = found or [torch.zeros(shape, dtype=dtype, device=device)]
+            # A reentrant checkpoint in the module leaves its part in the stack's own `grad`.
+            found = [part for part in (gradient, stack.grad) if part is not None]
+            first, *others = found or [torch.zeros_like(stack)]
             sums.append(loan.sum_gradient(sum(others, first))[: ctx.experts])
         return None, None, *sums
 
 
 class _BorrowAgain(torch.autograd.Function):
-    """Passes the module's output on, and in the backward pass fills the stacks again.
-
-    The stacks are saved tensors, so that under a checkpoint it fills those of the second pass.
-    """
+    """Passes the module's output on, and in the backward pass makes the stacks again."""
 
     @staticmethod
-    def forward(ctx: Any, loan: _Loan, output: Tensor, _link: Tensor, *matrices: Tensor) -> Tensor:
+    def forward(ctx: Any, loan: _Loan, output: Tensor, _link: Tensor, *own: Tensor) -> Tensor:
         ctx.loan = loan
-        ctx.save_for_backward(*matrices)
+        ctx.save_for_backward(*own)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        own, stacks = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        for stack in stacks:
-            if stack.untyped_storage().nbytes() == 0:
-                stack.untyped_storage().resize_(stack.nbytes)
-        ctx.loan.fill(stacks, own)
-        ctx.loan.enter_module(stacks)
-        return None, gradient, None, *[None] * len(saved)
+        loan: _Loan = ctx.loan
+        if torch.is_grad_enabled():
+            problem = "replicas have no second derivatives; leave create_graph or replicas out"
+            raise loan.comm._engine.refusal(FETCH_WEIGHTS, problem)
+        own = ctx.saved_tensors
+        pairs = zip(loan.fetch(own), loan.trained, strict=True)
+        loan.stacks = [stack.requires_grad_(trained) for stack, trained in pairs]
+        with torch.enable_grad():  # A checkpoint in the module runs it again, on these.
+            shadow(loan.module, loan.tensors(loan.stacks))
+        return None, gradient, None, *[None] * len(own)

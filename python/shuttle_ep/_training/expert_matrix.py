@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -33,7 +34,11 @@ class ExpertMatrix(NamedTuple):
 
     def flatten(self, tensor: Tensor) -> Tensor:
         matrix = tensor.permute(self.order).reshape(tensor.shape[0], math.prod(self.shape))
-        return pad(matrix, (0, self.padding)) if self.padding else matrix
+        if not self.padding:
+            return matrix
+        if matrix.element_size() == 1:  # Some such types have no kernel for it.
+            return pad(matrix.view(torch.uint8), (0, self.padding)).view(matrix.dtype)
+        return pad(matrix, (0, self.padding))
 
     def restore(self, matrix: Tensor) -> Tensor:
         """The matrix may have any number of experts."""
@@ -41,6 +46,12 @@ class ExpertMatrix(NamedTuple):
             matrix = matrix[:, : math.prod(self.shape)].contiguous()
         places = [self.order.index(dim) for dim in range(len(self.order))]
         return matrix.view(matrix.shape[0], *self.shape).permute(places)
+
+
+def with_experts(matrix: Tensor, experts: int) -> Tensor:
+    """Adds experts of zeros, for a rank that has fewer than others."""
+    missing = experts - matrix.shape[0]
+    return torch.cat([matrix, matrix.new_zeros(missing, matrix.shape[1])]) if missing else matrix
 
 
 def _in_order(tensor: Tensor, dims: list[int]) -> ExpertMatrix:

@@ -15,9 +15,11 @@ from shuttle_ep._fp8 import fp8_rows
 from shuttle_ep._native import COMBINE, DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
-from shuttle_ep._torch import ID_TYPES, SUM_TYPES, is_traced, mark_static
+from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
 from shuttle_ep._training.balance import Balance, plan_balance
-from shuttle_ep._training.borrowing import break_even_rows, check_borrowable, run_with_replicas
+from shuttle_ep._training.borrowing import run_borrowing
+from shuttle_ep._training.compiled_borrowing import run_borrowing_compiled
+from shuttle_ep._training.expert_tensors import break_even_rows, check_borrowable, checksum_of
 from shuttle_ep._training.functions import combine, dispatch, is_recording
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
@@ -289,9 +291,10 @@ class ExpertParallel(nn.Module):
             alignment=self._alignment,
             min_rows=min_rows,
             max_rows=self._max_rows,
+            checksum=checksum_of(self.experts),
             sms=self._sms,
         )
-        if self._max_rows is not None or is_traced(ids):
+        if self._max_rows is not None:
             return balance, None
         return balance, balance.slot_experts.to("cpu", non_blocking=True)
 
@@ -319,7 +322,10 @@ class ExpertParallel(nn.Module):
             if self._alignment > 1:
                 counts = round_up(counts, self._alignment)
             if balance is not None:
-                return run_with_replicas(self._comm, experts, balance, rows, counts)
+                source = x if scales is None else got.placeholder
+                if torch.compiler.is_compiling():
+                    return run_borrowing_compiled(experts, balance, source, (rows, counts))
+                return run_borrowing(self._comm, experts, balance, source, (rows, counts))
             output: Tensor = experts(rows, counts if counts.shape[0] == local else counts[:local])
             return output
         if local == 0:

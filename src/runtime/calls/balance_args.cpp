@@ -75,6 +75,7 @@ protocol::throughput::BalanceArgs balance_task(const protocol::GroupContext& con
 
   args.header[protocol::Field::kExperts] = input.experts;
   args.header[protocol::Field::kAlignment] = input.alignment;
+  args.header[BalanceHeader::kChecksum] = input.checksum;
   args.header[BalanceHeader::kReplicas] = input.replicas;
   args.header[BalanceHeader::kMinRows] = kMinRowsLimit.check(input.min_rows);
   args.header[BalanceHeader::kMaxRows] = input.max_rows ? kMaxRowsLimit.check(*input.max_rows) : -1;

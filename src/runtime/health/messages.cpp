@@ -95,6 +95,14 @@ std::string mismatch(const Fault& fault) {
                   ", and the backward pass is collective; call requires_grad_() on x there, or use "
                   "torch.no_grad() on every rank");
   }
+  if (fault.operation == Operation::kBalance &&
+      fault.field == protocol::throughput::BalanceHeader::kChecksum) {
+    return concat(
+        "the checksum of the experts' tensors is not the same on ranks ", fault.culprit, " and ",
+        fault.other_rank,
+        "; give them the same names, order, dtypes, shapes and strides on every rank, and "
+        "let the same ones require gradients");
+  }
   if (fault.field == Field::kHandle) {
     return concat("the handle of rank ", fault.culprit,
                   " is from another dispatch than that of rank ", fault.other_rank,

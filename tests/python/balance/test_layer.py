@@ -1,5 +1,6 @@
 """`ExpertParallel(replicas=...)` beside the rest of PyTorch."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -7,13 +8,16 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import shuttle_ep
 from shuttle_ep import ExpertParallel
+from tests.python.harness.apis import ShuttleEnd
 from tests.python.harness.balance import Experts, OneProcess, check_layer, close, make_layer
 from tests.python.harness.draw import Draw
-from tests.python.harness.failures import raises
+from tests.python.harness.failures import fails, raises
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.reference import assert_same
 from tests.python.harness.training import HIDDEN
@@ -139,9 +143,12 @@ def test_a_rank_whose_module_uses_no_weight_still_returns_gradients(rank):
 def test_borrowed_weights_have_memory_only_while_their_layer_runs(rank):
     storages, held = [], []
 
+    def alive():
+        return sum(not storage.expired() for storage in storages)
+
     def note(module, _):
-        held.append(sum(storage.nbytes() > 0 for storage in storages))
-        storages.append(module.down.untyped_storage())
+        held.append(alive())
+        storages.extend(StorageWeakRef(one.untyped_storage()) for one in (module.up, module.down))
 
     x, ids, weights = inputs(rank)
     with rank.communicator() as comm:
@@ -152,10 +159,81 @@ def test_borrowed_weights_have_memory_only_while_their_layer_runs(rank):
                 layer.experts.register_forward_pre_hook(note)
             found = layer(found.tanh(), ids, weights)
             wanted = OneProcess(rank.device, EXPERTS, seed % 3)(wanted.tanh(), ids, weights)
-        assert held == [0] * 4 and not any(storage.nbytes() for storage in storages)
+        assert held == [0] * 4 and alive() == 0
         expected = torch.autograd.grad(wanted.sum(), x)
         for _ in range(2):
             close(torch.autograd.grad(found.sum(), x, retain_graph=True), expected, atol=2e-3)
+
+
+@on_ranks(4)
+def test_an_offloader_that_copies_late_finds_every_tensor_whole(rank):
+    kept = []
+
+    def pack(tensor):
+        kept.append([tensor.detach()])
+        return kept[-1]
+
+    def run(*given):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda box: box[0]):
+            result = layer(*given)
+        for box in kept:
+            box[0] = box[0].clone()
+        return result
+
+    with rank.communicator() as comm:
+        layer, mine = make_layer(rank, comm, EXPERTS, replicas=2)
+        check(rank, run, layer, mine)
+
+
+@on_ranks(4)
+def test_backward_passes_that_cannot_be_right_are_errors(rank):
+    class Odd(Experts):
+        def forward(self, x, counts):
+            self.loss, self.saved = self.down.square().sum(), x.exp()
+            return super().forward(self.saved, counts)
+
+    with rank.communicator() as comm:
+        module = Odd(rank.device, comm.local_experts(EXPERTS))
+        layer = ExpertParallel(comm, module, EXPERTS, replicas=2)
+        x, ids, weights = inputs(rank)
+        y = layer(x, ids, weights)
+        with raises("invalid_argument", rank.index, "has not come through the layer's output"):
+            module.loss.backward(retain_graph=True)
+        with raises("invalid_argument", rank.index, "no second derivatives"):
+            torch.autograd.grad(y.sum(), x, create_graph=True)
+        module.saved.detach().zero_()
+        with raises("invalid_argument", rank.index, "modified a saved tensor"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize("max_rows", [None, 256])
+@pytest.mark.parametrize("mode", ["selective", "counting"])
+@on_ranks(4)
+def test_ranks_under_a_dispatch_mode_make_the_same_calls_as_the_others(rank, mode, max_rows):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with rank.communicator() as comm:
+        layer, mine = make_layer(rank, comm, EXPERTS, replicas=2, max_rows=max_rows)
+        options = {"context_fn": contexts} if mode == "selective" and rank.index == 0 else {}
+        run = functools.partial(checkpoint, layer, use_reentrant=False, **options)
+        counts = mode == "counting" and rank.index == 0
+        with FlopCounterMode(display=False) if counts else contextlib.nullcontext():
+            check(rank, run, layer, mine)
+
+
+@pytest.mark.parametrize("change", ["strides", "frozen", "order"])
+@on_ranks(3)
+def test_ranks_whose_tensors_differ_all_fail(rank, change):
+    with rank.communicator() as comm:
+        layer, _ = make_layer(rank, comm, EXPERTS, replicas=2)
+        module = layer.experts
+        if rank.index == 1 and change == "strides":
+            module.down = nn.Parameter(module.down.mT.contiguous().mT)
+        elif rank.index == 1 and change == "frozen":
+            module.down.requires_grad_(False)
+        elif rank.index == 1:
+            module._parameters["up"] = module._parameters.pop("up")
+        with fails(rank, ShuttleEnd(comm), "mismatch", 1, "the checksum of the experts' tensors"):
+            layer(*inputs(rank))
 
 
 @on_ranks(4)
@@ -231,6 +309,21 @@ def test_it_compiles_to_one_graph_that_keeps_no_copy_of_the_own_experts(rank, ba
             check(rank, run, layer, mine, tokens)
     expert = layer.experts.down[0].nbytes
     assert 3 * expert in saved and 7 * expert not in saved, saved
+    torch.compiler.reset()
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("max_rows", [None, 64])
+@on_ranks(2, seconds=280)
+def test_a_compiled_rank_works_with_one_that_is_not(rank, max_rows):
+    torch.compiler.reset()
+    with rank.communicator(timeout=240) as comm:
+        layer, mine = make_layer(rank, comm, EXPERTS, replicas=2, min_rows=1, max_rows=max_rows)
+        layer.experts.gain.requires_grad_(False)
+        run = torch.compile(layer, backend="aot_eager") if rank.index == 0 else layer
+        check(rank, run, layer, mine, (16, 16))
+        even = torch.arange(64, device=rank.device).view(-1, 2) % EXPERTS
+        check_layer(rank, run, layer.experts, mine, even, (16, 16), EXPERTS)
     torch.compiler.reset()
 
 

@@ -82,6 +82,31 @@ def test_a_fetch_has_a_gradient_and_its_plan_serves_another_communicator(rank):
     assert torch.equal(weights.grad, own_part(rank, wanted))
 
 
+@on_ranks(3)
+def test_mx_scales_of_a_few_bytes_travel(rank):
+    scales = torch.arange(3 * LOCAL * 5, device=rank.device, dtype=torch.uint8).view(-1, 5)
+    with rank.communicator() as comm:
+        mine = own_part(rank, scales).view(torch.float8_e8m0fnu)
+        slots = fetch_weights(comm, mine, hot_plan(rank, comm))
+    assert_same(slots.view(torch.uint8)[0], scales[1] * (rank.index > 0), "the scales")
+
+
+@on_ranks(3)
+def test_two_layers_share_slots_that_autograd_has_saved(rank):
+    whole = Draw(rank.device, 0).integers(1, 4, 2, 3 * LOCAL, 4).float()
+    slots = torch.empty(2, 4, device=rank.device, requires_grad=True)
+    with rank.communicator() as comm:
+        layers = [(own_part(rank, whole[i]), hot_plan(rank, comm, i)) for i in range(2)]
+        losses = []
+        for layer in layers:
+            fetch_weights(comm, *layer, out=slots.data)
+            losses.append(slots.square().sum())
+        for i, (weights, plan) in enumerate(layers):
+            fetch_weights(comm, weights, plan, out=slots.data)
+            sums = return_gradients(comm, torch.autograd.grad(losses[i], slots)[0], plan)
+            assert torch.equal(sums[i], 4 * whole[i, i] * (rank.index == 0))
+
+
 @on_ranks(4)
 def test_the_bound_holds_when_every_slot_can_take_only_a_little(rank):
     """All tokens choose all of one rank's eight experts."""

@@ -13,6 +13,7 @@ namespace shuttle::protocol::throughput {
 /// A balance plan carries no rows, so the fields of its header that would describe them hold the
 /// planner's settings.
 struct BalanceHeader {
+  static constexpr Field kChecksum = Field::kType;
   static constexpr Field kReplicas = Field::kMaxTokens;
   static constexpr Field kMinRows = Field::kHidden;
   static constexpr Field kMaxRows = Field::kScaleColumns;  // Negative if there is none.

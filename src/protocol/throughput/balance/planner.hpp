@@ -13,8 +13,8 @@
 // The bound. Let R ranks with at most L experts and n slots each have S tiles in all, and let the
 // steps end with a fullest rank of D tiles, which is above the mean. Every other rank has then
 // reached the mean, or has used all its slots. Each of those took a whole expert, the largest of a
-// rank with at least D tiles. So every other rank has the mean or n D / L tiles, and not all can
-// have the mean. Hence S >= D + (R - 1) n D / L.
+// rank with at least D tiles, so that rank has n D / L tiles or more. Some rank is below the mean,
+// and so those at the mean have that many too. Hence S >= D + (R - 1) n D / L.
 #pragma once
 
 #include <array>

@@ -1,0 +1,74 @@
+"""What replicas need of the parameters and buffers of a rank's experts' module."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from shuttle_ep._error import BadArgumentError
+from shuttle_ep._native import DEFAULT_MIN_ROWS
+from shuttle_ep._torch import SUM_TYPES, constant_when_compiled
+from shuttle_ep._training.expert_matrix import ExpertMatrix
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def is_trained(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and tensor.requires_grad
+
+
+def check_borrowable(module: nn.Module, local: int) -> None:
+    if isinstance(module, nn.ModuleList):
+        raise BadArgumentError(
+            "a list of modules cannot run another rank's expert; pass one module whose tensors lead"
+            " with the experts, or leave replicas out"
+        )
+    tensors = named_tensors(module)
+    if not tensors:
+        raise BadArgumentError(
+            "the experts have no parameter or buffer for a replica to copy; register their weights"
+        )
+    for name, tensor in tensors.items():
+        if is_traceable_wrapper_subclass(tensor):
+            raise BadArgumentError(
+                f"the experts' {name} is a {type(tensor).__name__}, whose experts cannot be copied"
+                " as bytes; pass ordinary tensors, or leave replicas out"
+            )
+        if tensor.shape[:1] != (local,):
+            raise BadArgumentError(
+                f"the experts' {name} has shape {list(tensor.shape)}, and a replica needs its"
+                f" expert's part of every tensor; make it [{local}, ...], or leave replicas out"
+            )
+        if tensor.requires_grad and tensor.dtype not in SUM_TYPES:
+            raise BadArgumentError(
+                f"the experts' {name} is {tensor.dtype}, and replicas' gradients of that type"
+                " cannot be summed; use bfloat16, float16 or float32, or freeze it"
+            )
+
+
+def break_even_rows(module: nn.Module, row_bytes: int) -> int:
+    """So many rows take as long to multiply and to carry both ways as an expert takes to fetch."""
+    tensors = named_tensors(module).values()
+    size = sum(math.prod(one.shape[1:]) * one.element_size() for one in tensors)
+    return DEFAULT_MIN_ROWS * size // max(size + 2 * DEFAULT_MIN_ROWS * row_bytes, 1)
+
+
+def checksum_of(module: nn.Module) -> int:
+    """Weights travel as bytes, one tensor after another, so ranks must agree on all of this."""
+    text = ""
+    for name, tensor in named_tensors(module).items():
+        form = ExpertMatrix.as_stored(tensor)
+        dims = [
+            (dim, size) for dim, size in zip(form.order[1:], form.shape, strict=True) if size > 1
+        ]
+        text += f"{name.split('.')[-1]} {tensor.dtype} {dims} {is_trained(tensor)};"
+    return _crc(text)
+
+
+@constant_when_compiled
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode()) >> 2
