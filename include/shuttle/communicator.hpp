@@ -343,10 +343,10 @@ class Communicator {
   /// ones, and the host does not wait.
   [[nodiscard]] Balance plan_balance(const BalanceInput& input, void* memory,
                                      const BalanceOutput& output, const Launch& launch = {});
-  /// Fills `slots`, [replicas, elements], from the owners' `own`, [local experts, elements]. Empty
-  /// slots get zeros.
-  void fetch_weights(const Balance& balance, const ExpertShape& shape, const void* own, void* slots,
-                     const Launch& launch = {});
+  /// Fills `slots`, [replicas, elements], from the owners' `weights`, [local experts, elements].
+  /// Empty slots get zeros.
+  void fetch_weights(const Balance& balance, const ExpertShape& shape, const void* weights,
+                     void* slots, const Launch& launch = {});
   /// Fills `sums`, [local experts, elements]. It adds, in FP32, the owner's gradient and then those
   /// of the expert's replicas by ascending rank, and rounds once. Across nodes it first adds and
   /// rounds the replicas'.

@@ -14,7 +14,7 @@ namespace {
 struct BalanceActivities {
   Activity plan{"balance", Collective::kDispatch};
   Activity fetch{"fetch_weights", Collective::kDispatch};
-  Activity give_back{"return_gradients", Collective::kCombine};
+  Activity gradients{"return_gradients", Collective::kCombine};
 };
 
 const BalanceActivities& balance_activities() { return looked_up<BalanceActivities>(); }
@@ -50,7 +50,7 @@ nb::object fetch_weights(Engine& engine, nb::handle own, nb::handle memory, int 
 
 nb::object return_gradients(Engine& engine, nb::handle slots, nb::handle own, nb::handle memory,
                             int experts, int replicas, nb::handle launch) {
-  return run(engine, balance_activities().give_back, launch,
+  return run(engine, balance_activities().gradients, launch,
              [&](const runtime::TensorCall& call, CallScope& /*scope*/) {
                return nb::borrow(object_of(runtime::return_gradients(
                    call, {memory.ptr(), experts, replicas}, slots.ptr(), unless_none(own))));
@@ -70,7 +70,7 @@ std::int64_t rows_for(int ranks, int ranks_per_node, nb::handle max_tokens, nb::
 
 void bind_balance(nb::module_& module, nb::class_<Engine>& engine) {
   module.attr("FETCH_WEIGHTS") = balance_activities().fetch;
-  module.attr("RETURN_GRADIENTS") = balance_activities().give_back;
+  module.attr("RETURN_GRADIENTS") = balance_activities().gradients;
   module.attr("DEFAULT_MIN_ROWS") = kDefaultMinRows;
   module.def("balanced_rows", rows_for, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
              nb::arg().none(), nb::arg().none(), nb::arg().none());

@@ -173,11 +173,12 @@ Balance Communicator::plan_balance(const BalanceInput& input, void* memory,
   });
 }
 
-void Communicator::fetch_weights(const Balance& balance, const ExpertShape& shape, const void* own,
-                                 void* slots, const Launch& launch) {
-  this->own().call(Operation::kDispatch, launch, [&] {
+void Communicator::fetch_weights(const Balance& balance, const ExpertShape& shape,
+                                 const void* weights, void* slots, const Launch& launch) {
+  own().call(Operation::kDispatch, launch, [&] {
     impl_->dispatch(
-        runtime::fetch_task(impl_->context(), impl_->heap(), balance, shape, own, slots), launch);
+        runtime::fetch_task(impl_->context(), impl_->heap(), balance, shape, weights, slots),
+        launch);
   });
 }
 

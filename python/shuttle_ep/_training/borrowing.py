@@ -18,7 +18,7 @@ from shuttle_ep._torch import current_saved_tensors_hooks, is_traced
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
-from shuttle_ep._training.expert_tensors import is_trained, named_tensors
+from shuttle_ep._training.expert_tensors import is_trained, named_tensors, under_all_names
 from shuttle_ep._training.shadowing import shadow, unshadow
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def run_borrowing(
         tensors = loan.tensors(stacks)
     given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
     with _SavedPlaces(loan, stacks):
-        output = functional_call(module, tensors, arguments)
+        output = functional_call(module, tensors, arguments, tie_weights=False)
     for name, (tensor, version) in given.items():
         if tensors[name] is not tensor or tensor._version != version:
             problem = (
@@ -74,7 +74,8 @@ class _Loan:
 
     def tensors(self, stacks: Sequence[Tensor]) -> dict[str, Tensor]:
         forms = self._forms.items()
-        return {name: form.restore(one) for (name, form), one in zip(forms, stacks, strict=True)}
+        named = {name: form.restore(one) for (name, form), one in zip(forms, stacks, strict=True)}
+        return under_all_names(self.module, named)
 
     def fetch(self, matrices: Sequence[Tensor]) -> list[Tensor]:
         return [self._stack(*pair) for pair in zip(matrices, self.trained, strict=True)]

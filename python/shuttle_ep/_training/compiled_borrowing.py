@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
-from shuttle_ep._training.expert_tensors import is_trained, named_tensors
+from shuttle_ep._training.expert_tensors import is_trained, named_tensors, under_all_names
 from shuttle_ep._training.functions import once
 
 _Numbers = tuple[tuple[int, ...], ...]  # A `BalanceMeta` for each tensor; `backward` is its last.
@@ -35,7 +35,7 @@ def run_borrowing_compiled(
     tensors = {}
     for name, form, *parts in zip(named, forms, own, slots, strict=True):
         tensors[name] = form.restore(checkpoint(_joined, *parts, use_reentrant=False))
-    output = functional_call(module, tensors, arguments)
+    output = functional_call(module, under_all_names(module, tensors), arguments, tie_weights=False)
     kept = [matrix.detach() for matrix in lent]
     output = _FetchAgain.apply(numbers, memory, output, link, *kept)  # type: ignore[no-untyped-call]
     return cast(Tensor, output)

@@ -90,6 +90,10 @@ def _check_names(model: nn.Module, named: dict[str, Tensor]) -> None:
 
 def _replicas_of(layer: ExpertParallel, ranks: int, replicas: Any) -> Any:
     local, per_copy = layer._local, layer._comm.ranks
+    if isinstance(replicas, int):
+        raise local.error(
+            _ACTIVITY, "replicas is a process group here; pass a number to ExpertParallel instead"
+        )
     if per_copy == ranks:
         return None
     given = 1 if replicas is None else dist.get_world_size(replicas)

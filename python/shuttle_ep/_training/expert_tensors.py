@@ -1,6 +1,7 @@
 """What replicas need of the parameters and buffers of a rank's experts' module."""
 
 import math
+import re
 import zlib
 
 import torch
@@ -12,9 +13,32 @@ from shuttle_ep._native import DEFAULT_MIN_ROWS
 from shuttle_ep._torch import SUM_TYPES, constant_when_compiled
 from shuttle_ep._training.expert_matrix import ExpertMatrix
 
+_COUNT = re.compile(r"_?(n|num)_?(local_)?experts|local_experts|experts_per_rank|E")
+
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    """Each parameter and buffer once, under the first of its names."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in _all_named(module):
+        if tensor not in names:
+            names[tensor] = name
+    return {name: tensor for tensor, name in names.items()}
+
+
+def under_all_names(module: nn.Module, others: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From a tensor for each of `named_tensors`, one for every name, since tensors can be tied."""
+    by_own = {tensor: others[name] for name, tensor in named_tensors(module).items()}
+    return {name: by_own[tensor] for name, tensor in _all_named(module)}
+
+
+def _all_named(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """By their real paths. A checkpoint's wrapper leaves itself out of `named_parameters`."""
+    return [
+        (f"{path}.{name}" if path else name, tensor)
+        for path, inner in module.named_modules()
+        for name, tensor in (*inner._parameters.items(), *inner._buffers.items())
+        if tensor is not None
+    ]
 
 
 def is_trained(tensor: Tensor) -> bool:
@@ -48,6 +72,17 @@ def check_borrowable(module: nn.Module, local: int) -> None:
                 f"the experts' {name} is {tensor.dtype}, and replicas' gradients of that type"
                 " cannot be summed; use bfloat16, float16 or float32, or freeze it"
             )
+
+
+def check_no_count(module: nn.Module, local: int) -> None:
+    """A loop over the rank's own number of experts would skip the slots, and raise no error."""
+    for inner in module.modules():
+        for name, value in vars(inner).items():
+            if isinstance(value, int) and value == local and _COUNT.fullmatch(name):
+                raise BadArgumentError(
+                    f"the experts keep their number in {name}, but with replicas they run on more;"
+                    " take it from a tensor's shape, in the forward pass or in a property"
+                )
 
 
 def break_even_rows(module: nn.Module, row_bytes: int) -> int:

@@ -19,7 +19,12 @@ from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
 from shuttle_ep._training.balance import Balance, plan_balance
 from shuttle_ep._training.borrowing import run_borrowing
 from shuttle_ep._training.compiled_borrowing import run_borrowing_compiled
-from shuttle_ep._training.expert_tensors import break_even_rows, check_borrowable, checksum_of
+from shuttle_ep._training.expert_tensors import (
+    break_even_rows,
+    check_borrowable,
+    check_no_count,
+    checksum_of,
+)
 from shuttle_ep._training.functions import combine, dispatch, is_recording
 from shuttle_ep._training.gradient_average import GradientAverage
 from shuttle_ep._training.local_experts import LocalExperts
@@ -339,6 +344,7 @@ class ExpertParallel(nn.Module):
     def _check_experts(self, experts: nn.Module) -> None:
         if self._replicas:
             check_borrowable(experts, len(self._local.ids))
+            check_no_count(experts, len(self._local.ids))
             # It refuses too many replicas, which only the first batch would otherwise do.
             _native.balanced_rows(
                 self._comm.ranks, 1, 0, 1, self._physical_experts, self._replicas, 1

@@ -31,14 +31,10 @@ def unshadow(module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _as_attributes(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
-    named = (*module.named_parameters(), *module.named_buffers())
-    others = {own: tensors[name] for name, own in named}  # A tied tensor has further names.
-    places = [
-        (vars(inner), name, others[own])
-        for inner in module.modules()
-        for name, own in (*inner._parameters.items(), *inner._buffers.items())
-        if own is not None
-    ]
+    places = []
+    for key, other in tensors.items():
+        path, _, name = key.rpartition(".")
+        places.append((vars(module.get_submodule(path)), name, other))
     for attributes, name, other in places:
         attributes[name] = other
     try:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -112,6 +113,22 @@ def test_it_works_with_checkpoints_around_the_layer_and_in_the_experts(rank, out
         run = layer if outer is None else functools.partial(checkpoint, layer, use_reentrant=outer)
         check(rank, run, layer, mine)
     assert all(len(counts) == 4 for counts in module.seen)
+
+
+@on_ranks(4)
+def test_a_wrapper_around_the_experts_and_a_tied_weight_get_the_borrowed_ones(rank):
+    class Tied(Experts):
+        def forward(self, x, counts):
+            assert self.twin is self.down
+            return super().forward(x, counts)
+
+    with rank.communicator() as comm:
+        mine = list(comm.local_experts(EXPERTS))
+        module = Tied(rank.device, mine)
+        module.twin = module.down
+        layer = ExpertParallel(comm, checkpoint_wrapper(module), EXPERTS, replicas=2)
+        check(rank, layer, layer, mine)
+    assert [len(counts) for counts in module.seen] == [4, 4]
 
 
 @on_ranks(4)
@@ -334,7 +351,10 @@ def test_experts_that_cannot_be_borrowed_are_refused_with_the_reason(rank):
         module.register_buffer("extra", value)
         return module
 
+    counting = Experts(rank.device, range(4))
+    counting.num_experts = 4
     cases = [
+        (counting, 2, "keep their number in num_experts"),
         ([nn.Identity()] * 4, 2, "a list of modules cannot run another rank's expert"),
         (nn.Identity(), 2, "no parameter or buffer"),
         (with_buffer(torch.zeros(5, 4)), 2, "extra has shape [5, 4]", "make it [4, ...]"),
@@ -347,6 +367,9 @@ def test_experts_that_cannot_be_borrowed_are_refused_with_the_reason(rank):
         for module, replicas, *texts in cases:
             with raises("invalid_argument", rank.index, "ExpertParallel", *texts):
                 ExpertParallel(comm, module, EXPERTS, replicas=replicas)
+        with raises("invalid_argument", rank.index, "replicas is a process group here"):
+            layer, _ = make_layer(rank, comm, EXPERTS)
+            shuttle_ep.prepare_data_parallel(layer, group=rank.group, replicas=2)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
