@@ -15,7 +15,7 @@ using protocol::throughput::PhysicalIds;
 PhysicalIds physical_ids(int ranks, int experts, int replicas) {
   kExpertsLimit.check(experts);
   kReplicasLimit.check(replicas);
-  const PhysicalIds physical{{experts, ranks}, replicas};
+  const PhysicalIds physical{{experts, ranks}, replicas, protocol::ceil_div(experts, ranks)};
   expect(physical.per_rank() * ranks <= protocol::kMaxExperts, "each of ", ranks, " ranks has ",
          physical.first_slot, " experts and ", replicas, " replicas, which is more than ",
          protocol::kMaxExperts, " in all; ask for fewer replicas");

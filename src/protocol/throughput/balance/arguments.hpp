@@ -23,8 +23,8 @@ struct BalanceHeader {
 /// of its slots.
 struct PhysicalIds {
   Placement placement;
-  int replicas;  // The slots of each rank.
-  int first_slot = ceil_div(placement.experts, placement.ranks);
+  int replicas;    // The slots of each rank.
+  int first_slot;  // The most experts that any rank has of its own.
 
   [[nodiscard]] SHUTTLE_HD int per_rank() const { return first_slot + replicas; }
   [[nodiscard]] SHUTTLE_HD int slots() const { return placement.ranks * replicas; }
