@@ -9,6 +9,7 @@ import torch
 
 import deep_ep
 import shuttle_ep
+from shuttle_ep._torch import is_warming_up_a_graph
 from tests.python.harness.layer import Layer
 from tests.python.harness.network import split_into_nodes
 from tests.python.harness.pool import on_ranks
@@ -16,6 +17,8 @@ from tests.python.harness.pool import on_ranks
 MAX_FRAMES = 6
 # A dataclass's methods come from no file.
 OWN_CODE = (*deep_ep.__path__, *shuttle_ep.__path__, "<string>")
+# C++ asks this of PyTorch once its compiler is loaded, which any earlier test may have done.
+CALLBACK = is_warming_up_a_graph.__code__
 
 both_ways = pytest.mark.parametrize("asynchronous", [False, True])
 
@@ -25,8 +28,9 @@ def warm(function, *arguments, **options):
     frames = []
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(OWN_CODE):
-            frames.append(frame.f_code.co_name)
+        code = frame.f_code
+        if event == "call" and code.co_filename.startswith(OWN_CODE) and code is not CALLBACK:
+            frames.append(code.co_name)
 
     function(*arguments, **options)
     sys.setprofile(count)
