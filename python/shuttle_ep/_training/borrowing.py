@@ -18,7 +18,8 @@ from shuttle_ep._torch import current_saved_tensors_hooks, is_traced
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
-from shuttle_ep._training.expert_tensors import is_trained, named_tensors, under_all_names
+from shuttle_ep._training.expert_tensors import named_tensors, under_all_names
+from shuttle_ep._training.functions import is_recording
 from shuttle_ep._training.shadowing import shadow, unshadow
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ def run_borrowing(
     recording = torch.is_grad_enabled()
     # Inference tensors count no writes.
     with torch.inference_mode(False), torch.set_grad_enabled(recording):
-        loan = _Loan(comm, module, balance)
-        own = loan.own_matrices()
+        named = named_tensors(module)
+        loan = _Loan(comm, module, named, balance)
+        own = loan.matrices(named)
         link, *stacks = _Borrow.apply(loan, source, *own)  # type: ignore[no-untyped-call]
         tensors = loan.tensors(stacks)
     given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
@@ -59,17 +61,17 @@ def run_borrowing(
 class _Loan:
     """One forward pass's use of the slots, which its backward pass shares."""
 
-    def __init__(self, comm: "Communicator", module: nn.Module, balance: Balance) -> None:
+    def __init__(
+        self, comm: "Communicator", module: nn.Module, named: dict[str, Tensor], balance: Balance
+    ) -> None:
         self.comm, self.module = comm, module
         self._memory, self._meta = balance._memory, balance._meta
         self._first_slot = balance.first_slot
-        named = named_tensors(module)
         self._forms = {name: ExpertMatrix.as_stored(one) for name, one in named.items()}
-        self.trained = [is_trained(one) for one in named.values()]
+        self.trained = [is_recording(one) for one in named.values()]
         self.stacks: list[Tensor] = []  # Only during the module's backward pass.
 
-    def own_matrices(self) -> list[Tensor]:
-        named = named_tensors(self.module)
+    def matrices(self, named: dict[str, Tensor]) -> list[Tensor]:
         return [form.flatten(named[name]) for name, form in self._forms.items()]
 
     def tensors(self, stacks: Sequence[Tensor]) -> dict[str, Tensor]:

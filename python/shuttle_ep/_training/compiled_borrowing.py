@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
-from shuttle_ep._training.expert_tensors import is_trained, named_tensors, under_all_names
-from shuttle_ep._training.functions import once
+from shuttle_ep._training.expert_tensors import named_tensors, under_all_names
+from shuttle_ep._training.functions import is_recording, once
 
 _Numbers = tuple[tuple[int, ...], ...]  # A `BalanceMeta` for each tensor; `backward` is its last.
 
@@ -29,7 +29,7 @@ def run_borrowing_compiled(
         with_experts(form.flatten(tensor), balance.first_slot)
         for form, tensor in zip(forms, named.values(), strict=True)
     ]
-    numbers = tuple((*meta[:-1], int(is_trained(tensor))) for tensor in named.values())
+    numbers = tuple((*meta[:-1], int(is_recording(tensor))) for tensor in named.values())
     lent = [matrix[: meta.local_experts] for matrix in own]
     link, *slots = once(_fetch, numbers, memory, source, *lent)
     tensors = {}

@@ -4,7 +4,6 @@ import math
 import re
 import zlib
 
-import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -12,6 +11,7 @@ from shuttle_ep._error import BadArgumentError
 from shuttle_ep._native import DEFAULT_MIN_ROWS
 from shuttle_ep._torch import SUM_TYPES, constant_when_compiled
 from shuttle_ep._training.expert_matrix import ExpertMatrix
+from shuttle_ep._training.functions import is_recording
 
 _COUNT = re.compile(r"_?(n|num)_?(local_)?experts|local_experts|experts_per_rank|E")
 
@@ -39,10 +39,6 @@ def _all_named(module: nn.Module) -> list[tuple[str, Tensor]]:
         for name, tensor in (*inner._parameters.items(), *inner._buffers.items())
         if tensor is not None
     ]
-
-
-def is_trained(tensor: Tensor) -> bool:
-    return torch.is_grad_enabled() and tensor.requires_grad
 
 
 def check_borrowable(module: nn.Module, local: int) -> None:
@@ -100,7 +96,7 @@ def checksum_of(module: nn.Module) -> int:
         dims = [
             (dim, size) for dim, size in zip(form.order[1:], form.shape, strict=True) if size > 1
         ]
-        text += f"{name.split('.')[-1]} {tensor.dtype} {dims} {is_trained(tensor)};"
+        text += f"{name.split('.')[-1]} {tensor.dtype} {dims} {is_recording(tensor)};"
     return _crc(text)
 
 
