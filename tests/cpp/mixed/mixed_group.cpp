@@ -5,6 +5,7 @@
 // that share a GPU share its L2 cache, and never see that. Without a GPU both are CPU ranks.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <barrier>
 #include <chrono>
 #include <cstdint>
@@ -77,8 +78,8 @@ class MixedRank {
                        .timeout_seconds = 20,
                        .peer_access = false}) {}
 
-  void run() {
-    for (int round = 0; round < trial_.rounds; ++round) {
+  void run(const std::atomic<bool>& failed) {
+    for (int round = 0; round < trial_.rounds && !failed; ++round) {
       // Each round starts at another row, so whatever an earlier one left behind is wrong.
       const std::size_t start = round % kShifts * kRowBytes;
       const int sent = tokens_of(rank_, round);
@@ -169,15 +170,15 @@ class MixedRank {
       communicator_.low_latency_handle_bytes({nullptr, trial_.tokens, trial_.tokens, kRanks, 1})));
 };
 
-/// Returns whether every round was exact. A rank that fails ends, and that fails its peer.
-bool run_mode(Mode mode, const Trial& trial) {
+/// A rank that fails ends, and that fails its peer. The mode that fails first stops the other.
+void run_mode(Mode mode, const Trial& trial, std::atomic<bool>& failed) {
   const std::string name = mode == Mode::kLowLatency ? "low latency: " : "throughput: ";
   const auto start = std::chrono::steady_clock::now();
   Pair pair;
   std::array<std::future<void>, kRanks> ranks;
   for (int rank = 0; rank < kRanks; ++rank) {
-    ranks[rank] =
-        std::async(std::launch::async, [&, rank] { MixedRank(rank, mode, trial, pair).run(); });
+    ranks[rank] = std::async(std::launch::async,
+                             [&, rank] { MixedRank(rank, mode, trial, pair).run(failed); });
   }
   std::string errors;
   for (std::future<void>& rank : ranks) {
@@ -187,12 +188,12 @@ bool run_mode(Mode mode, const Trial& trial) {
       errors += name + error.what() + "\n";
     }
   }
+  if (errors.empty() ? failed.load() : failed.exchange(true)) return;
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   std::cout << (errors.empty() ? name + std::to_string(trial.rounds) + " rounds are exact, in " +
                                      std::to_string(took.count()) + " s\n"
                                : errors)
             << std::flush;
-  return errors.empty();
 }
 
 Trial trial_from(std::span<char*> arguments) {
@@ -215,10 +216,12 @@ int main(int argc, char** argv) try {
   const auto trial = shuttle::test::trial_from(std::span(argv, argc).subspan(1));
   std::cout << (shuttle::test::on_gpu() ? "A GPU rank and a CPU rank\n" : "Two CPU ranks\n");
   // The modes have a group each, and run at once, which keeps the link busier.
+  std::atomic<bool> failed = false;
   auto throughput =
-      std::async(std::launch::async, shuttle::test::run_mode, Mode::kThroughput, trial);
-  const bool exact = run_mode(Mode::kLowLatency, trial);
-  return throughput.get() && exact ? 0 : 1;
+      std::async(std::launch::async, [&] { run_mode(Mode::kThroughput, trial, failed); });
+  run_mode(Mode::kLowLatency, trial, failed);
+  throughput.get();
+  return failed ? 1 : 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 2;
