@@ -49,6 +49,19 @@ void bind_startup(nb::module_& module) {
   module.def("pool_holds_closed_heaps", pool_holds_closed_heaps);
 }
 
+/// At a graph break `torch.compile` calls a nanobind method without its object. It does know the
+/// instance methods that pybind11 makes.
+void make_instance_methods(const nb::module_& module) {
+  const nb::object method = nb::type<Engine>().attr("open");
+  for (const nb::handle type : nb::cast<nb::dict>(module.attr("__dict__")).values()) {
+    if (!type.is_type()) continue;
+    for (const auto [name, member] : nb::cast<nb::dict>(type.attr("__dict__").attr("copy")())) {
+      if (member.type().is(method.type()) && !nb::cast<bool>(name.attr("startswith")("__")))
+        nb::setattr(type, name, checked(PyInstanceMethod_New(member.ptr())));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shuttle::binding
 
@@ -66,4 +79,5 @@ NB_MODULE(_native, module) {
   bind_calls(module, engine);
   bind_balance(module, engine);
   bind_open_call(module, engine);
+  make_instance_methods(module);
 }
