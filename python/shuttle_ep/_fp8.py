@@ -7,6 +7,9 @@ from torch import Tensor
 
 from shuttle_ep._error import Error
 from shuttle_ep._formats import group_of, scale_words
+from shuttle_ep._numbers import round_up
+
+_SCALES_IN_16_BYTES = 4
 
 
 class Fp8Rows(NamedTuple):
@@ -60,6 +63,13 @@ class MxFp8Rows(Fp8Rows):
 
 def fp8_rows(format: str | None, x: Tensor, scales: Tensor, placeholder: Tensor | None) -> Fp8Rows:
     return (MxFp8Rows if format == "mxfp8" else Fp8Rows)(x, scales, placeholder)
+
+
+def empty_scales(format: str, x: Tensor, rows: int, column_major: bool) -> Tensor:
+    """As a dispatch of the tokens `x` lays them out."""
+    columns, dtype = scale_words(format, x.shape[1])
+    strides = (1, round_up(rows, _SCALES_IN_16_BYTES)) if column_major else (columns, 1)
+    return x.new_empty_strided((rows, columns), strides, dtype=dtype)
 
 
 def not_dequantizable() -> Error:

@@ -8,10 +8,11 @@ import contextlib
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._higher_order_ops.effects
+import torch._subclasses.fake_tensor
 from torch import Tensor
 
 ANY = -1  # A dimension of any size.
@@ -22,6 +23,8 @@ _FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # In the order of the native module's DType.
 DTYPES = (*SUM_TYPES, *_FP8_TYPES, *ID_TYPES, torch.bool, torch.uint8, torch.uint32)
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _C: Any = torch._C
 # `torch.empty_strided` on the current device, but never filled, even in deterministic mode.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
@@ -29,6 +32,7 @@ empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
 reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, but it gives no view.
 increment_versions = _C._increment_version
 has_thread_object = _C._is_key_in_tls
+is_fake = torch._subclasses.fake_tensor.is_fake
 
 
 def _cuda(name: str) -> Any:
@@ -68,7 +72,7 @@ def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[An
     return hooks
 
 
-def constant_when_compiled(function: Callable[[str], int]) -> Callable[[str], int]:
+def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from shuttle_ep._error import invalid_argument
+from shuttle_ep._error import BadArgumentError, invalid_argument
 from shuttle_ep._native import COMBINE, FETCH_WEIGHTS
 from shuttle_ep._torch import current_saved_tensors_hooks, is_traced
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
-from shuttle_ep._training.expert_tensors import named_tensors, under_all_names
+from shuttle_ep._training.expert_tensors import call_on_copies, named_tensors, under_all_names
 from shuttle_ep._training.functions import is_recording
 from shuttle_ep._training.shadowing import shadow, unshadow
 
@@ -42,16 +41,11 @@ def run_borrowing(
         own = loan.matrices(named)
         link, *stacks = _Borrow.apply(loan, source, *own)  # type: ignore[no-untyped-call]
         tensors = loan.tensors(stacks)
-    given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
-    with _SavedPlaces(loan, stacks):
-        output = functional_call(module, tensors, arguments, tie_weights=False)
-    for name, (tensor, version) in given.items():
-        if tensors[name] is not tensor or tensor._version != version:
-            problem = (
-                f"the experts wrote to their {name}, which with replicas is a copy; keep what"
-                " changes in a forward pass outside the module, or leave replicas out"
-            )
-            raise comm._engine.refusal(COMBINE, problem)
+    try:
+        with _SavedPlaces(loan, stacks):
+            output = call_on_copies(module, tensors, arguments)
+    except BadArgumentError as error:
+        raise comm._engine.refusal(COMBINE, error) from None
     if recording and isinstance(output, Tensor):
         kept = [matrix.detach() for matrix in own]
         output = _BorrowAgain.apply(loan, output, link, *kept)  # type: ignore[no-untyped-call]

@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from shuttle_ep._training import balance_operators as operators
 from shuttle_ep._training.balance import Balance
+from shuttle_ep._training.balance_operators import BalanceMeta
 from shuttle_ep._training.expert_matrix import ExpertMatrix, with_experts
 from shuttle_ep._training.expert_tensors import named_tensors, under_all_names
 from shuttle_ep._training.functions import is_recording, once
 
-_Numbers = tuple[tuple[int, ...], ...]  # A `BalanceMeta` for each tensor; `backward` is its last.
+_Numbers = tuple[tuple[int, ...], ...]  # A `BalanceMeta` for each tensor.
 
 
 def run_borrowing_compiled(
@@ -29,7 +30,9 @@ def run_borrowing_compiled(
         with_experts(form.flatten(tensor), balance.first_slot)
         for form, tensor in zip(forms, named.values(), strict=True)
     ]
-    numbers = tuple((*meta[:-1], int(is_recording(tensor))) for tensor in named.values())
+    numbers = tuple(
+        tuple(meta._replace(backward=int(is_recording(tensor)))) for tensor in named.values()
+    )
     lent = [matrix[: meta.local_experts] for matrix in own]
     link, *slots = once(_fetch, numbers, memory, source, *lent)
     tensors = {}
@@ -39,6 +42,10 @@ def run_borrowing_compiled(
     kept = [matrix.detach() for matrix in lent]
     output = _FetchAgain.apply(numbers, memory, output, link, *kept)  # type: ignore[no-untyped-call]
     return cast(Tensor, output)
+
+
+def _trains(meta: tuple[int, ...]) -> bool:
+    return bool(BalanceMeta(*meta).backward)
 
 
 def _joined(own: Tensor, slots: Tensor) -> Tensor:
@@ -62,7 +69,7 @@ class _Fetch(torch.autograd.Function):
         ctx.numbers = numbers
         ctx.save_for_backward(memory)
         slots = _fetch_each(numbers, memory, own)
-        frozen = [one for one, meta in zip(slots, numbers, strict=True) if not meta[-1]]
+        frozen = [one for one, meta in zip(slots, numbers, strict=True) if not _trains(meta)]
         ctx.mark_non_differentiable(*frozen)
         return memory.new_zeros(1, dtype=torch.float32), *slots
 
@@ -70,7 +77,9 @@ class _Fetch(torch.autograd.Function):
     def backward(ctx: Any, _link: Tensor, *gradients: Tensor) -> tuple[Any, ...]:
         (memory,) = ctx.saved_tensors
         sums = [
-            operators.return_gradients(gradient, None, memory, list(meta)) if meta[-1] else None
+            operators.return_gradients(gradient, None, memory, list(meta))
+            if _trains(meta)
+            else None
             for gradient, meta in zip(gradients, ctx.numbers, strict=True)
         ]
         return None, None, None, *sums

@@ -1,10 +1,11 @@
 """What replicas need of the parameters and buffers of a rank's experts' module."""
 
 import math
-import re
 import zlib
+from typing import Any
 
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shuttle_ep._error import BadArgumentError
@@ -12,8 +13,6 @@ from shuttle_ep._native import DEFAULT_MIN_ROWS
 from shuttle_ep._torch import SUM_TYPES, constant_when_compiled
 from shuttle_ep._training.expert_matrix import ExpertMatrix
 from shuttle_ep._training.functions import is_recording
-
-_COUNT = re.compile(r"_?(n|num)_?(local_)?experts|local_experts|experts_per_rank|E")
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -39,6 +38,21 @@ def _all_named(module: nn.Module) -> list[tuple[str, Tensor]]:
         for name, tensor in (*inner._parameters.items(), *inner._buffers.items())
         if tensor is not None
     ]
+
+
+def call_on_copies(
+    module: nn.Module, tensors: dict[str, Tensor], arguments: tuple[Any, ...]
+) -> Any:
+    """`tensors` are from `under_all_names`. A write to one would be lost, and so is refused."""
+    given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
+    output = functional_call(module, tensors, arguments, tie_weights=False)
+    for name, (tensor, version) in given.items():
+        if tensors[name] is not tensor or tensor._version != version:
+            raise BadArgumentError(
+                f"the experts wrote to their {name}, which with replicas is a copy; keep what"
+                " changes in a forward pass outside the module, or leave replicas out"
+            )
+    return output
 
 
 def check_borrowable(module: nn.Module, local: int) -> None:
@@ -70,28 +84,16 @@ def check_borrowable(module: nn.Module, local: int) -> None:
             )
 
 
-def check_no_count(module: nn.Module, local: int) -> None:
-    """A loop over the rank's own number of experts would skip the slots, and raise no error."""
-    for inner in module.modules():
-        for name, value in vars(inner).items():
-            if isinstance(value, int) and value == local and _COUNT.fullmatch(name):
-                raise BadArgumentError(
-                    f"the experts keep their number in {name}, but with replicas they run on more;"
-                    " take it from a tensor's shape, in the forward pass or in a property"
-                )
-
-
-def break_even_rows(module: nn.Module, row_bytes: int) -> int:
+def break_even_rows(named: dict[str, Tensor], row_bytes: int) -> int:
     """So many rows take as long to multiply and to carry both ways as an expert takes to fetch."""
-    tensors = named_tensors(module).values()
-    size = sum(math.prod(one.shape[1:]) * one.element_size() for one in tensors)
+    size = sum(math.prod(one.shape[1:]) * one.element_size() for one in named.values())
     return DEFAULT_MIN_ROWS * size // max(size + 2 * DEFAULT_MIN_ROWS * row_bytes, 1)
 
 
-def checksum_of(module: nn.Module) -> int:
+def checksum_of(named: dict[str, Tensor]) -> int:
     """Weights travel as bytes, one tensor after another, so ranks must agree on all of this."""
     text = ""
-    for name, tensor in named_tensors(module).items():
+    for name, tensor in named.items():
         form = ExpertMatrix.as_stored(tensor)
         dims = [
             (dim, size) for dim, size in zip(form.order[1:], form.shape, strict=True) if size > 1

@@ -15,15 +15,15 @@ from shuttle_ep._fp8 import fp8_rows
 from shuttle_ep._native import COMBINE, DISPATCH, Activity, checked_number
 from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
-from shuttle_ep._torch import ID_TYPES, SUM_TYPES, mark_static
+from shuttle_ep._torch import ID_TYPES, SUM_TYPES, constant_when_compiled, mark_static
 from shuttle_ep._training.balance import Balance, plan_balance
 from shuttle_ep._training.borrowing import run_borrowing
 from shuttle_ep._training.compiled_borrowing import run_borrowing_compiled
 from shuttle_ep._training.expert_tensors import (
     break_even_rows,
     check_borrowable,
-    check_no_count,
     checksum_of,
+    named_tensors,
 )
 from shuttle_ep._training.functions import combine, dispatch, is_recording
 from shuttle_ep._training.gradient_average import GradientAverage
@@ -35,6 +35,7 @@ from shuttle_ep._training.placement import Placement
 from shuttle_ep._training.plain_tensors import plain_tensors
 from shuttle_ep._training.registry import add_layer
 from shuttle_ep._training.shadowing import unshadow
+from shuttle_ep._training.slot_trial import Trial, try_slots
 from shuttle_ep._training.wrapper_checks import (
     check_full_state_dict,
     check_sharding,
@@ -178,6 +179,8 @@ class ExpertParallel(nn.Module):
             sms=self._sms,
         )
         of_shared = None if shared is None else self._run_shared(shared, x, got)
+        if balance is not None:
+            self._check_slots(balance.first_slot + self._replicas, int(tokens.shape[1]), dtype)
         if slots_on_host is not None and slots_on_host.max() < 0:
             balance = None  # No rank borrows, and all know it.
         rows = self._run_experts(got, balance)
@@ -203,6 +206,7 @@ class ExpertParallel(nn.Module):
             value = name_experts(value, self._local)
         super().__setattr__(name, value)
         if name == "experts":
+            self._tried_modes: frozenset[bool] = frozenset()
             self._hook_parameters()
         elif name == "_is_fsdp_managed_module":  # All that `fully_shard` tells an inner module.
             check_sharding(self)
@@ -285,9 +289,9 @@ class ExpertParallel(nn.Module):
 
         They have arrived by then, since the dispatch follows the copy on the stream.
         """
-        min_rows = self._min_rows
+        named, min_rows = named_tensors(self.experts), self._min_rows
         if min_rows is None:
-            min_rows = break_even_rows(self.experts, tokens.shape[1] * tokens.element_size())
+            min_rows = break_even_rows(named, tokens.shape[1] * tokens.element_size())
         balance = plan_balance(
             self._comm,
             ids,
@@ -296,12 +300,31 @@ class ExpertParallel(nn.Module):
             alignment=self._alignment,
             min_rows=min_rows,
             max_rows=self._max_rows,
-            checksum=checksum_of(self.experts),
+            checksum=checksum_of(named),
             sms=self._sms,
         )
         if self._max_rows is not None:
             return balance, None
         return balance, balance.slot_experts.to("cpu", non_blocking=True)
+
+    def _check_slots(self, places: int, hidden: int, dtype: torch.dtype) -> None:
+        """It runs no operator, since the compiler cannot resume a graph in order to raise."""
+        if problem := self._problem_with_slots(places, hidden, dtype):
+            raise self._comm._engine.refusal(COMBINE, problem)
+
+    @constant_when_compiled
+    def _problem_with_slots(self, places: int, hidden: int, dtype: torch.dtype) -> str:
+        """The module is tried once for each of train() and eval(), and under the compiler too."""
+        if self.experts.training in self._tried_modes:
+            return ""
+        form = self._alignment, self._max_rows, self._format, self._column_major_scales
+        trial = Trial(places, hidden, dtype, *form)
+        try:
+            if torch.compiler.disable(try_slots)(self.experts, trial, self._comm.device):
+                self._tried_modes |= {self.experts.training}
+        except BadArgumentError as error:
+            return str(error)
+        return ""
 
     def _run_shared(self, shared: Callable[[Tensor], Tensor], x: Tensor, got: Dispatched) -> Tensor:
         """Runs it beside the dispatch, and then waits for that. The peers' next call is combine."""
@@ -344,7 +367,6 @@ class ExpertParallel(nn.Module):
     def _check_experts(self, experts: nn.Module) -> None:
         if self._replicas:
             check_borrowable(experts, len(self._local.ids))
-            check_no_count(experts, len(self._local.ids))
             # It refuses too many replicas, which only the first batch would otherwise do.
             _native.balanced_rows(
                 self._comm.ranks, 1, 0, 1, self._physical_experts, self._replicas, 1

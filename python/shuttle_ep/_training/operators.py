@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from shuttle_ep import _native, _torch
-from shuttle_ep._formats import scale_words
+from shuttle_ep._fp8 import empty_scales
 from shuttle_ep._native import ROUTE_STEP
-from shuttle_ep._numbers import round_up
 from shuttle_ep._results import Dispatched
 from shuttle_ep._startup import find_engine
 from shuttle_ep._training.op_meta import FORMAT_CHOICES, NONE, OVERFLOW_CHOICES, OpMeta
 
 _OUTPUTS = _native.output_specs()
-_SCALES_IN_16_BYTES = 4
 
 
 def native_dispatch(x: Tensor, ids: Tensor, weights: Tensor | None, meta: OpMeta) -> Dispatched:
@@ -80,12 +78,10 @@ def _fake_rows(x: Tensor, rows: int, meta: OpMeta) -> tuple[Tensor, Tensor, Tens
     format = FORMAT_CHOICES[int(meta.format)]
     if format is None:
         return fake_output("x", x, x, rows=rows), _nothing(x), _nothing(x)
-    columns, dtype = scale_words(format, x.shape[1])
-    strides = (1, round_up(rows, _SCALES_IN_16_BYTES)) if meta.column_major_scales else (columns, 1)
     return (
         x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn),
         _or_nothing(_placeholder(x, rows, meta), x),
-        x.new_empty_strided((rows, columns), strides, dtype=dtype),
+        empty_scales(format, x, rows, bool(meta.column_major_scales)),
     )
 
 

@@ -16,7 +16,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import shuttle_ep
 from shuttle_ep import ExpertParallel
 from tests.python.harness.apis import ShuttleEnd
-from tests.python.harness.balance import Experts, OneProcess, check_layer, close, make_layer
+from tests.python.harness.balance import (
+    TRIAL_CALLS,
+    Experts,
+    OneProcess,
+    check_layer,
+    close,
+    make_layer,
+)
 from tests.python.harness.draw import Draw
 from tests.python.harness.failures import fails, raises
 from tests.python.harness.pool import on_ranks
@@ -53,7 +60,7 @@ def test_a_hot_expert_is_shared_out_with_default_settings(rank):
     with rank.communicator() as comm:
         layer, mine = make_layer(rank, comm, EXPERTS, replicas=2)
         check(rank, layer, layer, mine)
-        (counts,) = layer.experts.seen
+        (counts,) = layer.experts.seen[TRIAL_CALLS:]
         rows = rank.gather(int(counts.sum()))
     assert len(counts) == 4 and max(rows) == -(-sum(rows) // 4)
 
@@ -64,7 +71,7 @@ def test_an_even_batch_moves_no_weights_and_runs_on_the_module_itself(rank):
     with rank.communicator() as comm, watched(comm, "fetch_weights") as fetch:
         layer, mine = make_layer(rank, comm, EXPERTS, replicas=2)
         check_layer(rank, layer, layer.experts, mine, ids, [16] * 4, EXPERTS)
-    assert fetch.call_count == 0 and layer.experts.seen[0].tolist() == [16, 16]
+    assert fetch.call_count == 0 and layer.experts.seen[-1].tolist() == [16, 16]
 
 
 class Gains(nn.Module):
@@ -128,7 +135,7 @@ def test_a_wrapper_around_the_experts_and_a_tied_weight_get_the_borrowed_ones(ra
         module.twin = module.down
         layer = ExpertParallel(comm, checkpoint_wrapper(module), EXPERTS, replicas=2)
         check(rank, layer, layer, mine)
-    assert [len(counts) for counts in module.seen] == [4, 4]
+    assert [len(counts) for counts in module.seen[TRIAL_CALLS:]] == [4, 4]
 
 
 @on_ranks(4)
@@ -153,7 +160,7 @@ def test_a_rank_whose_module_uses_no_weight_still_returns_gradients(rank):
         mine = list(comm.local_experts(EXPERTS))
         layer = ExpertParallel(comm, Lazy(rank.device, mine), EXPERTS, replicas=1, min_rows=0)
         check_layer(rank, layer, layer.experts, mine, ids, (3, 0, 0, 0), EXPERTS)
-    assert len(layer.experts.seen) == (rank.index < 3)
+    assert len(layer.experts.seen[TRIAL_CALLS:]) == (rank.index < 3)
 
 
 @on_ranks(4)
@@ -176,7 +183,7 @@ def test_borrowed_weights_have_memory_only_while_their_layer_runs(rank):
                 layer.experts.register_forward_pre_hook(note)
             found = layer(found.tanh(), ids, weights)
             wanted = OneProcess(rank.device, EXPERTS, seed % 3)(wanted.tanh(), ids, weights)
-        assert held == [0] * 4 and alive() == 0
+        assert held == [0] * (4 + 3 * TRIAL_CALLS) and alive() == 0
         expected = torch.autograd.grad(wanted.sum(), x)
         for _ in range(2):
             close(torch.autograd.grad(found.sum(), x, retain_graph=True), expected, atol=2e-3)
@@ -351,10 +358,7 @@ def test_experts_that_cannot_be_borrowed_are_refused_with_the_reason(rank):
         module.register_buffer("extra", value)
         return module
 
-    counting = Experts(rank.device, range(4))
-    counting.num_experts = 4
     cases = [
-        (counting, 2, "keep their number in num_experts"),
         ([nn.Identity()] * 4, 2, "a list of modules cannot run another rank's expert"),
         (nn.Identity(), 2, "no parameter or buffer"),
         (with_buffer(torch.zeros(5, 4)), 2, "extra has shape [5, 4]", "make it [4, ...]"),
@@ -370,20 +374,3 @@ def test_experts_that_cannot_be_borrowed_are_refused_with_the_reason(rank):
         with raises("invalid_argument", rank.index, "replicas is a process group here"):
             layer, _ = make_layer(rank, comm, EXPERTS)
             shuttle_ep.prepare_data_parallel(layer, group=rank.group, replicas=2)
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("in_place", [True, False])
-@on_ranks(4)
-def test_a_write_to_a_borrowed_buffer_is_refused_and_not_lost(rank, in_place, mode):
-    class Counting(Experts):
-        def forward(self, x, counts):
-            self.scale = self.scale.add_(1) if in_place else self.scale + 1
-            return super().forward(x, counts)
-
-    with rank.communicator() as comm:
-        module = Counting(rank.device, comm.local_experts(EXPERTS))
-        layer, before = ExpertParallel(comm, module, EXPERTS, replicas=2), module.scale.clone()
-        with mode(), raises("invalid_argument", rank.index, "wrote to their scale"):
-            layer(*inputs(rank))
-    assert_same(module.scale, before, "the buffer")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shuttle_ep
-from tests.python.harness.balance import OneProcess, make_layer
+from tests.python.harness.balance import TRIAL_CALLS, OneProcess, make_layer
 from tests.python.harness.draw import Draw
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.training import HIDDEN
@@ -102,7 +102,7 @@ def test_fifty_steps_follow_the_loss_curve_of_one_process(rank, shapes):
     assert wanted[-1] < 0.95 * wanted[0]
     for layer, alone in zip(model.layers, whole.layers, strict=True):
         assert all(len(counts) == 4 for counts in layer.experts.seen)
-        assert max(int(counts.sum()) for counts in layer.experts.seen) <= most + 1
+        assert max(int(counts.sum()) for counts in layer.experts.seen[TRIAL_CALLS:]) <= most + 1
         for found, expected in zip(layer.parameters(), alone.parameters(), strict=True):
             mine = expected[2 * rank.index : 2 * rank.index + 2]
             torch.testing.assert_close(found, mine, rtol=1e-4, atol=1e-5)

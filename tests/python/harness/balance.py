@@ -11,6 +11,7 @@ from tests.python.harness.draw import Draw
 from tests.python.harness.training import HIDDEN, INNER, equal_blocks, own
 
 close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=2e-4)
+TRIAL_CALLS = 2  # With replicas, a layer's first batch tries the module on so many others first.
 
 
 def skewed_ids(draw, tokens, topk, experts, skew, unused=0.1):
