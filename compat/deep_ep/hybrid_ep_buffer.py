@@ -34,7 +34,7 @@ def indices_to_map(
 ) -> tuple[Tensor, Tensor | None]:
     """The routing map and the dense weights. It is local, and skips ids that name no expert."""
     _check_indices(topk_idx, topk_weights, num_of_tokens, num_of_experts)
-    slots = Slots(topk_idx, num_of_experts, may_repeat=True)
+    slots = Slots(topk_idx, num_of_experts)
     routing_map = slots.scatter(torch.ones_like(topk_idx, dtype=torch.bool))
     if topk_weights is None:
         return routing_map, None
@@ -157,28 +157,31 @@ class HybridEPBuffer:
                 _warn_deprecated("use_host_meta", "pass its opposite as non_blocking")
                 non_blocking = not use_host_meta
 
-            plan = None if handle is None else calls.plan_of(handle, pad_multiple, rows)
-            tokens = ANY if plan is None else plan.routes.tokens
+            routes = None if handle is None else calls.plan_of(handle, pad_multiple, rows).routes
+            tokens = ANY if routes is None else routes.tokens
             x, scales = calls.take_payload(call, hidden, scaling_factor, use_fp8, tokens)
-            if plan is None:
+            tokens, channels = x.shape
+            given = probs, topk_idx, topk_weights
+            if routes is None:
                 slots, weights = calls.take_routing(
-                    engine, call, len(x), routing_map, probs, topk_idx, num_of_experts
+                    engine, call, tokens, routing_map, probs, topk_idx, num_of_experts
                 )
-            else:
-                slots, weights = plan.slots, None
-            calls.expect_local_experts(num_of_experts_per_rank, slots.experts, engine.ranks)
-            if weights is None:
-                by_ids = plan is None and routing_map is None
-                weights = calls.take_weights(call, slots, probs, topk_idx, topk_weights, by_ids)
-            if plan is None:
+                calls.expect_local_experts(num_of_experts_per_rank, slots.experts, engine.ranks)
+                if weights is None:
+                    weights = calls.take_weights(call, slots, *given, routing_map is None)
                 got, handle = calls.dispatch(
                     engine, call, (x, scales, weights), slots, rows, pad_multiple, non_blocking
                 )
             else:
-                got = engine.dispatch_again(x, scales, plan.routes, call, weights=weights)
+                calls.expect_local_experts(num_of_experts_per_rank, routes._experts, engine.ranks)
+                weights = None
+                if probs is not None or topk_weights is not None:
+                    slots = Slots.planned(engine, call, routes)
+                    weights = calls.take_weights(call, slots, *given, routed_by_ids=False)
+                got = engine.dispatch_again(x, scales, routes, call, weights=weights)
         assert handle is not None
         counts = handle[0].counts
-        self.configurer.buffer_config.grow(x.shape[1], len(x), len(counts))
+        self.configurer.buffer_config.grow(channels, tokens, counts.shape[0])
         return got.x, got.weights, got.scales, counts, handle
 
     def combine_with_unpermute(

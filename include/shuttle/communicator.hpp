@@ -241,6 +241,7 @@ struct DispatchOutput {
   /// Unless this is 0, `scales` is column-major, with this many elements from one column to the
   /// next: at least `rows`. Ranks need not agree on this.
   std::int64_t scale_column_stride = 0;
+  std::int64_t* padded_counts = nullptr;  // Optional: `counts`, rounded up to the alignment.
 };
 
 /// Where a combine may add and round a token's rows before they reach its origin.
@@ -319,6 +320,11 @@ class Communicator {
   /// Makes the ids and weights that `plan` and `dispatch` take. It is local, but a token with more
   /// than `topk` experts fails the plan that follows.
   void list_experts(const RoutingMap& map, const ExpertLists& lists, const Launch& launch = {});
+  /// The way back, which is local too: from a combine's `weights`, [tokens, topk], it makes
+  /// `probs`, [tokens, experts], with zeros for experts that got no row. The handle is
+  /// expert-major. If several slots name one expert, any one of them counts.
+  void spread_weights(const Handle& handle, const float* weights, float* probs,
+                      const Launch& launch = {});
 
   /// The size of the memory that `plan` needs for its handle.
   [[nodiscard]] std::size_t handle_bytes(const Routing& routing) const;

@@ -76,6 +76,14 @@ nb::object list_experts(Engine& engine, handle map, handle probs, handle launch)
              });
 }
 
+nb::object spread_weights(Engine& engine, handle weights, handle routes, handle launch) {
+  return run(engine, activities().combine, launch,
+             [&](const TensorCall& call, CallScope& /*scope*/) {
+               return nb::borrow(
+                   object_of(runtime::spread_weights(call, weights.ptr(), read_handle(routes))));
+             });
+}
+
 /// Within an open call, that gives the one event for all of its parts.
 nb::object done(const CallScope& scope, handle launch) {
   return scope.launch().wait || nb::isinstance<OpenCall>(launch) ? nb::none() : scope.done();
@@ -84,8 +92,8 @@ nb::object done(const CallScope& scope, handle launch) {
 nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle weights,
                     handle experts, handle launch, handle expert_major, handle alignment,
                     handle max_rows, handle token_in_rank, handle tokens_per_expert,
-                    handle total_counts, bool counts, bool source_ends, bool backward,
-                    bool clear_spare_rows, handle format, handle global_scale,
+                    handle total_counts, bool counts, bool padded_counts, bool source_ends,
+                    bool backward, bool clear_spare_rows, handle format, handle global_scale,
                     handle column_major_scales, handle overflow, bool overflowed_here) {
   return run(engine, activities().dispatch, launch, [&](const TensorCall& call, CallScope& scope) {
     runtime::expect(!experts.is_none() && !(ids.is_none() && token_in_rank.is_none()),
@@ -98,8 +106,8 @@ nb::object dispatch(Engine& engine, handle x, handle scales, handle ids, handle 
         {number<int>(runtime::kExpertsLimit, experts), order_of(truth(expert_major)),
          number<int>(runtime::kAlignmentLimit, alignment),
          number_or_none(runtime::kMaxRowsLimit, max_rows), unless_none(token_in_rank),
-         unless_none(tokens_per_expert), unless_none(total_counts), counts, source_ends,
-         overflow_of(overflow), overflowed_here},
+         unless_none(tokens_per_expert), unless_none(total_counts), counts, padded_counts,
+         source_ends, overflow_of(overflow), overflowed_here},
         engine.row_guess());
     return make_result(result, done(scope, launch));
   });
@@ -263,13 +271,14 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
   bind_activities(module);
   engine.def("layout", layout, any("ids"), any("experts"), optional("launch"))
       .def("list_experts", list_experts, any("routing_map"), any("probs"), optional("launch"))
+      .def("spread_weights", spread_weights, any("weights"), any("routes"), optional("launch"))
       .def("dispatch", dispatch, any("x"), any("scales"), any("ids"), any("weights"),
            any("experts"), optional("launch"), nb::kw_only(), any("expert_major") = false,
            any("alignment") = 1, optional("max_rows"), optional("token_in_rank"),
            optional("tokens_per_expert"), optional("total_counts"), nb::arg("counts") = true,
-           nb::arg("source_ends") = false, nb::arg("backward") = false,
-           nb::arg("clear_spare_rows") = false, optional("format"), optional("global_scale"),
-           any("column_major_scales") = false, optional("overflow"),
+           nb::arg("padded_counts") = false, nb::arg("source_ends") = false,
+           nb::arg("backward") = false, nb::arg("clear_spare_rows") = false, optional("format"),
+           optional("global_scale"), any("column_major_scales") = false, optional("overflow"),
            nb::arg("overflowed_here") = false)
       .def("dispatch_again", dispatch_again, any("x"), any("scales"), any("routes"),
            optional("launch"), nb::kw_only(), optional("ids"), optional("weights"),

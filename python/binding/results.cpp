@@ -101,6 +101,7 @@ nb::object make_result(const runtime::DispatchResult& result, nb::handle done) {
             {"host_counts"_name, routes.has_spare_rows ? nb::none() : nb::cast(result.host_counts)},
             {"overflowed"_name, object_of(result.overflowed)},
             {"_overflowed_here"_name, object_of(result.overflowed_here)},
+            {"_padded_counts"_name, object_of(result.padded_counts)},
             {"_source_ends"_name, object_of(result.source_ends)}});
   return make_result(result.received, handle, done);
 }

@@ -157,6 +157,7 @@ class Engine:
     def list_experts(
         self, routing_map: Tensor, probs: Tensor | None, launch: _Launch = None
     ) -> tuple[Tensor, Tensor | None]: ...
+    def spread_weights(self, weights: Tensor, routes: Routes, launch: _Launch = None) -> Tensor: ...
     def dispatch(
         self,
         x: Any,
@@ -173,6 +174,7 @@ class Engine:
         tokens_per_expert: Tensor | None = None,
         total_counts: Tensor | None = None,
         counts: bool = True,
+        padded_counts: bool = False,
         source_ends: bool = False,
         backward: bool = False,
         clear_spare_rows: bool = False,

@@ -50,6 +50,7 @@ class Handle(Routes):
     host_counts: list[int] | None
     overflowed: Tensor | None = None
     _overflowed_here: Tensor | None = None  # int32: whether this rank dropped a row.
+    _padded_counts: Tensor | None = None  # int64: `counts`, rounded up to the alignment.
     _source_ends: Tensor | None = None  # [s][d]: the tokens that d receives from ranks 0 to s.
 
 

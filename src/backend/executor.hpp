@@ -19,12 +19,14 @@
 #include "protocol/throughput/layout.hpp"
 #include "protocol/throughput/list_experts.hpp"
 #include "protocol/throughput/plan/plan.hpp"
+#include "protocol/throughput/spread_weights.hpp"
 #include "shuttle/communicator.hpp"
 
 namespace shuttle::backend {
 
 /// The arguments of one call. `protocol/stages.hpp` lists the stages that each runs.
 using Task = std::variant<protocol::throughput::LayoutArgs, protocol::throughput::ListExpertsArgs,
+                          protocol::throughput::SpreadWeightsArgs,
                           protocol::throughput::BalanceArgs, protocol::throughput::PlanArgs,
                           protocol::throughput::DispatchArgs, protocol::throughput::CombineArgs,
                           protocol::RefuseArgs, protocol::ConnectCheckArgs, protocol::MaskArgs,

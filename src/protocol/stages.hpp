@@ -20,6 +20,7 @@
 #include "protocol/throughput/layout.hpp"
 #include "protocol/throughput/list_experts.hpp"
 #include "protocol/throughput/plan/plan.hpp"
+#include "protocol/throughput/spread_weights.hpp"
 
 namespace shuttle::protocol::stage {
 
@@ -59,6 +60,9 @@ struct Layout : Stage<throughput::LayoutArgs, throughput::LayoutScratch> {
 };
 struct ListExperts : Stage<throughput::ListExpertsArgs> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_list_experts(all...); }
+};
+struct SpreadWeights : Stage<throughput::SpreadWeightsArgs> {
+  SHUTTLE_HD static void run(auto&&... all) { throughput::run_spread_weights(all...); }
 };
 struct Balance : Stage<throughput::BalanceArgs, throughput::BalanceScratch> {
   SHUTTLE_HD static void run(auto&&... all) { throughput::run_balance(all...); }
@@ -158,6 +162,11 @@ void for_each(const GroupContext& /*context*/, const throughput::LayoutArgs& arg
 
 void for_each(const GroupContext& /*context*/, const throughput::ListExpertsArgs& args, auto run) {
   run(ListExperts{}, args, Work{args.tokens, 32});
+}
+
+void for_each(const GroupContext& /*context*/, const throughput::SpreadWeightsArgs& args,
+              auto run) {
+  run(SpreadWeights{}, args, Work{args.tokens, 32});
 }
 
 void for_each(const GroupContext& /*context*/, const throughput::BalanceArgs& args, auto run) {

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "runtime/calls/balance_args.hpp"
+#include "runtime/calls/local_args.hpp"
 #include "runtime/calls/low_latency_args.hpp"
 #include "runtime/communicator_impl.hpp"
 #include "runtime/setup/settings.hpp"
@@ -119,6 +120,13 @@ void Communicator::list_experts(const RoutingMap& map, const ExpertLists& lists,
                                 const Launch& launch) {
   own().local_call("dispatch",
                    [&] { impl_->start(runtime::list_experts_task(map, lists), launch); });
+}
+
+void Communicator::spread_weights(const Handle& handle, const float* weights, float* probs,
+                                  const Launch& launch) {
+  own().local_call("combine", [&] {
+    impl_->start(runtime::spread_weights_task(impl_->context(), handle, weights, probs), launch);
+  });
 }
 
 std::size_t Communicator::handle_bytes(const Routing& routing) const {

@@ -34,12 +34,11 @@ _HANDLE_MEMBERS = 11
 _CHANNELS_PER_SCALE = group_of("fp8")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class HybridPlan:
     """The first member of a handle."""
 
     routes: Handle
-    slots: Slots
     counts: Tensor
 
 
@@ -105,7 +104,7 @@ def take_routing(
         routing_map = call.take("routing_map", routing_map, (tokens, experts or ANY), (torch.bool,))
         experts = checked_number("the width of routing_map", routing_map.shape[1], 1, MAX_EXPERTS)
         ids, weights = engine.list_experts(routing_map, probs, call)
-        return Slots(ids, experts, may_repeat=False), weights
+        return Slots(ids, experts), weights
     if ids is None:
         raise BadArgumentError(
             "there is no routing; pass routing_map, or topk_idx and num_of_experts, or a handle"
@@ -114,8 +113,7 @@ def take_routing(
         raise BadArgumentError(
             "there is no routing by topk_idx alone; pass num_of_experts too, over all ranks"
         )
-    # A copy, since the handle keeps them and the caller may write to its own.
-    return Slots(_take_ids(call, ids, tokens).clone(), experts, may_repeat=True), None
+    return Slots(_take_ids(call, ids, tokens), experts), None
 
 
 def expect_local_experts(given: int | None, experts: int, ranks: int) -> None:
@@ -137,7 +135,7 @@ def take_weights(
     routed_by_ids: bool,
 ) -> Tensor | None:
     """[tokens, slots], from `probs` or else from the `weights` of `ids`."""
-    tokens = len(slots.ids)
+    tokens = slots.ids.shape[0]
     if probs is not None:
         return slots.gather(call.take("probs", probs, (tokens, slots.experts), WEIGHT_TYPES))
     if weights is None:
@@ -148,7 +146,7 @@ def take_weights(
         return call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
     ids = _take_ids(call, ids, tokens)
     weights = call.take("topk_weights", weights, tuple(ids.shape), WEIGHT_TYPES)
-    return slots.gather(Slots(ids, slots.experts, True).scatter(weights.detach(), add=True))
+    return slots.gather(Slots(ids, slots.experts).scatter(weights.detach(), add=True))
 
 
 def dispatch(
@@ -184,21 +182,27 @@ def dispatch(
         expert_major=True,
         alignment=alignment,
         max_rows=rows,
+        counts=False,
+        padded_counts=rows is not None,
         overflow="drop" if non_blocking else "error",
         overflowed_here=True,
     )
     routes = got.handle
-    if non_blocking:
-        counts = routes.counts.long()
-        counts = counts if alignment == 1 else round_up(counts, alignment)
-    else:
-        if (listed := routes.host_counts) is None:
-            engine.wait_for_calls()  # It raises a failure, whose counts would be zeros.
-            listed = routes.counts.tolist()
-        padded = [round_up(count, alignment) for count in listed]
-        counts = torch.tensor(padded, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+    counts = routes._padded_counts
+    if counts is None or not non_blocking:
+        counts = torch.tensor(
+            _padded_on_host(engine, routes), dtype=torch.int64, device="cpu", pin_memory=on_gpu
+        )
     assert routes._overflowed_here is not None
-    return got, make_handle(HybridPlan(routes, slots, counts), routes._overflowed_here)
+    return got, make_handle(HybridPlan(routes, counts), routes._overflowed_here)
+
+
+def _padded_on_host(engine: Engine, routes: Handle) -> list[int]:
+    if routes.host_counts is not None:
+        return [round_up(count, routes._alignment) for count in routes.host_counts]
+    engine.wait_for_calls()  # It raises a failure, whose counts would be zeros.
+    assert routes._padded_counts is not None
+    return routes._padded_counts.tolist()
 
 
 def combine(
@@ -208,7 +212,9 @@ def combine(
     if probs is not None:
         probs = call.take("probs", probs, (plan.routes.rows,), WEIGHT_TYPES)
     sums = engine.combine(hidden, plan.routes, probs, None, call)
-    return sums.x, None if sums.weights is None else plan.slots.scatter(sums.weights)
+    if sums.weights is None:
+        return sums.x, None
+    return sums.x, engine.spread_weights(sums.weights, plan.routes, call)
 
 
 def _take_ids(call: OpenCall, ids: Tensor, tokens: int) -> Tensor:

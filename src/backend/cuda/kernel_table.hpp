@@ -44,6 +44,7 @@ constexpr Row<Stage> low_latency_row(int piece_bytes) {
 inline constexpr std::tuple kKernelTable{
     Row<stage::Layout>{.threads = 512, .pdl = Pdl::kAtEntry},  // One for each token.
     Row<stage::ListExperts>{.threads = 1024, .pdl = Pdl::kAtEntry},
+    Row<stage::SpreadWeights>{.threads = 1024, .pdl = Pdl::kAtEntry},
     Row<stage::Balance>{.threads = 512, .pdl = Pdl::kAtEntry},
     Row<stage::Assign>{.threads = 1024, .pdl = Pdl::kAtEntry},
     // More threads would leave too few registers for a header.

@@ -167,7 +167,9 @@ struct TokenRows {
   /// Whether this slot is the first to name its row, and the row is one of `rows_held`.
   [[nodiscard]] SHUTTLE_HD bool introduces(int token, int slot, std::int64_t rows_held) const {
     const std::int32_t* slots = of(token);
-    bool first = slots[slot] >= 0 && slots[slot] < rows_held;
+    // A warp takes as long as its last slot with a row, and most of a routing map's are empty.
+    if (slots[slot] < 0 || slots[slot] >= rows_held) return false;
+    bool first = true;
     for (int earlier = 0; earlier < slot; ++earlier) first &= slots[earlier] != slots[slot];
     return first;
   }

@@ -62,8 +62,9 @@ inline constexpr OutputSpec kPerNode{"tokens_per_node", DType::kInt32, {kNodes}}
 inline constexpr OutputSpec kPerExpert{"tokens_per_expert", DType::kInt32, {kExperts}};
 inline constexpr OutputSpec kInRank{"token_in_rank", DType::kBool, {kTokens, kRanks}};
 
-// A routing map's ids. Its weights are kTokenWeights.
+// A routing map's ids, whose weights are kTokenWeights, and the way back.
 inline constexpr OutputSpec kListedIds{"listed_ids", DType::kInt64, {kTokens, kTopK}};
+inline constexpr OutputSpec kProbs{"probs", DType::kFloat32, {kTokens, kExperts}};
 
 // Both dispatches. No tensor that a caller may edit shares the storage of the routes.
 inline constexpr OutputSpec kRoutes{"routes", DType::kInt32, {kRouteWords}};
@@ -80,6 +81,7 @@ inline constexpr OutputSpec kSlotWeights{"slot_weights", DType::kFloat32, {kRows
 inline constexpr OutputSpec kTokenRows{"token_rows", DType::kInt32, {kRows, kTopK}};
 inline constexpr OutputSpec kRowWeights{"row_weights", DType::kFloat32, {kRows}};
 inline constexpr OutputSpec kSourceTokens{"source_tokens", DType::kInt32, {kRows}};
+inline constexpr OutputSpec kPaddedCounts{"padded_counts", DType::kInt64, {kLocal}};
 inline constexpr OutputSpec kSourceEnds{"source_ends", DType::kInt32, {kRanks, kRanks}};
 inline constexpr OutputSpec kOverflowed{"overflowed", DType::kBool, {}};
 inline constexpr OutputSpec kOverflowedHere{"overflowed_here", DType::kInt32, {kOne}};

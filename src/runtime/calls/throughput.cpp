@@ -187,6 +187,18 @@ ListedExperts list_experts(const TensorCall& call, Object map, Object probs) {
   return result;
 }
 
+TensorRef spread_weights(const TensorCall& call, Object weights, const TensorHandle& handle) {
+  Framework& framework = call.framework;
+  const Handle opened = open_handle(framework, handle);
+  const TensorRef slots = take_weights(framework, weights, {handle.tokens, handle.topk});
+  const TensorRef probs =
+      allocate(framework, outputs::kProbs, {.tokens = handle.tokens, .experts = handle.experts});
+  call.unlocked([&] {
+    call.communicator.spread_weights(opened, slots.as<float>(), probs.as<float>(), call.launch);
+  });
+  return probs;
+}
+
 DispatchResult dispatch(const TensorCall& call, const Payload& payload,
                         const RoutingRequest& request, RowGuess* guess) {
   Communicator& communicator = call.communicator;
@@ -212,12 +224,15 @@ DispatchResult dispatch(const TensorCall& call, const Payload& payload,
 
   // From here on the host works while the plan runs.
   if (request.counts) result.counts = allocate(framework, outputs::kCounts, sizes);
+  if (request.padded_counts)
+    result.padded_counts = allocate(framework, outputs::kPaddedCounts, sizes);
   if (request.source_ends) result.source_ends = allocate(framework, outputs::kSourceEnds, sizes);
   const auto allocate_and_launch = [&](bool tentative) {
     result.received = allocate_rows(framework, checked, handle, /*is_new=*/true);
     handle.token_rows = result.received.token_rows.as<std::int32_t>();
     DispatchOutput output = output_of(result.received, checked);
     output.counts = result.counts.as<std::int32_t>();
+    output.padded_counts = result.padded_counts.as<std::int64_t>();
     output.source_ends = result.source_ends.as<std::int32_t>();
     output.total_counts = total_counts.as<std::int32_t>();
     output.tentative = tentative;

@@ -43,6 +43,8 @@ struct TensorHandle {
   int padding = 0;              // At least the rows of padding that follow the last token's.
 };
 
+TensorRef spread_weights(const TensorCall& call, Object weights, const TensorHandle& handle);
+
 struct Payload {
   Object x = nullptr;
   Object scales = nullptr;
@@ -72,6 +74,7 @@ struct RoutingRequest {
   Object total_counts = nullptr;
   // Which copies of the plan's tables to make.
   bool counts = true;
+  bool padded_counts = false;
   bool source_ends = false;
   Overflow overflow = Overflow::kError;
   bool overflowed_here = false;  // Whether to give that flag.
@@ -92,6 +95,7 @@ struct DispatchResult {
   ReceivedRows received;
   TensorHandle handle;
   TensorRef counts;
+  TensorRef padded_counts;
   TensorRef source_ends;
   TensorRef overflowed;  // Only if rows may be dropped.
   TensorRef overflowed_here;

@@ -22,26 +22,6 @@ static_assert(kRowsLimit.max < protocol::throughput::kTooManyRows);
 constexpr std::int64_t kMaxPieces = std::int64_t{1} << 30U;  // Their numbers are 32-bit.
 constexpr std::int64_t kMaxMaskEntries = std::int64_t{kMaxTokens} * protocol::kMaxRanksPerNode;
 
-protocol::throughput::Routes routes_of(const Context& context, const Handle& handle) {
-  const bool expert_major = handle.order == Order::kExpertMajor;
-  expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
-  expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
-  kRowsLimit.check(handle.rows);
-  expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
-               protocol::kMaxExperts);
-  if (expert_major) {
-    expect_range("the handle's top-k", handle.topk, 1, kMaxTopK);
-    expect_range("the handle's alignment", handle.alignment, 1, kMaxAlignment);
-    expect_array("the handle's token_rows", handle.token_rows, handle.rows, 4);
-  }
-  return protocol::throughput::Routes::at(handle.memory, {static_cast<int>(handle.tokens),
-                                                          handle.topk,
-                                                          {handle.experts, context.ranks},
-                                                          expert_major,
-                                                          handle.alignment,
-                                                          context.nodes()});
-}
-
 /// What dispatch and combine share, but for the ring. `widest` is the longest row of any array.
 protocol::throughput::CommonArgs common_args(const Context& context, const Handle& handle,
                                              std::int64_t hidden, Type type, std::int64_t widest) {
@@ -183,9 +163,12 @@ void add_records(protocol::throughput::DispatchArgs& args, const Handle& handle,
     args.weights_out = reinterpret_cast<std::uint32_t*>(output.weights);
   }
   args.sources_out = output.source_tokens;
-  expect((output.counts == nullptr && output.total_counts == nullptr) || handle.experts > 0,
+  const bool counts =
+      output.counts != nullptr || output.padded_counts != nullptr || output.total_counts != nullptr;
+  expect(!counts || handle.experts > 0,
          "the handle has no number of experts; pass it as plan returned it");
   args.counts_out = output.counts;
+  args.padded_counts_out = output.padded_counts;
   args.source_ends_out = output.source_ends;
   args.total_counts = output.total_counts;
   args.tentative = output.tentative;
@@ -264,40 +247,24 @@ void shape_rings(const Context& context, protocol::throughput::DispatchArgs& arg
 
 }  // namespace
 
-protocol::throughput::LayoutArgs layout_task(const Context& context, const ExpertIds& ids,
-                                             std::int64_t tokens, int experts,
-                                             const LayoutOutput& output) {
-  const protocol::throughput::RouteShape shape =
-      route_shape(context, {.tokens = tokens, .experts = experts, .ids = ids});
-  expect_array("tokens_per_rank", output.tokens_per_rank, context.ranks, 4);
-  expect_array("tokens_per_expert", output.tokens_per_expert, experts, 4);
-  expect_array("token_in_rank", output.token_in_rank, tokens, 1);
-  expect_array("tokens_per_node", output.tokens_per_node, output.tokens_per_node == nullptr ? 0 : 1,
-               4);
-  return {{id_array(ids), shape.tokens, shape.topk, shape.placement},
-          output.tokens_per_rank,
-          output.tokens_per_expert,
-          output.token_in_rank,
-          output.tokens_per_node};
-}
-
-protocol::throughput::ListExpertsArgs list_experts_task(const RoutingMap& map,
-                                                        const ExpertLists& lists) {
-  kTokensLimit.check(map.tokens);
-  kExpertsLimit.check(map.experts);
-  kTopKLimit.check(lists.topk);
-  expect_array("the routing map", map.chosen, map.tokens, 1);
-  expect_array("the output for ids", lists.ids, map.tokens, 8);
-  const std::int64_t weighted = map.probs == nullptr ? 0 : map.tokens;
-  expect_array("the array of probs", map.probs, weighted, 4);
-  expect_array("the output for weights", lists.weights, weighted, 4);
-  return {static_cast<int>(map.tokens),
-          map.experts,
-          lists.topk,
-          map.chosen,
-          map.probs,
-          lists.ids,
-          lists.weights};
+protocol::throughput::Routes routes_of(const Context& context, const Handle& handle) {
+  const bool expert_major = handle.order == Order::kExpertMajor;
+  expect_array("the handle's memory", handle.memory, 1, kRowAlignment);
+  expect_range("the handle's number of tokens", handle.tokens, 0, kMaxTokens);
+  kRowsLimit.check(handle.rows);
+  expect_range("the handle's number of experts", handle.experts, expert_major ? 1 : 0,
+               protocol::kMaxExperts);
+  if (expert_major) {
+    expect_range("the handle's top-k", handle.topk, 1, kMaxTopK);
+    expect_range("the handle's alignment", handle.alignment, 1, kMaxAlignment);
+    expect_array("the handle's token_rows", handle.token_rows, handle.rows, 4);
+  }
+  return protocol::throughput::Routes::at(handle.memory, {static_cast<int>(handle.tokens),
+                                                          handle.topk,
+                                                          {handle.experts, context.ranks},
+                                                          expert_major,
+                                                          handle.alignment,
+                                                          context.nodes()});
 }
 
 protocol::throughput::RouteShape route_shape(const Context& context, const Routing& routing) {

@@ -8,12 +8,8 @@
 
 namespace shuttle::runtime {
 
-protocol::throughput::LayoutArgs layout_task(const protocol::GroupContext& context,
-                                             const ExpertIds& ids, std::int64_t tokens, int experts,
-                                             const LayoutOutput& output);
+protocol::throughput::Routes routes_of(const protocol::GroupContext& context, const Handle& handle);
 
-protocol::throughput::ListExpertsArgs list_experts_task(const RoutingMap& map,
-                                                        const ExpertLists& lists);
 protocol::throughput::RouteShape route_shape(const protocol::GroupContext& context,
                                              const Routing& routing);
 

@@ -160,6 +160,9 @@ def test_ids_with_either_kind_of_weights(rank, dtype):
             got = buffer.dispatch_with_permute(**by_ids | options | {"topk_idx": callers})
             callers.fill_(1)  # The handle has its own.
             batch.round_trip(buffer, got)
+            for given in ({"probs": batch.probs}, {"topk_idx": ids, "topk_weights": weights}):
+                again = buffer.dispatch_with_permute(hidden=batch.x, handle=got[4], **given)
+                batch.check_dispatch(again)
         batch.check_dispatch(buffer.dispatch_with_permute(**by_ids, topk_idx=ids), weighted=False)
 
 

@@ -48,6 +48,7 @@ THROUGHPUT = {
     "layout": ("", ""),
     "list_experts": ("", ""),
     "plan": ("signals source planned", "signals"),
+    "spread_weights": ("", ""),
 }
 LOW_LATENCY = {
     "combine_receive": ("", "sent sent_signal skipped_signal flag"),

@@ -118,6 +118,7 @@ struct DispatchArgs : CommonArgs {
   std::uint32_t* weights_out;
   std::int32_t* sources_out;
   std::int32_t* counts_out;
+  std::int64_t* padded_counts_out;
   std::int32_t* source_ends_out;
   std::int32_t* total_counts;
 

@@ -115,12 +115,14 @@ SHUTTLE_HD void unpack_window(const Grid& grid, const Call<V>& call, const Dispa
 template <ThreadSet C>
 SHUTTLE_HD void copy_counts(const C& threads, int rank, const DispatchArgs& args, bool healthy) {
   const Placement& placement = args.routes.placement;
-  const auto copy = [&](const std::int32_t* from, std::int32_t* to, int count) {
+  const auto copy = [&](const std::int32_t* from, auto* to, int count, int multiple) {
     for (const int i : strided(backwards(threads), to == nullptr ? 0 : count))
-      to[i] = healthy ? from[i] : 0;
+      to[i] = healthy ? round_up(from[i], multiple) : 0;
   };
-  copy(args.routes.counts, args.counts_out, placement.count(rank));
-  copy(args.routes.source_ends, args.source_ends_out, placement.ranks * placement.ranks);
+  const int alignment = args.routes.expert_major ? args.routes.alignment : 1;
+  copy(args.routes.counts, args.counts_out, placement.count(rank), 1);
+  copy(args.routes.counts, args.padded_counts_out, placement.count(rank), alignment);
+  copy(args.routes.source_ends, args.source_ends_out, placement.ranks * placement.ranks, 1);
 }
 
 template <Block B, Variant V>

@@ -5,6 +5,7 @@ namespace shuttle::cuda_backend {
 
 SHUTTLE_KERNEL(shuttle_layout, stage::Layout, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_list_experts, stage::ListExperts, AcrossNodes)
+SHUTTLE_KERNEL(shuttle_spread_weights, stage::SpreadWeights, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_balance, stage::Balance, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_assign, stage::Assign, AcrossNodes)
 SHUTTLE_KERNEL(shuttle_plan, stage::Plan, AcrossNodes)
