@@ -83,6 +83,7 @@ class Plan:
         rows = self.routes._token_rows
         assert rows is not None
         rows = rows[:most]
+        rows = torch.where(rows < -1, -2 - rows, rows)  # As a slot that repeats an expert holds it.
         arrived = torch.arange(len(rows), device=rows.device) < self._source_ends()[-1]
         return torch.where(arrived[:, None], rows, -1)
 

@@ -27,6 +27,7 @@ inline constexpr int kNoExpert = -1;
 /// Maps an expert id or a row number to a value below -1 and back, and leaves -1 as it is. A
 /// flipped value marks a top-k slot that repeats the expert of another slot of the same token.
 SHUTTLE_HD constexpr int flipped(int target) { return -2 - target; }
+SHUTTLE_HD constexpr int unflipped(int target) { return target < -1 ? flipped(target) : target; }
 
 /// An array of int32 or int64 ids.
 template <typename Void>

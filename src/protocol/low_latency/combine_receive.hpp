@@ -144,7 +144,7 @@ class WeightedReducer {
     const int entry = token * args_.routes.topk + k;
     const float weight = args_.weights[entry];
     const std::int16_t sent = args_.routes.ids[entry];
-    const int dispatched = sent < kNoExpert ? flipped(sent) : sent;
+    const int dispatched = unflipped(sent);
     const std::int64_t id = args_.ids.data == nullptr ? dispatched : args_.ids[entry];
     const int slot = sent >= 0 && id == sent ? k : args_.routes.slot_of(token, id);
     if (slot < 0) return kAbsent;

@@ -156,7 +156,7 @@ struct Routes : RouteShape {
 };
 
 /// Expert-major, on the receiver: the row of each received token and slot, or -1 where the slot's
-/// expert is elsewhere. Slots that repeat an expert share a row.
+/// expert is elsewhere. A slot that repeats an earlier one's expert has that row `flipped`.
 struct TokenRows {
   std::int32_t* rows;
   FastDivisor topk;
@@ -164,14 +164,12 @@ struct TokenRows {
   [[nodiscard]] SHUTTLE_HD std::int32_t* of(int token) const {
     return rows + static_cast<std::int64_t>(token) * topk;
   }
+  /// `entry` counts through the slots of all tokens.
+  [[nodiscard]] SHUTTLE_HD int row(std::int64_t entry) const { return unflipped(rows[entry]); }
   /// Whether this slot is the first to name its row, and the row is one of `rows_held`.
   [[nodiscard]] SHUTTLE_HD bool introduces(int token, int slot, std::int64_t rows_held) const {
-    const std::int32_t* slots = of(token);
-    // A warp takes as long as its last slot with a row, and most of a routing map's are empty.
-    if (slots[slot] < 0 || slots[slot] >= rows_held) return false;
-    bool first = true;
-    for (int earlier = 0; earlier < slot; ++earlier) first &= slots[earlier] != slots[slot];
-    return first;
+    const int target = of(token)[slot];
+    return target >= 0 && target < rows_held;
   }
 };
 

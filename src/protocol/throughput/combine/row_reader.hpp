@@ -44,7 +44,8 @@ class RowReader : public Role<W, M, V, CombineArgs, Scratch> {
           return !by_expert || gives_row(first_token + entry / topk, entry % topk);
         },
         [&](int i, int entry) {
-          const int row = by_expert ? args_.token_rows.of(first_token)[entry] : first_token + entry;
+          const int row =
+              by_expert ? unflipped(args_.token_rows.of(first_token)[entry]) : first_token + entry;
           listed().rows[i] = row;
           listed().factors[i] = args_.factors == nullptr ? 1 : args_.factors[row];
           listed().tokens[i] = static_cast<std::uint8_t>(entry / topk);
@@ -61,7 +62,7 @@ class RowReader : public Role<W, M, V, CombineArgs, Scratch> {
   /// What this rank adds to one of the weights, counted through all top-k slots of its tokens.
   [[nodiscard]] SHUTTLE_HD float own_weight(std::int64_t entry) const {
     if (!args_.routes.expert_major) return args_.weights[entry];
-    const int row = args_.token_rows.rows[entry];
+    const int row = args_.token_rows.row(entry);
     return row >= 0 && row < args_.header.rows_held ? args_.weights[row] : 0.0F;
   }
 };

@@ -201,7 +201,7 @@ struct DispatchArgs : CommonArgs {
   SHUTTLE_HD void unpack(int token, int k, const ReceivedSlot& slot) const {
     const std::int64_t entry = std::int64_t{token} * record.topk + k;
     if (routes.expert_major) {
-      token_rows.rows[entry] = max(slot.target, flipped(slot.target));
+      token_rows.rows[entry] = slot.target;
       if (slot.target < 0) return;  // So each row has one writer.
       if (weights_out != nullptr) weights_out[slot.target] = slot.weight;
       if (sources_out != nullptr) sources_out[slot.target] = slot.source_token;

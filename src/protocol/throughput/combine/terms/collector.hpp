@@ -37,12 +37,12 @@ struct TermScratch {
 template <Warp W, Mover M, Variant V>
 using TermRole = Role<W, M, V, CombineArgs, TermScratch<V>>;
 
-/// Whether no later top-k slot has the same expert or row as slot `k`. Slots that repeat an expert
-/// give one term, which stands where the last of them does.
+/// Whether no top-k slot after slot `k` holds `repeat`. Slots that repeat an expert give one term,
+/// which stands where the last of them does.
 template <typename T>
-SHUTTLE_HD bool is_last_of_its_kind(const T* slots, int k, int topk) {
+SHUTTLE_HD bool none_after(const T* slots, int k, int topk, int repeat) {
   bool last = true;
-  for (int later = k + 1; later < topk; ++later) last &= slots[later] != slots[k];
+  for (int later = k + 1; later < topk; ++later) last &= slots[later] != repeat;
   return last;
 }
 

@@ -67,8 +67,9 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
   [[nodiscard]] SHUTTLE_HD bool gives_term(int token, int k) const {
     const TokenRows& table = args_.token_rows;
     const std::int32_t* rows = table.of(token);
-    return rows[k] >= 0 && rows[k] < args_.header.rows_held &&
-           is_last_of_its_kind(rows, k, table.topk);
+    const int row = unflipped(rows[k]);
+    return row >= 0 && row < args_.header.rows_held &&
+           none_after(rows, k, table.topk, flipped(row));
   }
 
   /// The index in its ring of the first of a batch's `count` terms. The warps leave each other the
@@ -121,7 +122,8 @@ class TermPusher : SlotWriter<W, M, V, TermScratch<V>> {
     for (const int job : strided(warp_, count * topk)) {
       const int number = listed().rows[job / topk];
       const bool named =
-          args_.token_rows.of(first_token + listed().tokens[job / topk])[job % topk] == number;
+          unflipped(args_.token_rows.of(first_token + listed().tokens[job / topk])[job % topk]) ==
+          number;
       args_.meta(slot(job / topk)).weights[job % topk] = named ? args_.weights[number] : 0.0F;
     }
   }

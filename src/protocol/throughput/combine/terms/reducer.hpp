@@ -91,7 +91,7 @@ class TermReducer : public TermCollector<W, M, V> {
       return compact(
           warp_, routes.topk,
           [&](int k) {
-            return ids[k] >= low && ids[k] < high && is_last_of_its_kind(ids, k, routes.topk);
+            return ids[k] >= low && ids[k] < high && none_after(ids, k, routes.topk, ids[k]);
           },
           [&](int i, int k) { note(i, routes.placement.owner(ids[k]), k); });
     }
