@@ -81,7 +81,8 @@ class _Loan:
             return self.stacks
         problem = (
             "a backward pass needs borrowed weights, and has not come through the layer's output,"
-            " which fetches them; add its loss to one that depends on that output"
+            " which fetches them; add its loss to one that depends on that output, or, if a"
+            " reentrant checkpoint's function has captured a weight, pass that as an argument"
         )
         raise self.comm._engine.refusal(FETCH_WEIGHTS, problem)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -180,7 +181,7 @@ class ExpertParallel(nn.Module):
         )
         of_shared = None if shared is None else self._run_shared(shared, x, got)
         if balance is not None:
-            self._check_slots(balance.first_slot + self._replicas, int(tokens.shape[1]), dtype)
+            self._check_slots(balance.first_slot + self._replicas, tokens.shape[1], dtype)
         if slots_on_host is not None and slots_on_host.max() < 0:
             balance = None  # No rank borrows, and all know it.
         rows = self._run_experts(got, balance)
@@ -309,7 +310,7 @@ class ExpertParallel(nn.Module):
 
     def _check_slots(self, places: int, hidden: int, dtype: torch.dtype) -> None:
         """It runs no operator, since the compiler cannot resume a graph in order to raise."""
-        if problem := self._problem_with_slots(places, hidden, dtype):
+        if problem := self._problem_with_slots(index(places), index(hidden), dtype):
             raise self._comm._engine.refusal(COMBINE, problem)
 
     @constant_when_compiled

@@ -1,12 +1,15 @@
 """Has a module's code find other tensors under its parameters' names, during a backward pass.
 
-They become ordinary attributes, which Python finds first. The module's own stay registered, so
-`parameters()`, `zero_grad()` and `state_dict()` never see the others, even if the pass fails.
+They become ordinary attributes, which Python finds first, and the module's `parameters()` and
+`buffers()` give them too. Its own tensors stay registered, so the whole model's `parameters()`,
+`zero_grad()` and `state_dict()` never see the others, even if the pass fails.
 """
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,10 +34,16 @@ def unshadow(module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _as_attributes(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
-    places = []
+    places: list[tuple[dict[str, Any], str, Any]] = []
+    by_own = {}
     for key, other in tensors.items():
         path, _, name = key.rpartition(".")
-        places.append((vars(module.get_submodule(path)), name, other))
+        owner = module.get_submodule(path)
+        places.append((vars(owner), name, other))
+        by_own[getattr(owner, name)] = other
+    for inner in module.modules():
+        for name in ("named_parameters", "named_buffers"):
+            places.append((vars(inner), name, partial(_replaced, getattr(inner, name), by_own)))
     for attributes, name, other in places:
         attributes[name] = other
     try:
@@ -42,3 +51,12 @@ def _as_attributes(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[No
     finally:
         for attributes, name, _ in places:
             del attributes[name]
+
+
+def _replaced(
+    listing: Callable[..., Iterator[tuple[str, Tensor]]],
+    by_own: dict[Tensor, Tensor],
+    *arguments: Any,
+    **options: Any,
+) -> Iterator[tuple[str, Tensor]]:
+    return ((name, by_own.get(own, own)) for name, own in listing(*arguments, **options))

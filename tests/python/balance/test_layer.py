@@ -122,6 +122,25 @@ def test_it_works_with_checkpoints_around_the_layer_and_in_the_experts(rank, out
     assert all(len(counts) == 4 for counts in module.seen)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(4)
+def test_a_checkpoint_in_the_experts_finds_the_borrowed_weights_in_parameters(rank, reentrant):
+    class Listing(Experts):
+        def forward(self, x, counts):
+            return checkpoint(self.inner, x, counts, use_reentrant=reentrant)
+
+        def inner(self, x, counts):
+            listed = [*self.parameters(), *self.buffers()]
+            named = self.up, self.down, self.gain, self.scale
+            assert all(a is b for a, b in zip(listed, named, strict=True))
+            return super().forward(x, counts)
+
+    with rank.communicator() as comm:
+        mine = list(comm.local_experts(EXPERTS))
+        layer = ExpertParallel(comm, Listing(rank.device, mine), EXPERTS, replicas=2)
+        check(rank, layer, layer, mine)
+
+
 @on_ranks(4)
 def test_a_wrapper_around_the_experts_and_a_tied_weight_get_the_borrowed_ones(rank):
     class Tied(Experts):

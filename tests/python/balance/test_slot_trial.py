@@ -45,6 +45,16 @@ class Caching(Loop):
         return vars(self).setdefault("copy", self.w.detach().clone())
 
 
+class Normalising(Loop):
+    def weights(self):
+        return self.w / self.w.abs().mean()
+
+
+class DroppingExperts(Loop):
+    def weights(self):
+        return self.w * dropout(self.w.new_ones(len(self.w), 1, 1), 0.3)
+
+
 def two(_):
     return 2
 
@@ -57,19 +67,21 @@ def test_a_module_that_skips_or_misreads_the_slots_is_refused_in_its_first_batch
         Loop(device, two, start=torch.empty_like),
         Loop(device, two, start=torch.clone, scale=0),
         Loop(device, two, scale=0),
-        Loop(device, two, after=functools.partial(dropout, p=0.1)),
+        Loop(device, two, after=functools.partial(dropout, p=0.4)),
         Loop(device, lambda _: 3),
         Caching(device),
+        Normalising(device),
     ]
     x, ids, weights = inputs(rank)
     with rank.communicator() as comm:
         for module in wrong:
             layer = ExpertParallel(comm, module, EXPERTS, replicas=2, min_rows=10**6)
-            for _ in range(2):
-                with raises("invalid_argument", rank.index, DIFFERS):
-                    layer(x, ids, weights)
-        layer.experts = Loop(device, after=lambda part: part.view(7, -1))
-        with raises("invalid_argument", rank.index, "4 experts in all", "RuntimeError"):
+            with raises("invalid_argument", rank.index, DIFFERS):
+                layer(x, ids, weights)
+        with raises("invalid_argument", rank.index, DIFFERS):  # And again, if it is kept.
+            layer(x, ids, weights)
+        layer.experts = Loop(device, lambda w: len(w.view(2, HIDDEN, HIDDEN)))
+        with raises("invalid_argument", rank.index, "RuntimeError", "as 4 experts"):
             layer(x, ids, weights)
         layer.experts = Loop(device)
         wanted = ExpertParallel(comm, layer.experts, EXPERTS)(x, ids, weights)
@@ -88,12 +100,26 @@ def test_a_module_that_is_random_or_has_an_unused_count_is_accepted(rank):
 
     x, ids, weights = inputs(rank)
     with rank.communicator() as comm:
-        for after in (dropout, drop_rows, drop_by_own_generator):
-            module = Loop(rank.device, after=after)
+        steps = dropout, drop_rows, drop_by_own_generator
+        loops = [Loop(rank.device, after=after) for after in steps]
+        for module in loops + [DroppingExperts(rank.device) for _ in range(4)]:
             module.num_experts = 2
             layer = ExpertParallel(comm, module, EXPERTS, replicas=2)
             layer(x, ids, weights).sum().backward()
             assert module.w.grad.isfinite().all()
+
+
+@on_ranks(4)
+def test_the_trial_has_the_callers_modes_and_leaves_other_errors_to_the_batch(rank):
+    x, ids, weights = inputs(rank)
+    with rank.communicator() as comm, torch.inference_mode():
+        workspace = torch.empty(512, HIDDEN, device=rank.device)
+        module = Loop(rank.device, two, start=lambda rows: workspace[: len(rows)].zero_())
+        with raises("invalid_argument", rank.index, DIFFERS):
+            ExpertParallel(comm, module, EXPERTS, replicas=2)(x, ids, weights)
+        module.experts = lambda _: 1 // 0
+        with pytest.raises(ZeroDivisionError):
+            ExpertParallel(comm, module, EXPERTS, replicas=2)(x, ids, weights)
 
 
 @on_ranks(4)
@@ -168,5 +194,5 @@ def test_a_layer_that_only_runs_compiled_is_tried_too(rank):
             module.compile(backend="eager")
             layer = ExpertParallel(comm, module, EXPERTS, replicas=2, max_rows=256)
             with raises("invalid_argument", rank.index, text):
-                torch.compile(layer, backend="eager")(*inputs(rank))
+                torch.compile(layer, backend="eager", dynamic=True)(*inputs(rank))
     torch.compiler.reset()
