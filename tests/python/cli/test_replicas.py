@@ -17,6 +17,7 @@ from shuttle_ep.cli.common.errors import WrongResultError
 from shuttle_ep.cli.common.ranks import LocalRanks
 from shuttle_ep.cli.common.workload import ExpertLoad, Workload
 from shuttle_ep.cli.main import main
+from tests.python.harness.balance import TRIAL_CALLS
 from tests.python.harness.pool import on_ranks
 from tests.python.harness.rank import environment
 
@@ -41,15 +42,15 @@ def test_the_flag_reaches_the_layer():
 
 @on_ranks(2)
 def test_the_json_has_the_rows_and_bytes_of_the_layer(rank):
-    real, rows = ExpertParallel.forward, set()
+    real, rows = ExpertParallel.forward, []
 
     def forward(layer, *inputs):
-        with layer.experts.register_forward_pre_hook(lambda _, got: rows.add(len(got[0]))):
+        with layer.experts.register_forward_pre_hook(lambda _, got: rows.append(len(got[0]))):
             return real(layer, *inputs)
 
     with mock.patch.object(ExpertParallel, "forward", forward):
         printed = printed_by(rank, as_json=True)
-    assert rows == {2 * TOKENS}
+    assert set(rows[TRIAL_CALLS:]) == {2 * TOKENS}
     if rank.index != 0:
         return
     report = json.loads(printed)
