@@ -13,6 +13,7 @@ from shuttle_ep._native import DEFAULT_MIN_ROWS
 from shuttle_ep._torch import SUM_TYPES, constant_when_compiled
 from shuttle_ep._training.expert_matrix import ExpertMatrix
 from shuttle_ep._training.functions import is_recording
+from shuttle_ep._training.shadowing import shadowed
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -45,14 +46,21 @@ def call_on_copies(
 ) -> Any:
     """`tensors` are from `under_all_names`. A write to one would be lost, and so is refused."""
     given = {name: (tensor, tensor._version) for name, tensor in tensors.items()}
-    output = functional_call(module, tensors, arguments, tie_weights=False)
+    # Compiled code under a checkpoint must find the module as it will in the backward pass, since
+    # another graph would save its tensors in another order.
+    with shadowed(module, tensors):
+        output = functional_call(module, tensors, arguments, tie_weights=False)
     for name, (tensor, version) in given.items():
         if tensors[name] is not tensor or tensor._version != version:
-            raise BadArgumentError(
-                f"the experts wrote to their {name}, which with replicas is a copy; keep what"
-                " changes in a forward pass outside the module, or leave replicas out"
-            )
+            raise lost_write(name)
     return output
+
+
+def lost_write(name: str) -> BadArgumentError:
+    return BadArgumentError(
+        f"the experts wrote to their {name}, which with replicas is a copy; keep what changes in a"
+        " forward pass outside the module, or leave replicas out"
+    )
 
 
 def check_borrowable(module: nn.Module, local: int) -> None:

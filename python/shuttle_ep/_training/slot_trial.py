@@ -18,7 +18,12 @@ from shuttle_ep._fp8 import empty_scales, fp8_rows
 from shuttle_ep._numbers import round_up
 from shuttle_ep._torch import is_capturing, is_fake
 from shuttle_ep._training.expert_matrix import ExpertMatrix
-from shuttle_ep._training.expert_tensors import call_on_copies, named_tensors, under_all_names
+from shuttle_ep._training.expert_tensors import (
+    call_on_copies,
+    lost_write,
+    named_tensors,
+    under_all_names,
+)
 from shuttle_ep._training.functions import is_recording
 
 _ROWS = 128
@@ -26,6 +31,10 @@ _TOLERANCE = 0.01  # Of the result's norm. A GEMM may add in another order for a
 _REPEATS = 32
 _LASTING_SHARE = 0.4  # Noise leaves about 1 / _REPEATS, and skipped rows 1 less the dropout rate.
 _EXPONENTS_OF_ONE = 0x7F7F7F7F
+_REMEDY = (
+    "take their number from a tensor's shape in each call, and have each use nothing but its own"
+    " part of the registered parameters and buffers, and no attribute that was set on one"
+)
 
 
 @dataclass(frozen=True)
@@ -55,32 +64,41 @@ def try_slots(module: nn.Module, trial: Trial, device: torch.device) -> bool:
         except (BadArgumentError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if not runner.runs_without_slots():  # The batch itself will show any fault.
+            if not runner.runs_on_own_tensors():  # The batch itself will show any fault.
                 return True
             raise BadArgumentError(
                 f"the experts raised {error!r} when tried with their slots, as {trial.experts}"
-                " experts; take their number from a tensor's shape in each call"
+                f" experts; {_REMEDY}"
             ) from error
     if agrees:
         return True
     raise BadArgumentError(
-        "the experts give another result when an expert's weights and rows move to a slot; take"
-        " their number from a tensor's shape in each call, and have each use nothing but its own"
-        " part of the parameters and buffers"
+        "the experts give another result when an expert's weights and rows move to a slot;"
+        f" {_REMEDY}"
     )
 
 
 def _slot_agrees(runner: "_Runner") -> bool:
-    difference, size = runner.compare(0)
-    if not size.isfinite() or difference.norm() < _TOLERANCE * size:
+    in_slot, first = runner.results(0)
+    if not first.isfinite().all() or _is_close(in_slot, first):
         return True
-    # Differences that come from random numbers cancel in their mean, and those of a fault do not.
-    total, squares = difference, difference.square().sum()
+    total = in_slot - first
+    squares, repeatable, agreeing = total.square().sum(), True, 0
     for shift in range(1, _REPEATS):
-        difference, _ = runner.compare(shift)
+        in_slot, in_place = runner.results(shift)
+        difference = in_slot - in_place
         total, squares = total + difference, squares + difference.square().sum()
+        repeatable &= _is_close(in_place, first)
+        agreeing += _is_close(in_slot, first)
+    if repeatable and agreeing < _REPEATS / 2:  # Unwritten rows hold anything, and look like noise.
+        return False
+    # Differences that come from random numbers cancel in their mean, and those of a fault do not.
     lasting = (total / _REPEATS).square().sum()
     return bool(lasting.isfinite() and lasting <= _LASTING_SHARE * squares / _REPEATS)
+
+
+def _is_close(found: Tensor, wanted: Tensor) -> bool:
+    return bool((found - wanted).norm() < _TOLERANCE * wanted.norm())
 
 
 @contextlib.contextmanager
@@ -114,42 +132,59 @@ class _Runner:
         self._values = torch.randn(self._count, trial.hidden, generator=generator, device=device)
         self._x = torch.zeros(total, trial.hidden, dtype=trial.dtype, device=device)
 
-    def compare(self, shift: int) -> tuple[Tensor, Tensor]:
-        """The result in the last slot less that in the first place, and the latter's norm.
+    def results(self, shift: int) -> tuple[Tensor, Tensor]:
+        """The expert's output in the last slot, and in the first place.
 
-        Beside the slot are zeros, as in empty ones. Beside the first place are weights, which must
-        make no difference. Rows that the module leaves unwritten must not hold an earlier, right
-        result: so the rows are new in each trial, they move by `shift`, and the slot comes first.
+        Rows that the module leaves unwritten must not hold an earlier, right result: so the rows
+        are new in each trial, they move by `shift`, and the slot comes first.
         """
-        experts = self._trial.experts
         self._x[: self._count] = self._values.roll(shift, 0)
         with _keeping_random_state(self._device):
-            in_slot = self._run(experts, experts - 1, filled=slice(-1, None))
-        in_place = self._run(experts, 0)
-        return (in_slot - in_place).roll(-shift, 0), in_place.norm()
+            in_slot = self._run(in_slot=True)
+        in_place = self._run(in_slot=False)
+        return in_slot.roll(-shift, 0), in_place.roll(-shift, 0)
 
-    def runs_without_slots(self) -> bool:
+    def runs_on_own_tensors(self) -> bool:
         try:
-            self._run(len(next(iter(self._named.values()))), 0)
+            self._module(*self._arguments(len(next(iter(self._named.values()))), 0))
         except Exception:
             return False
         return True
 
-    def _run(self, experts: int, place: int, filled: slice = slice(None)) -> Tensor:
-        tensors = {}
-        for name, tensor in self._named.items():
-            row, trained = self._expert[name], is_recording(tensor)
-            with torch.inference_mode(False):  # Inference tensors count no writes.
-                stack = torch.zeros(experts, row.shape[1], dtype=row.dtype, device=row.device)
-                stack[filled] = row
-                tensors[name] = ExpertMatrix.as_stored(tensor).restore(
-                    stack.requires_grad_(trained)
-                )
+    def _run(self, in_slot: bool) -> Tensor:
+        place = self._trial.experts - 1 if in_slot else 0
+        tensors = {name: self._copy(name, place) for name in self._named}
+        arguments = self._arguments(self._trial.experts, place)
+        output: Tensor = call_on_copies(
+            self._module, under_all_names(self._module, tensors), arguments
+        )
+        # A write through `data`, or by a kernel of the module's own, changes no version.
+        for name, tensor in tensors.items():
+            if not torch.equal(_bytes(tensor[place]), _bytes(self._expert[name])):
+                raise lost_write(name)
+        return output[: self._count].detach().to(torch.float64, copy=True)
+
+    def _copy(self, name: str, place: int) -> Tensor:
+        """Beside the slot are zeros, as in empty ones.
+
+        Beside the first place are weights, and the tensor has the attributes of the module's own.
+        Neither may make a difference.
+        """
+        own = self._named[name]
+        form, trained = ExpertMatrix.as_stored(own), is_recording(own)
+        row = form.flatten(self._expert[name])
+        with torch.inference_mode(False):  # Inference tensors count no writes.
+            stack = row.new_zeros(self._trial.experts, row.shape[1])
+            stack[place:] = row
+            copy = form.restore(stack.requires_grad_(trained))
+        if place == 0:
+            vars(copy).update(vars(own))
+        return copy
+
+    def _arguments(self, experts: int, place: int) -> tuple[Any, Tensor]:
         counts = torch.zeros(experts, dtype=torch.int32, device=self._device)
         counts[place] = self._count
-        tensors = under_all_names(self._module, tensors)
-        output: Tensor = call_on_copies(self._module, tensors, (self._rows(), counts))
-        return output[: self._count].detach().to(torch.float64, copy=True)
+        return self._rows(), counts
 
     def _rows(self) -> Any:
         """New ones for each call, since a module may write to them."""
@@ -164,6 +199,17 @@ class _Runner:
 
 
 def _first_expert(tensor: Tensor) -> Tensor:
-    """As a row of its matrix. Weights that start out as zeros would hide rows that are skipped."""
-    row = ExpertMatrix.as_stored(tensor).flatten(tensor.detach()[:1])
-    return row.where(row != 0, torch.rand_like(row) / 64) if tensor.requires_grad else row
+    """What trains is replaced by random values, since small ones would hide rows that skip them.
+
+    At this size a product of two matrices keeps the size of its input, whatever lies between them.
+    A value keeps its sign, as a scale may have to.
+    """
+    first = tensor.detach()[:1]
+    if not tensor.requires_grad:
+        return first
+    random: Tensor = torch.randn_like(first) * max(first.numel(), 1) ** -0.25
+    return random.where(first == 0, random.copysign(first))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

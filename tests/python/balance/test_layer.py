@@ -8,7 +8,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -139,6 +142,21 @@ def test_a_checkpoint_in_the_experts_finds_the_borrowed_weights_in_parameters(ra
         mine = list(comm.local_experts(EXPERTS))
         layer = ExpertParallel(comm, Listing(rank.device, mine), EXPERTS, replicas=2)
         check(rank, layer, layer, mine)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("kind", CheckpointImpl, ids=lambda kind: kind.name)
+@on_ranks(4, seconds=280)
+def test_a_checkpoint_around_compiled_experts_repeats_the_same_graph(rank, kind):
+    torch.compiler.reset()
+    with rank.communicator(timeout=240) as comm:
+        mine = list(comm.local_experts(EXPERTS))
+        compiled = torch.compile(Experts(rank.device, mine), backend="aot_eager")
+        layer = ExpertParallel(comm, checkpoint_wrapper(compiled, kind), EXPERTS, replicas=2)
+        check(rank, layer, layer, mine)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check(rank, layer, layer, mine)
+    torch.compiler.reset()
 
 
 @on_ranks(4)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
@@ -55,6 +56,48 @@ class DroppingExperts(Loop):
         return self.w * dropout(self.w.new_ones(len(self.w), 1, 1), 0.3)
 
 
+class Adapted(Loop):
+    """Only its bias or its adapter, which start out too small to see, skip the slots."""
+
+    def __init__(self, device, part, scale):
+        super().__init__(device)
+        draw, self.part = Draw(device, 2), part
+        self.a = nn.Parameter(draw.reals(torch.float32, 2, HIDDEN, 2) / HIDDEN)
+        self.b = nn.Parameter(scale * draw.reals(torch.float32, 2, 2, HIDDEN))
+        self.bias = nn.Parameter(scale * draw.reals(torch.float32, 2, HIDDEN))
+
+    def forward(self, x, counts):
+        y, first = super().forward(x, counts), 0
+        for e in range(2):
+            rows = slice(first, first := first + int(counts[e]))
+            y[rows] += self.bias[e] if self.part == "bias" else x[rows] @ self.a[e] @ self.b[e]
+        return y
+
+
+class Marked(Loop):
+    """It reads an attribute of its parameter, with or without a default."""
+
+    def __init__(self, device, *default):
+        super().__init__(device)
+        self.w.factor, self.default = 0.25, default
+
+    def weights(self):
+        return self.w * getattr(self.w, "factor", *self.default)
+
+
+class Swapping(Loop):
+    """It runs an inner module on one expert's part at a time."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.inner = nn.Linear(HIDDEN, HIDDEN, bias=False)
+        self.inner.weight = self._parameters.pop("w")
+
+    def forward(self, x, counts):
+        pairs = zip(self.inner.weight, x.split(counts.tolist()), strict=True)
+        return torch.cat([functional_call(self.inner, {"weight": w}, rows) for w, rows in pairs])
+
+
 def two(_):
     return 2
 
@@ -65,12 +108,15 @@ def test_a_module_that_skips_or_misreads_the_slots_is_refused_in_its_first_batch
     wrong = [
         Loop(device, two),
         Loop(device, two, start=torch.empty_like),
+        Loop(device, two, start=lambda x: 1e3 * torch.randn_like(x)),
         Loop(device, two, start=torch.clone, scale=0),
         Loop(device, two, scale=0),
         Loop(device, two, after=functools.partial(dropout, p=0.4)),
         Loop(device, lambda _: 3),
         Caching(device),
         Normalising(device),
+        *(Adapted(device, part, scale) for part in ("bias", "adapter") for scale in (0, 1e-4)),
+        Marked(device, 1),
     ]
     x, ids, weights = inputs(rank)
     with rank.communicator() as comm:
@@ -83,13 +129,19 @@ def test_a_module_that_skips_or_misreads_the_slots_is_refused_in_its_first_batch
         layer.experts = Loop(device, lambda w: len(w.view(2, HIDDEN, HIDDEN)))
         with raises("invalid_argument", rank.index, "RuntimeError", "as 4 experts"):
             layer(x, ids, weights)
+        layer.experts = Marked(device)
+        with raises("invalid_argument", rank.index, "AttributeError", "no attribute that was set"):
+            layer(x, ids, weights)
+        layer.experts = Swapping(device)
+        with raises("invalid_argument", rank.index, "RuntimeError", "registered parameters"):
+            layer(x, ids, weights)
         layer.experts = Loop(device)
         wanted = ExpertParallel(comm, layer.experts, EXPERTS)(x, ids, weights)
         close(layer(x, ids, weights), wanted)
 
 
 @on_ranks(4)
-def test_a_module_that_is_random_or_has_an_unused_count_is_accepted(rank):
+def test_a_module_that_is_random_or_has_unused_attributes_is_accepted(rank):
     own = torch.Generator(rank.device)
 
     def drop_by_own_generator(part):
@@ -103,7 +155,7 @@ def test_a_module_that_is_random_or_has_an_unused_count_is_accepted(rank):
         steps = dropout, drop_rows, drop_by_own_generator
         loops = [Loop(rank.device, after=after) for after in steps]
         for module in loops + [DroppingExperts(rank.device) for _ in range(4)]:
-            module.num_experts = 2
+            module.num_experts, module.w.allreduce = 2, False
             layer = ExpertParallel(comm, module, EXPERTS, replicas=2)
             layer(x, ids, weights).sum().backward()
             assert module.w.grad.isfinite().all()
@@ -177,6 +229,21 @@ def test_a_write_to_a_borrowed_buffer_is_refused_and_not_lost(rank, tried, in_pl
         module.__class__, module.in_place = Counting, in_place
         with mode(), raises("invalid_argument", rank.index, "wrote to their scale"):
             layer.train()(*inputs(rank))
+    assert_same(module.scale, before, "the buffer")
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@on_ranks(4)
+def test_the_trial_finds_a_write_that_autograd_does_not_see(rank, in_place):
+    def write(module, _):
+        module.scale.data = module.scale.data.add_(1) if in_place else module.scale.data + 1
+
+    with rank.communicator() as comm:
+        module = Experts(rank.device, comm.local_experts(EXPERTS))
+        module.register_forward_pre_hook(write)
+        layer, before = ExpertParallel(comm, module, EXPERTS, replicas=2), module.scale.clone()
+        with raises("invalid_argument", rank.index, "wrote to their scale"):
+            layer(*inputs(rank))
     assert_same(module.scale, before, "the buffer")
 
 
