@@ -102,7 +102,10 @@ def load(rank, folder, implementation, layout, mixed_precision=False, **options)
         mock.patch("torch._C._get_accelerator", return_value=device),
         mock.patch("torch.distributed.device_mesh.new_group", reuse_group),
     ):
-        return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options)
+        # By default transformers 5.27 downloads kernels for a GPU.
+        return AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=config, use_kernels=False, **options
+        )
 
 
 def batch_of(rank, layout):
