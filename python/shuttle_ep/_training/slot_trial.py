@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shuttle_ep._error import BadArgumentError
@@ -64,7 +65,7 @@ def try_slots(module: nn.Module, trial: Trial, device: torch.device) -> bool:
         except (BadArgumentError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if not runner.runs_on_own_tensors():  # The batch itself will show any fault.
+            if not runner.runs_without_slots():  # The batch itself will show any fault.
                 return True
             raise BadArgumentError(
                 f"the experts raised {error!r} when tried with their slots, as {trial.experts}"
@@ -144,9 +145,13 @@ class _Runner:
         in_place = self._run(in_slot=False)
         return in_slot.roll(-shift, 0), in_place.roll(-shift, 0)
 
-    def runs_on_own_tensors(self) -> bool:
+    def runs_without_slots(self) -> bool:
+        """As it would without replicas, but on clones, since it may write to its tensors."""
+        clones = {name: _clone(own) for name, own in self._named.items()}
+        tensors = under_all_names(self._module, clones)
+        arguments = self._arguments(len(next(iter(clones.values()))), 0)
         try:
-            self._module(*self._arguments(len(next(iter(self._named.values()))), 0))
+            functional_call(self._module, tensors, arguments, tie_weights=False)
         except Exception:
             return False
         return True
@@ -209,6 +214,15 @@ def _first_expert(tensor: Tensor) -> Tensor:
         return first
     random: Tensor = torch.randn_like(first) * max(first.numel(), 1) ** -0.25
     return random.where(first == 0, random.copysign(first))
+
+
+def _clone(own: Tensor) -> Tensor:
+    """With its attributes, and a parameter if `own` is one."""
+    clone = own.detach().clone()
+    if isinstance(own, nn.Parameter):
+        clone = nn.Parameter(clone, own.requires_grad)
+    vars(clone).update(vars(own))
+    return clone
 
 
 def _bytes(tensor: Tensor) -> Tensor:

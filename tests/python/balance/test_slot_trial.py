@@ -247,6 +247,23 @@ def test_the_trial_finds_a_write_that_autograd_does_not_see(rank, in_place):
     assert_same(module.scale, before, "the buffer")
 
 
+@pytest.mark.parametrize("name", ["w", "seen"])
+@pytest.mark.parametrize("in_place", [True, False])
+@on_ranks(4)
+def test_a_module_that_raises_with_slots_keeps_its_tensors(rank, in_place, name):
+    def write(module, _):
+        tensor = getattr(module, name)
+        tensor.data = tensor.data.add_(1) if in_place else tensor.data + 1
+
+    module = Loop(rank.device, lambda w: len(w.view(2, HIDDEN, HIDDEN)))
+    module.register_buffer("seen", torch.zeros(2, device=rank.device))
+    module.register_forward_pre_hook(write)
+    before = getattr(module, name).detach().clone()
+    with rank.communicator() as comm, raises("invalid_argument", rank.index, "as 4 experts"):
+        ExpertParallel(comm, module, EXPERTS, replicas=2)(*inputs(rank))
+    assert_same(getattr(module, name).detach(), before, name)
+
+
 @pytest.mark.lengthy
 @on_ranks(4, seconds=280)
 def test_a_layer_that_only_runs_compiled_is_tried_too(rank):
